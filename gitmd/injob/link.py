@@ -5,19 +5,43 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
+import math
 import os
+from dataclasses import dataclass
 
 TRY, USE = "try.", "use."  # from gitmd
 BEGAN, ON, VERDICT = "began.", "on.", "verdict."
+TRIAL = "trial"  # as the value of GITM_RUN_LIVE: there is no gitmd, and variables are the orders
+
+
+def variable(lever: str) -> str:
+    """The setting that switches a lever on in a trial."""
+    return "GITM_LEVER_" + lever.upper().replace("-", "_")
+
+
+@dataclass(frozen=True)
+class Order:
+    proved: bool = True  # or else to be tried
+    min_gain: float = 0.02
+    tolerance: float | None = None  # None: identical bytes
+    budget_s: float = math.inf
+    speedup: float = 1.0  # as proved
+    screened: tuple[tuple[float, float], ...] = ()  # pairs from an earlier run
 
 
 class Link:
-    def __init__(self, spool: str) -> None:
-        self._spool, self._numbers = spool, itertools.count()
+    def __init__(self, spool: str, is_trial: bool = False) -> None:
+        self._spool, self._is_trial, self._numbers = spool, is_trial, itertools.count()
 
-    def order(self, lever: str) -> str | None:
-        """TRY, USE, or None for a lever that must be off."""
-        return next((order for order in (USE, TRY) if os.access(f"{self._spool}/{order}{lever}", os.F_OK)), None)
+    def order(self, lever: str) -> Order | None:
+        """None for a lever that must be off."""
+        if self._is_trial:
+            value = os.environ.get(variable(lever))
+            return Order(tolerance=math.inf if value == "tolerant" else None) if value else None
+        for kind in (USE, TRY):
+            with contextlib.suppress(FileNotFoundError), open(f"{self._spool}/{kind}{lever}") as file:
+                return Order(kind == USE, **json.loads(file.read() or "{}"))
+        return None
 
     def is_untraced(self) -> bool:
         """CUPTI taxes each launch until it has detached. Without a status, the collector is not in this process."""
@@ -27,11 +51,13 @@ class Link:
         return True
 
     def _put(self, name: str, text: str) -> None:
-        draft = f"{self._spool}/.draft-{os.getpid()}"
-        with open(draft, "w") as file:
-            os.fchmod(file.fileno(), 0o644)
-            file.write(text)
-        os.replace(draft, f"{self._spool}/{name}")
+        """A full or vanished spool loses the message, and nothing else."""
+        draft = f"{self._spool}/.draft-{os.getpid()}-{name}"
+        with contextlib.suppress(OSError):
+            with open(draft, "w") as file:
+                os.fchmod(file.fileno(), 0o644)
+                file.write(text)
+            os.replace(draft, f"{self._spool}/{name}")
 
     def mark(self, what: str, lever: str) -> None:
         self._put(what + lever, "")

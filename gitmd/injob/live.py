@@ -5,154 +5,240 @@ It runs only inside the lever's own calls, on the main thread.
 
 from __future__ import annotations
 
-import enum
+import contextlib
 import math
 import random
-import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from . import iteration
 from . import statistics as stats
-from .link import BEGAN, ON, TRY, Link
+from .link import BEGAN, ON, Link, Order
+from .ranks import Ranks
+from .turns import Turns
 
-CHECKED_ITERATIONS = 2
-BLOCK_S = 0.2
+BLOCK_S = 0.1
+WARMING_S, WARMING_ITERATIONS = 1.0, 40  # a lever that has not applied after both never will
 CALIBRATION_BLOCKS = 3
-MAX_UNEQUAL_BLOCKS = 16
-POLL_S = 0.25
+WORK_TOLERANCE = 0.03
+MAX_SPOILT_BLOCKS = 24
 RECHECK_S = 60.0
+MAX_KINDS = 4096
 
 Steps = Generator[None, None, Any]
 """Resumed once an iteration."""
 
 
-class Mode(enum.Enum):
-    OFF = 0
-    ON = 1
-    CHECK = 2  # run both, give the program the baseline's result, and call `checked`
-
-
-class _UnequalWork(Exception):
+class _Refusal(Exception):
     pass
 
 
 class LiveGate:
-    def __init__(self, lever: str, link: Link, min_gain: float, clock: Callable[[], float] = time.perf_counter) -> None:
-        self._lever, self._link, self._min_gain, self._clock = lever, link, min_gain, clock
+    """A lever asks `is_on` at each of its calls, in either state, and says when it has `applied`."""
+
+    def __init__(self, lever: str, link: Link, turns: Turns, ranks: Ranks, wait: Callable[[], None]) -> None:
+        """`wait` returns once the device has done all that it was given."""
+        self.lever, self._link, self._turns, self._ranks, self._wait = lever, link, turns, ranks, wait
+        self._clock = turns.clock
         self._random = random.Random()  # the program's own stream stays untouched
-        self._order: str | None = None
-        self._polled = -math.inf
-        self._mode = Mode.OFF
-        self._settled = self._shown = self._ended = False
+        self.order: Order | None = None  # set from another thread
+        self.washes_out = False  # whether a whole block is discarded after each switch, not one iteration
+        self.is_kept = self.has_ended = self.was_on = False
+        self.excuse = "found nothing to apply to"
+        self._applied = self._shown = False
+        self._identical = True
         self._checked_at: dict[object, float] = {}
         self._landmark, self._steps = iteration.Landmark(), self._try()
-        self._work, self._unequal = 0, 0
-        self._wait: Callable[[], None] = lambda: None
+        self._work = self._spoilt = self._one_offs = 0
 
-    def is_ordered(self) -> bool:
-        """Cheap enough for every call."""
-        if not self._ended and (now := self._clock()) - self._polled > POLL_S:
-            self._polled, self._order = now, self._link.order(self._lever)
-        return not self._ended and self._order is not None
+    @property
+    def is_wanted(self) -> bool:
+        return self.order is not None and not self.has_ended
 
-    def enter(self, kind: object, work: int, wait: Callable[[], None]) -> Mode:
-        """How to make this call. Each `kind` of input is checked before it is trusted, and again at intervals.
-        `wait` returns once the device has done all that it was given."""
-        if self._order == TRY and not self._settled:
-            self._wait = wait
-            if self._landmark.is_at(iteration.place()):
-                try:
-                    next(self._steps, None)
-                except BaseException:  # a signal handler's, perhaps, and the generator is finished either way
-                    self._start_over()
-                    raise
-            elif self._landmark.is_lost:
-                self._start_over()
+    @property
+    def tolerance(self) -> float | None:
+        return self.order and self.order.tolerance
+
+    @property
+    def can_afford(self) -> bool:
+        return self.order is not None and self._turns.can_afford(self.order.budget_s)
+
+    def is_on(self, work: int) -> bool:
+        """`work` is any measure of this call's size. `was_on` keeps the answer."""
+        order = self.order
+        if order is None or self.has_ended:
+            self._turns.release(self)
+            self.was_on = False
+        elif self._ranks.follows(self.lever):
+            self.was_on = self._ranks.is_on(self.lever)
+        elif self.is_kept:
+            self.was_on = True
+        elif order.proved:
+            self.was_on = self._link.is_untraced()
+            if self.was_on:
+                self._keep(order.speedup)
+        else:
+            self._step(order)
             self._work += work
-        elif not self._settled:
-            self._keep()
-        if self._mode is Mode.ON and self._clock() - self._checked_at.get(kind, -math.inf) > RECHECK_S:
-            return Mode.CHECK
-        if self._settled and self._mode is Mode.ON and not self._shown:
-            self._shown = True
-            self._link.mark(ON, self._lever)
-        return self._mode
+        return self.was_on
+
+    def _step(self, order: Order) -> None:
+        had_turn = self._turns.holder is self
+        if not self._turns.take(self, order.budget_s):
+            self.was_on = False
+        elif not had_turn or self._landmark.is_lost or not self.can_afford:
+            self._start_over()
+            if not self.can_afford:
+                self._turns.release(self)
+        elif self._landmark.is_at(iteration.place()):
+            try:
+                next(self._steps, None)
+            except _Refusal as refusal:
+                self.refuse(*refusal.args)
+            except BaseException:  # a signal handler's, perhaps, and the generator is finished either way
+                self._start_over()
+                raise
 
     def _start_over(self) -> None:
-        self._landmark, self._steps, self._mode = iteration.Landmark(), self._try(), Mode.OFF
+        self._landmark, self._steps, self.was_on = iteration.Landmark(), self._try(), False
 
-    def checked(self, kind: object, identical: bool) -> None:
+    def applied(self) -> None:
+        self._applied = True
+        if not self._shown and (self.is_kept or self._ranks.follows(self.lever)):
+            self._shown = True
+            self._link.mark(ON, self.lever)
+
+    @contextlib.contextmanager
+    def one_off(self) -> Iterator[None]:
+        """Around checks and set-up: their time counts against the budget, and spoils the block."""
+        started = self._clock()
+        try:
+            yield
+        finally:
+            self._one_offs += 1
+            self._turns.lost_s += self._clock() - started
+
+    def is_due(self, kind: object) -> bool:
+        """Each `kind` of input is checked before it is trusted, and again at intervals."""
+        return self._clock() - self._checked_at.get(kind, -math.inf) > RECHECK_S
+
+    def checked(self, kind: object, deviation: float | None) -> bool:
+        """`deviation` is None for identical bytes. Returns whether the check passed; if not, the lever has ended."""
+        if len(self._checked_at) >= MAX_KINDS:
+            self._checked_at.clear()
         self._checked_at[kind] = self._clock()
-        if not identical:
-            self.refuse("rolled-back", "gave other bytes on the job's own inputs")
+        if deviation is not None:
+            self._identical, tolerance = False, self.tolerance
+            if tolerance is None:
+                self.refuse("rolled-back", "gave other bytes on the job's own inputs")
+            elif not deviation <= tolerance or deviation == math.inf:
+                self.refuse("rolled-back", f"moved results by {deviation:.2%} on the job's own inputs")
+        return not self.has_ended
 
     def refuse(self, verdict: str, reason: str) -> None:
-        self._ended, self._mode = True, Mode.OFF
-        self._link.report(self._lever, stage="screen", refusal=[verdict, reason])
+        if not self.has_ended:
+            self._end()
+            self._link.report(self.lever, stage="screen", refusal=[verdict, reason[:500]])
 
-    def _keep(self) -> None:
-        self._settled, self._mode = True, Mode.ON
+    def _end(self) -> None:
+        self.has_ended, self.was_on = True, False
+        self._turns.release(self)
+        self._ranks.announce(self.lever, False)
 
-    def _block(self, mode: Mode, iterations: int) -> Steps:
-        """Its seconds and work. A block that a window touched is run again."""
+    def _keep(self, speedup: float) -> None:
+        self.is_kept = self.was_on = True
+        self._turns.release(self)
+        self._turns.credit(self, speedup)
+        self._ranks.announce(self.lever, True)
+
+    def _block(self, on: bool, work: float, seconds: float = 0) -> Steps:
+        """Runs for at least this work and time. Returns both, or None if a window or a one-off touched it."""
+        while not self._link.is_untraced():
+            self.was_on = False
+            yield
+        while not self._ranks.begins(self.lever, on):
+            self.was_on = self._ranks.is_on(self.lever)
+            yield
+        if self.was_on != on:
+            self.was_on, self._work = on, 0
+            yield
+            while self.washes_out and self._work < work:
+                yield
+        self._wait()
+        started, self._work, one_offs = self._clock(), 0, self._one_offs
+        yield
+        while self._work < work or self._clock() - started < seconds:
+            yield
+        self._wait()
+        result = self._clock() - started, self._work
+        is_clean = self._link.is_untraced() and one_offs == self._one_offs and self._ranks.still(self.lever, on)
+        return result if is_clean else None
+
+    def _timed(self, on: bool, work: int) -> Steps:
         while True:
-            while not self._link.is_untraced():
-                self._mode = Mode.OFF
-                yield
-            self._mode = mode
-            self._wait()
-            started, self._work = self._clock(), 0
-            for _ in range(iterations):
-                yield
-            self._wait()
-            seconds = self._clock() - started
-            if self._link.is_untraced():
-                return seconds, self._work
+            block = yield from self._block(on, work)
+            if block and block[1] <= work * (1 + WORK_TOLERANCE):
+                return block[0] * work / block[1]
+            self._spoilt += 1
+            if self._spoilt > MAX_SPOILT_BLOCKS:
+                unequal = ("invalid", "the job's iterations do not do equal work")
+                raise _Refusal(*(unequal if block else ("skipped", "the job keeps bringing new kinds of input")))
 
-    def _timed(self, mode: Mode, iterations: int, work: int) -> Steps:
-        while self._unequal <= MAX_UNEQUAL_BLOCKS:
-            seconds, done = yield from self._block(mode, iterations)
-            if done == work:
-                return seconds
-            self._unequal += 1
-        raise _UnequalWork
-
-    def _pairs(self, count: int, iterations: int, work: int) -> Steps:
+    def _pairs(self, count: int, work: int) -> Steps:
         pairs = []
         for baseline_first in stats.balanced_order(count, self._random):
             seconds = {}
-            for mode in (Mode.OFF, Mode.ON) if baseline_first else (Mode.ON, Mode.OFF):
-                seconds[mode] = yield from self._timed(mode, iterations, work)
-            pairs.append((seconds[Mode.OFF], seconds[Mode.ON]))
+            for on in (not baseline_first, baseline_first):
+                seconds[on] = yield from self._timed(on, work)
+            pairs.append((seconds[False], seconds[True]))
+            self._turns.lost_s += max(0.0, seconds[True] - seconds[False]) * (1 + self.washes_out)
         return pairs
 
+    def _warm(self) -> Steps:
+        """On, untimed, until the lever has passed its checks."""
+        while not self._link.is_untraced():
+            yield
+        self.was_on, self._applied, started, iterations = True, False, self._clock(), 0
+        while not self._applied:
+            iterations += 1
+            if iterations > WARMING_ITERATIONS and self._clock() - started > WARMING_S:
+                raise _Refusal("skipped", self.excuse)
+            yield
+
     def _try(self) -> Steps:
-        self._link.mark(BEGAN, self._lever)
-        yield from self._block(Mode.CHECK, CHECKED_ITERATIONS)
-        seconds, _ = yield from self._block(Mode.OFF, 1)
-        iterations = math.ceil(BLOCK_S / max(seconds, 1e-5))
-        seconds, work = yield from self._block(Mode.OFF, iterations)
+        order = self.order or Order()
+        self._link.mark(BEGAN, self.lever)
+        self._ranks.announce(self.lever, False)
+        yield from self._warm()
+        block, first_step = None, 0
+        while not block:
+            first_step = self._ranks.step()
+            block = yield from self._block(False, 1, BLOCK_S)
+        baseline_s, work = [block[0]], block[1]
+        self._ranks.alternate(self.lever, self._ranks.step() - first_step, block[0])
 
         def report(stage: str, pairs: list[tuple[float, float]]) -> list[float]:
-            baseline_s.extend(baseline for baseline, _ in pairs)
             samples = [[{"seconds": each, "wall_s": each} for each in pair] for pair in pairs]
-            self._link.report(self._lever, stage=stage, pairs=samples, baseline_s=baseline_s, identical=True, work=work)
+            self._link.report(
+                self.lever, stage=stage, pairs=samples, baseline_s=baseline_s, identical=self._identical, work=work
+            )
             return [math.log(baseline / candidate) for baseline, candidate in pairs]
 
-        try:
-            baseline_s = [seconds]
-            while len(baseline_s) < CALIBRATION_BLOCKS:
-                baseline_s.append((yield from self._timed(Mode.OFF, iterations, work)))
-            gains = report("screen", (yield from self._pairs(stats.SCREENING_PAIRS, iterations, work)))
-            gain = stats.screened(gains, baseline_s)
-            for attempt in range(stats.MAX_CONFIRMATIONS):
-                if gain.mean <= math.log1p(self._min_gain):
-                    break
-                count = stats.confirming_pairs(gain, baseline_s, self._min_gain, len(gains) if attempt else 0)
-                gains = report("confirm", (yield from self._pairs(count, iterations, work)))
-                if stats.proves_gain(gain := stats.paired(gains), self._min_gain):
-                    return self._keep()
-        except _UnequalWork:
-            return self.refuse("invalid", "the job's iterations do not do equal work")
-        self._ended, self._mode = True, Mode.OFF
+        def measure(stage: str, count: int) -> Steps:
+            pairs = yield from self._pairs(count, work)
+            baseline_s.extend(baseline for baseline, _ in pairs)
+            return report(stage, pairs)
+
+        while len(baseline_s) < CALIBRATION_BLOCKS:
+            baseline_s.append((yield from self._timed(False, work)))
+        gains = [math.log(baseline / candidate) for baseline, candidate in order.screened]
+        gains = gains or (yield from measure("screen", stats.SCREENING_PAIRS))
+        gain = stats.screened(gains, baseline_s)
+        for attempt in range(stats.MAX_CONFIRMATIONS):
+            if gain.mean <= math.log1p(order.min_gain):
+                break
+            count = stats.confirming_pairs(gain, baseline_s, order.min_gain, len(gains) if attempt else 0)
+            gains = yield from measure("confirm", count)
+            if stats.proves_gain(gain := stats.paired(gains), order.min_gain):
+                return self._keep(math.exp(gain.mean))
+        self._end()

@@ -1,4 +1,4 @@
-"""Waits in the user's Python until it imports PyTorch, then installs the live levers, switched off.
+"""Waits in the user's Python until it has imported PyTorch and started CUDA, and only then starts the levers' driver.
 
 A module imported early hides the user's own of that name, and one imported late may be theirs. So this file imports
 what Python has already loaded, and the rest of the folder what PyTorch has.
@@ -6,6 +6,7 @@ what Python has already loaded, and the rest of the folder what PyTorch has.
 
 import os
 import sys
+import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -14,14 +15,12 @@ if TYPE_CHECKING:
 KNOWN_TORCH = ("2.11", "2.12", "2.13")
 UNSUPPORTED = "unsupported"  # a mark in the spool: stderr may be the program's data
 
-_installed: "list[object]" = []  # PyTorch removes a kernel when its Library is collected
-
 
 class _AfterTorch:
     """A finder that finds nothing itself. Programs may look PyTorch up without importing it, so it stays until then."""
 
-    def __init__(self, spool: str, min_gain: float) -> None:
-        self._spool, self._min_gain = spool, min_gain
+    def __init__(self, spool: str, live: str) -> None:
+        self._spool, self._live, self._started = spool, live, time.perf_counter()
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
         if name != "torch":
@@ -44,12 +43,21 @@ class _AfterTorch:
 
     def _install(self, torch: "Any") -> None:
         sys.meta_path.remove(self)
-        if ".".join(str(getattr(torch, "__version__", "")).split(".")[:2]) not in KNOWN_TORCH:
-            return os.mknod(f"{self._spool}/{UNSUPPORTED}")
-        from . import link, live, scans
+        if ".".join(str(getattr(torch, "__version__", "")).split(".")[:2]) not in KNOWN_TORCH or torch.version.hip:
+            os.mknod(f"{self._spool}/{UNSUPPORTED}")
+        elif torch.backends.cuda.is_built():
+            torch.cuda._queued_calls.append((self._drive, []))
+        else:
+            self._drive()
 
-        _installed.append(scans.Scans(torch, live.LiveGate(scans.LEVER, link.Link(self._spool), self._min_gain)))
+    def _drive(self) -> None:
+        try:
+            from . import driver
+
+            driver.Driver(self._spool, self._live, self._started).start()
+        except Exception:
+            pass
 
 
 def start() -> None:
-    sys.meta_path.insert(0, _AfterTorch(os.environ["GITM_SPOOL"], float(os.environ["GITM_RUN_LIVE"])))
+    sys.meta_path.insert(0, _AfterTorch(os.environ["GITM_SPOOL"], os.environ["GITM_RUN_LIVE"]))

@@ -1,0 +1,98 @@
+"""A thread that reads gitmd's orders, and puts a lever into PyTorch only for as long as it is wanted."""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import dataclasses
+import importlib
+import os
+import signal
+import time
+from typing import Any
+
+from . import hooks
+from .link import TRIAL, Link, Order
+from .live import LiveGate
+from .ranks import Ranks
+from .turns import Turns
+
+POLL_S = 0.25
+LEVERS = {
+    "scans": ("scans",),
+    "reuse": ("reuse",),
+    "loader": ("loader",),
+    "staging": ("staging",),
+    "modules": ("graphs", "tf32", "bf16", "channels-last", "attention", "autotune"),
+    "optimizers": ("fused-optimizer",),
+}
+"""By the file that holds them. Its `Lever(*gates)` has `patches`, and `close()` for when they are undone."""
+
+
+class Driver:
+    def __init__(self, spool: str, live: str, started: float) -> None:
+        self._link, self._ranks = Link(spool, live == TRIAL), Ranks()
+        shared = self._link, Turns(time.perf_counter, started), self._ranks, hooks.wait
+        self._gates = {file: [LiveGate(name, *shared) for name in names] for file, names in LEVERS.items()}
+        self._installed: dict[str, Any] = {}
+        self._polling = _thread.allocate_lock()
+
+    def start(self) -> None:
+        os.register_at_fork(after_in_child=hooks.State.leave)
+        atexit.register(self._polling.acquire, timeout=1)  # a thread inside PyTorch would abort the exit
+        self._poll()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            _thread.start_new_thread(self._loop, ())  # not one of `threading`'s, which programs count and join
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _loop(self) -> None:
+        while True:
+            time.sleep(POLL_S)
+            with self._polling:
+                try:
+                    self._ranks.exchange()
+                    self._poll()
+                except Exception:
+                    hooks.State.leave()
+                    return
+
+    def _order(self, lever: str) -> Order | None:
+        """Ranks that gave other bytes at different steps would drift apart, so they get exact levers only."""
+        ranks = self._ranks
+        if ranks.follows(lever):
+            return Order() if ranks.plans[lever] else None
+        order = self._link.order(lever)
+        if order is None and lever in ranks.plans:
+            ranks.announce(lever, False)
+        if order and ranks.are_several:
+            return None if ranks.is_follower and not order.proved else dataclasses.replace(order, tolerance=None)
+        return order
+
+    def _poll(self) -> None:
+        for file, gates in self._gates.items():
+            for gate in gates:
+                gate.order = None if hooks.State.has_left else self._order(gate.lever)
+            try:
+                self._fit(file, gates)
+            except Exception as error:
+                for gate in gates:
+                    if gate.is_wanted:
+                        gate.refuse("skipped" if isinstance(error, hooks.Unfit) else "failed", hooks.describe(error))
+        if self._installed:
+            hooks.State.look_around()
+
+    def _fit(self, file: str, gates: list[LiveGate]) -> None:
+        is_wanted = any(gate.is_wanted for gate in gates)
+        if is_wanted and file not in self._installed:
+            if file != "loader" and hooks.has_compiled():
+                raise hooks.Unfit("the program uses torch.compile")
+            lever = self._installed[file] = importlib.import_module(f"{__package__}.{file}").Lever(*gates)
+            for patch in lever.patches:
+                patch.apply()
+        elif not is_wanted and file in self._installed:
+            lever = self._installed.pop(file)
+            for patch in lever.patches:
+                patch.undo()
+            lever.close()

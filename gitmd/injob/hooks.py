@@ -1,0 +1,241 @@
+"""How a lever stands in for a part of PyTorch without the program noticing."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import _thread
+import contextlib
+import ctypes
+import functools
+import gc
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from .live import LiveGate
+
+_C = torch._C
+_MISSING = object()
+_IGNORE = ("ignore", None, Warning, None, 0)
+_SIGNALS = [int(number) for number in _signal.valid_signals()]
+_MAIN = threading.main_thread().ident
+_ON_CUDA = torch.backends.cuda.is_built()
+_libc = ctypes.CDLL(None)
+
+DEVICE = "cuda" if _ON_CUDA else "cpu"
+PASS = object()
+"""A lever's answer when PyTorch's own code should run."""
+
+
+class Unfit(Exception):
+    """A lever does not apply here. The text names only code, and may go to the ledger."""
+
+
+class State:
+    has_left = False  # for good: in a forked child
+    is_inside = False  # a lever is running the program's code, and the others stand back
+    shares_torch = False  # with another thread
+    threads = 0
+
+    @classmethod
+    def leave(cls) -> None:
+        cls.has_left = True
+
+    @classmethod
+    def look_around(cls) -> None:
+        cls.threads = _thread._count()
+        frames = [frame for ident, frame in sys._current_frames().items() if ident != _MAIN]
+        cls.shares_torch = any(map(_uses_torch, frames))
+
+    @classmethod
+    def is_alone(cls) -> bool:
+        if cls.threads != _thread._count():
+            cls.look_around()
+        return not cls.shares_torch
+
+
+def _uses_torch(frame: Any) -> bool:
+    while frame:
+        names = frame.f_globals
+        if names.get("__package__") == __package__ or names.get("__name__") == "torch.utils.data._utils.pin_memory":
+            return False
+        if "torch" in names:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def wait() -> None:
+    if DEVICE == "cuda":
+        torch.cuda.current_stream().synchronize()
+
+
+def is_plain() -> bool:
+    """Whether this is ordinary eager PyTorch: no mode, transform, tracer, profiler or capture is at work."""
+    return not (
+        _C._len_torch_function_stack()
+        or _C._len_torch_dispatch_stack()
+        or _C._are_functorch_transforms_active()
+        or _C._is_tracing()
+        or _C._autograd._profiler_enabled()
+        or _C.is_anomaly_enabled()
+        or torch.autograd.forward_ad._current_level >= 0
+        or (DEVICE == "cuda" and (_C._cuda_isCurrentStreamCapturing() or _C._cuda_get_sync_debug_mode()))
+    )
+
+
+def is_ordinary(tensor: Any) -> bool:
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def describe(error: BaseException) -> str:
+    """Without its text, which may quote the user's data."""
+    trace, place = error.__traceback__, ""
+    while trace:
+        if trace.tb_frame.f_globals.get("__package__") == __package__:
+            place = f" in {trace.tb_frame.f_code.co_name}"
+        trace = trace.tb_next
+    return str(error) if isinstance(error, Unfit) else f"raised {type(error).__name__}{place}"
+
+
+def is_ours(error: BaseException) -> bool:
+    """The program's signal handlers run inside a lever's code too, and what they raise is theirs to see."""
+    handlers = [getattr(each, "func", each) for each in map(_signal.getsignal, _SIGNALS) if callable(each)]
+    theirs = {getattr(each, "__code__", None) or getattr(each.__call__, "__code__", None) for each in handlers}
+    trace = error.__traceback__
+    while trace:
+        package = str(trace.tb_frame.f_globals.get("__name__")).partition(".")[0]
+        if trace.tb_frame.f_code in theirs or package not in ("torch", *sys.stdlib_module_names, _PACKAGE):
+            return False
+        trace = trace.tb_next
+    return True
+
+
+_PACKAGE = __name__.partition(".")[0]
+
+
+def _swap_handler(number: int, handler: Any) -> None:
+    """Python's, leaving the process's own disposition as it is."""
+    action = ctypes.create_string_buffer(256)
+    _libc.sigaction(number, None, action)
+    _signal.signal(number, handler)
+    _libc.sigaction(number, action, None)
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """Holds back signal handlers, finalizers and other levers, so that no code of the program's cuts in."""
+    handlers = {number: handler for number in _SIGNALS if callable(handler := _signal.getsignal(number))}
+    pending: dict[int, Any] = {}
+    collects, was_inside, note = gc.isenabled(), State.is_inside, pending.__setitem__
+    try:
+        for number in handlers:
+            _swap_handler(number, note)
+        gc.disable()
+        State.is_inside = True
+        yield
+    finally:
+        State.is_inside = was_inside
+        if collects:
+            gc.enable()
+        for number, handler in handlers.items():
+            if _signal.getsignal(number) is note:
+                _swap_handler(number, handler)
+        for number, frame in pending.items():
+            handlers[number](number, frame)
+
+
+@contextlib.contextmanager
+def unheard() -> Iterator[None]:
+    """Unlike `catch_warnings`, this does not make Python forget which warnings it has shown."""
+    filters: Any = warnings.filters
+    filters.insert(0, _IGNORE)
+    try:
+        yield
+    finally:
+        filters.remove(_IGNORE)
+
+
+def has_compiled() -> bool:
+    """Replacing what compiled code has guards on would make it compile again."""
+    return bool(getattr(getattr(sys.modules.get("torch._dynamo.convert_frame"), "input_codes", None), "seen", None))
+
+
+def _is_compiled() -> bool:
+    return torch.compiler.is_compiling() or _C._dynamo.eval_frame.get_eval_frame_callback() is not None
+
+
+class Patch:
+    """Puts `lever(original, *args, **kwargs)` in front of an attribute, on the main thread.
+
+    The lever returns PASS for the original to run. An error of its own ends its gates, and the original runs.
+    """
+
+    def __init__(self, owner: Any, name: str, gates: list[LiveGate], lever: Callable[..., Any]) -> None:
+        self._owner, self._name, self._gates, self._lever = owner, name, gates, lever
+        self._before: Any = _MISSING
+        self._stand_in: Any = None
+
+    def apply(self) -> None:
+        original, lever = getattr(self._owner, self._name), self._lever
+        is_operator = not hasattr(original, "__code__")
+
+        @functools.wraps(original)
+        def stand_in(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling() or State.has_left or State.is_inside:
+                return original(*args, **kwargs)
+            if is_operator and _C._has_torch_function(args):
+                self.undo()  # a tensor subclass may ask whether it was called for `torch.name`
+            elif _thread.get_ident() == _MAIN and not _is_compiled():
+                try:
+                    if (result := lever(original, *args, **kwargs)) is not PASS:
+                        return result
+                except Exception as error:
+                    if not self._absorbs(error):
+                        raise
+            return original(*args, **kwargs)
+
+        if builtin := torch.jit._builtins._find_builtin(original):
+            torch.jit._builtins._register_builtin(stand_in, builtin)
+            _registered.append(stand_in)
+        self._before, self._stand_in = vars(self._owner).get(self._name, _MISSING), stand_in
+        setattr(self._owner, self._name, stand_in)
+
+    def _absorbs(self, error: Exception) -> bool:
+        if not is_ours(error) or _passed_through_original(error):
+            return False
+        for gate in self._gates:
+            if gate.was_on or len(self._gates) == 1:
+                gate.refuse("failed", describe(error))
+        return True
+
+    def undo(self) -> None:
+        """If the program has since put its own in front, ours stays behind it, switched off."""
+        if vars(self._owner).get(self._name) is self._stand_in:
+            if self._before is _MISSING:
+                delattr(self._owner, self._name)
+            else:
+                setattr(self._owner, self._name, self._before)
+
+
+_registered: list[Any] = []  # TorchScript knows them by address
+
+
+def as_program(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """For a lever that makes the program's own call itself: what this raises reaches the program."""
+    return original(*args, **kwargs)
+
+
+def _passed_through_original(error: BaseException) -> bool:
+    trace = error.__traceback__
+    while trace and trace.tb_frame.f_code is not as_program.__code__:
+        trace = trace.tb_next
+    return trace is not None

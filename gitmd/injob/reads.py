@@ -1,0 +1,152 @@
+"""Follows one call of the program's, line by line, to learn what it names and whether it reaches outside Python."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dis
+import functools
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+MAX_EVENTS = 300_000
+
+_PURE_MODULES = {"math", "cmath", "_operator", "_functools", "_abc", "_collections", "_bisect", "_sre", "_weakref"}
+_PURE_OWNERS = (
+    *(str, bytes, int, float, complex, tuple, list, dict, set, frozenset, range, slice, collections.deque),
+    *(types.MappingProxyType, types.GeneratorType, property, torch.Size, torch.dtype),
+)
+_PURE_OWNER_NAMES = {"Pattern", "Match", "ContextVar", "dict_keys", "_SetGradMode", "_InferenceMode", "RLock", "lock"}
+_IMPURE_BUILTINS = {"print", "input", "open", "exec", "eval", "breakpoint", "globals", "__build_class__"}
+_OPERATOR_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special", "torch._ops.aten")
+# Questions about PyTorch's own settings, and switches that the caller sees to be back where they were.
+_TORCH_SETTINGS = (
+    *("is_", "_is_", "get_", "_get_", "_has_", "_are_", "_len_torch", "_log_api", "_infer_size", "_set_grad_enabled"),
+    *("set_autocast", "autocast_", "_set_sdp", "_cuda_getDevice", "_cuda_isCurrentStreamCapturing"),
+    *("_cuda_isInBadFork", "_accelerator_getAccelerator", "_can_use_", "_autocast_supported"),
+)
+# These read or change what no operator shows.
+UNSEEN = frozenset(
+    {"tolist", "numpy", "data_ptr", "storage_offset", "untyped_storage", "grad", "grad_fn", "is_leaf", "_version"}
+    | {"_base", "register_hook", "retain_grad", "requires_grad_", "record_stream", "backward", "__dlpack__"}
+    | {"__cuda_array_interface__", "apply_", "map_", "from_numpy", "frombuffer"}
+)
+
+
+def title(function: Any) -> str:
+    return ".".join(filter(None, (function.__module__, function.__qualname__)))
+
+
+def is_pure(function: Any) -> bool:
+    """Of a function written in C: whether all that it reads and changes is in a snapshot, or on a tape."""
+    owner, name, module = function.__self__, function.__name__, function.__module__ or ""
+    if name in UNSEEN:
+        return False
+    if isinstance(owner, (torch.Tensor, *_PURE_OWNERS)) or type(owner).__name__ in _PURE_OWNER_NAMES:
+        return True
+    if isinstance(owner, type):
+        return issubclass(owner, _PURE_OWNERS) or owner in (object, type) or hasattr(torch._C._VariableFunctions, name)
+    if module == "builtins":
+        return name not in _IMPURE_BUILTINS
+    if module.startswith("torch"):
+        is_operator = module.startswith(_OPERATOR_MODULES) or getattr(torch._C._VariableFunctions, name, 0) is function
+        return is_operator or name.startswith(_TORCH_SETTINGS)
+    return module in _PURE_MODULES or title(function) == "sys.exc_info" or name in vars(object)
+
+
+@functools.lru_cache(4096)
+def _lines(code: types.CodeType) -> dict[int | None, tuple[set[str], set[str]]]:
+    """For each line, the names and strings in it, and what it imports."""
+    starts, line = dict(dis.findlinestarts(code)), None
+    found: dict[int | None, tuple[set[str], set[str]]] = collections.defaultdict(lambda: (set(), set()))
+    for instruction in dis.get_instructions(code):
+        line = starts.get(instruction.offset, line)
+        if instruction.opcode in _NAMING and isinstance(instruction.argval, str):
+            found[line][instruction.opname == "IMPORT_NAME"].add(instruction.argval)
+    return found
+
+
+_NAMING = frozenset((*dis.hasname, *dis.hasconst))
+
+
+def _imported(name: str, package: str) -> Iterator[dict[str, Any]]:
+    """The modules that an import may mean, at any level."""
+    parts = package.split(".")
+    for full in {name.partition(".")[0], *(".".join(filter(None, (*parts[:n], name))) for n in range(len(parts) + 1))}:
+        if isinstance(module := sys.modules.get(full), types.ModuleType):
+            yield vars(module)
+
+
+class Reads:
+    def __init__(self) -> None:
+        self.codes: dict[types.CodeType, tuple[dict[str, Any], set[int]]] = {}
+        self.obstacle: str | None = None
+        self._events = 0
+
+    @staticmethod
+    def can_follow() -> bool:
+        """Not under a debugger, a profiler or a coverage tool."""
+        return sys.gettrace() is None and sys.getprofile() is None
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        sys.setprofile(self._on_native)
+        sys.settrace(self._on_call)
+        try:
+            yield
+        finally:
+            if sys.gettrace() == self._on_call:
+                sys.settrace(None)
+            if sys.getprofile() == self._on_native:
+                sys.setprofile(None)
+
+    def _give_up(self, obstacle: str) -> None:
+        self.obstacle = self.obstacle or obstacle
+        sys.settrace(None)
+        sys.setprofile(None)
+
+    def _on_native(self, frame: Any, event: str, function: Any) -> None:
+        if event == "c_call" and frame.f_code in self.codes and not is_pure(function):
+            self._give_up(f"calls {title(function)}")
+
+    def _on_call(self, frame: Any, event: str, _: object) -> Any:
+        table = frame.f_globals
+        if table.get("__package__") == __package__ or table is vars(contextlib):
+            return None
+        self._events += 1
+        if table.get("__name__") == "logging" or self._events > MAX_EVENTS:
+            return self._give_up("logs" if self._events <= MAX_EVENTS else "runs too much Python to follow")
+        known, lines = self.codes.setdefault(frame.f_code, (table, set()))
+        if known is not table:
+            return self._give_up("runs the same code in two namespaces")
+        lines.add(frame.f_lineno)
+
+        def on_line(frame: Any, event: str, _: object) -> Any:
+            lines.add(frame.f_lineno)
+            return on_line
+
+        return on_line
+
+    def _named(self, code: types.CodeType, part: int) -> set[str]:
+        table = _lines(code)
+        return {name for line in (*self.codes[code][1], None) if line in table for name in table[line][part]}
+
+    @functools.cached_property
+    def names(self) -> set[str]:
+        return {name for code in self.codes for name in self._named(code, 0)}
+
+    def globals(self) -> list[tuple[dict[str, Any], set[str]]]:
+        """Namespaces, each with the names by which a function may have read it."""
+        found = []
+        for code, (table, _) in self.codes.items():
+            names, package = self._named(code, 0), table.get("__package__") or ""
+            imported = [module for name in self._named(code, 1) for module in _imported(name, package)]
+            found += [(each, names) for each in (table, *imported)]
+        return found
+
+    def covers(self, other: Reads) -> bool:
+        return all(code in self.codes and lines <= self.codes[code][1] for code, (_, lines) in other.codes.items())

@@ -1,0 +1,103 @@
+"""Comparing and copying tensors down to what a program can observe: bytes, strides and shared storage."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+Tensor = Any
+
+
+def layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.shape, tensor.stride()
+
+
+def raw(storage: Any) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def placed(storage: Any, like: Tensor) -> Tensor:
+    """Not a view, as far as autograd knows."""
+    empty = torch.empty(0, dtype=like.dtype, device=like.device)
+    return empty.set_(storage, like.storage_offset(), like.shape, like.stride())
+
+
+def owns_its_storage(tensor: Tensor) -> bool:
+    """All of it, and each element once."""
+    expected = 1
+    for stride, size in sorted(pair for pair in zip(tensor.stride(), tensor.shape) if pair[1] != 1):
+        if stride != expected:
+            return False
+        expected *= size
+    return bool(expected * tensor.element_size() == tensor.untyped_storage().nbytes())
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.detach().reshape(-1).contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def deviation(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> float | None:
+    """None for identical bytes. Else the norm of all differences over the norm of `theirs`. Infinite where whole
+    numbers, shapes or the places of non-finite values differ."""
+    if [(each.dtype, each.shape) for each in ours] != [(each.dtype, each.shape) for each in theirs]:
+        return math.inf
+    same = [torch.equal(_bytes(a), _bytes(b)) for a, b in zip(ours, theirs)]
+    if all(same):
+        return None
+    moved = size = 0.0
+    for a, b, is_same in zip(ours, theirs, same):
+        if b.is_floating_point():
+            a, b = a.detach().float(), b.detach().float()
+            finite = b.isfinite()
+            agree = (a == b) | (a.isnan() & b.isnan())
+            moved += float(torch.where(agree, 0, a - b).norm()) ** 2
+            size += float(torch.where(finite, b, 0).norm()) ** 2
+        elif not is_same:
+            return math.inf
+    return math.sqrt(moved / size) if size and math.isfinite(moved) else math.inf if moved else 0.0
+
+
+def worst(*deviations: float | None) -> float | None:
+    return max((each for each in deviations if each is not None), default=None)
+
+
+class Copier:
+    """Makes fresh tensors with the bytes, strides and sharing of these."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors, self._sources = tensors, []
+        self._places: list[tuple[int, bool]] = []
+        addresses = [tensor.untyped_storage()._cdata for tensor in tensors]
+        found: dict[int, int] = {}
+        for tensor, address in zip(tensors, addresses):
+            is_whole = addresses.count(address) == 1 and owns_its_storage(tensor)
+            if address not in found:
+                found[address] = len(self._sources)
+                self._sources.append(tensor if is_whole else raw(tensor.untyped_storage()))
+            self._places.append((found[address], is_whole))
+        self.shares = len(found) < len(tensors)
+
+    def allocate(self) -> list[Tensor]:
+        return list(map(torch.empty_like, self._sources))
+
+    def fill(self, fresh: list[Tensor]) -> list[Tensor]:
+        if len(fresh) > 1:
+            torch._foreach_copy_(fresh, self._sources)
+        elif fresh:
+            fresh[0].copy_(self._sources[0])
+        return [
+            fresh[index] if is_whole else placed(fresh[index].untyped_storage(), tensor)
+            for tensor, (index, is_whole) in zip(self._tensors, self._places)
+        ]
+
+
+def has_room(device: Any, needed_bytes: int) -> bool:
+    """A job that nearly fills the card, or its own share of it, keeps what is left."""
+    if device.type != "cuda":
+        return True
+    free, total = torch.cuda.mem_get_info(device)
+    share = torch.cuda.get_per_process_memory_fraction(device) * total - torch.cuda.memory_reserved(device)
+    return bool(min(free, share) > 2 * needed_bytes)

@@ -1,0 +1,42 @@
+"""Which lever may be tried now: one at a time, and only while trying has cost the process next to nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+SHARE = 0.01  # of the process's life so far
+GRACE_S = 1.0  # to finish what has been begun
+PATIENCE_S = 1.0
+
+
+class Turns:
+    def __init__(self, clock: Callable[[], float], started: float) -> None:
+        self.clock, self._started = clock, started
+        self.holder: object = None
+        self.lost_s = 0.0
+        self._seen, self._patience_s = started, PATIENCE_S
+        self._gains: dict[object, tuple[float, float]] = {}
+
+    def credit(self, gate: object, speedup: float) -> None:
+        self._gains.setdefault(gate, (self.clock(), min(speedup - 1, 1)))
+
+    def can_afford(self, budget_s: float, grace_s: float = GRACE_S) -> bool:
+        """What kept levers have saved may be spent again."""
+        now = self.clock()
+        saved_s = sum((now - since) * rate for since, rate in self._gains.values())
+        return self.lost_s <= min(budget_s, grace_s + SHARE * (now - self._started) + saved_s)
+
+    def take(self, gate: object, budget_s: float) -> bool:
+        """A holder that the program no longer calls loses its turn."""
+        now = self.clock()
+        if self.holder is not gate:
+            if (self.holder and now - self._seen < self._patience_s) or not self.can_afford(budget_s, 0):
+                return False
+            self._patience_s *= 2 if self.holder else 1
+            self.holder = gate
+        self._seen = now
+        return True
+
+    def release(self, gate: object) -> None:
+        if self.holder is gate:
+            self.holder = None
