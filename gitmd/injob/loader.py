@@ -1,0 +1,179 @@
+"""Worker processes for a DataLoader that has none. The program's own sampler still says which batch is next."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import sys
+import time
+import weakref
+from typing import Any
+
+import torch
+
+from . import hooks, loader_order
+from .hooks import PASS, Unfit
+from .live import LiveGate
+from .loader_bytes import Packed
+from .loader_crew import Crew
+from .loader_reads import Reads, Snapshot
+from .loader_worker import NEW, check_ownership
+
+MAX_LOADERS = 4
+MIN_AHEAD = 3  # batches left in the epoch, for set-up to be worth it
+MAX_LESSONS = 8
+REPAID_BATCHES = 32
+
+_data = torch.utils.data
+
+
+class Feed:
+    """One loader, across its epochs. Its fetches are followed until one shows nothing new and changes nothing."""
+
+    def __init__(self, gate: LiveGate, fetcher: Any, original: Any) -> None:
+        self.fetcher = copy.copy(fetcher)
+        self._gate, self._fetch = gate, functools.partial(original, self.fetcher)
+        self.crew: Crew | None = None
+        self._seen: Reads | None = None
+        self._snapshot: Snapshot | None = None
+        self._guess: loader_order.Guess | None = None
+        self._kind = object()
+        self._lessons = self._served = self._pause = self._setbacks = 0
+
+    def fetch(self, iterator: Any, index: Any) -> Any:
+        if self._pause:
+            self._pause -= 1
+            return PASS
+        if not self._guess or not self._guess.follows(index):
+            try:
+                self._guess = loader_order.Guess(iterator, index)
+            except LookupError:
+                self._guess = None
+        try:
+            if self.crew:
+                return self._take(self.crew, index)
+            if not self._guess:
+                self._gate.excuse = "the sampler's order cannot be foreseen"
+            elif loader_order.is_plain(self._guess.ahead(MIN_AHEAD)) and self._gate.can_afford and Reads.can_follow():
+                with self._gate.one_off():
+                    return self._learn(self._guess, index)
+            return PASS
+        except BaseException:  # perhaps a signal handler's, half-way through an exchange
+            self.crew = self._snapshot = None
+            raise
+
+    def _stand_back(self, reason: object) -> None:
+        """For twice as long each time, unless the workers had paid for themselves."""
+        self._gate.excuse = f"the dataset or collate_fn {reason}"
+        self._setbacks = 0 if self._served >= REPAID_BATCHES else self._setbacks + 1
+        self._pause = 0 if str(reason) == NEW and self._setbacks < MAX_LESSONS else 2**self._setbacks // 2
+        self.crew, self._snapshot, self._served, self._lessons = None, None, 0, 0
+
+    def _take(self, crew: Crew, index: Any) -> Any:
+        gate, batch = self._gate, PASS
+        is_due = gate.is_due(self._kind) and crew.has_ordered(index)
+        with gate.one_off() if is_due else contextlib.nullcontext():
+            try:
+                if crew.has_ordered(index):
+                    batch = crew.take()
+                else:
+                    crew.rest()
+                if self._guess:
+                    crew.order(self._guess)
+            except Unfit as reason:
+                self._stand_back(reason)
+                return PASS
+            if batch is not PASS and is_due:
+                theirs = hooks.as_program(self._fetch, index)
+                try:
+                    gate.checked(
+                        self._kind, None if Packed(batch).contents() == Packed(theirs).contents() else float("inf")
+                    )
+                except Exception as error:
+                    self._absorb(error)
+                return theirs
+        if batch is not PASS:
+            self._served += 1
+            gate.applied()
+        return batch
+
+    def _absorb(self, error: Exception) -> None:
+        """Once the program's fetch has run, it must not run again."""
+        if not hooks.is_ours(error):
+            raise error
+        self._stand_back(hooks.describe(error))
+
+    def _learn(self, guess: loader_order.Guess, index: Any) -> Any:
+        seen, stream, started = Reads(self._seen), torch.default_generator.get_state(), time.perf_counter()
+        with seen.following():
+            batch = hooks.as_program(self._fetch, index)
+        fetch_s = time.perf_counter() - started
+        try:
+            if seen.obstacle:
+                raise Unfit(seen.obstacle)
+            if not torch.equal(stream, torch.default_generator.get_state()):
+                raise Unfit("draws from PyTorch's global random numbers")
+            if self._snapshot and not self._snapshot.holds():
+                raise Unfit("changes state, or reads state that the program keeps changing")
+            if self._snapshot and self._seen and self._seen.covers(seen):
+                packed = Packed(batch)
+                check_ownership(packed, self._snapshot)
+                if any(
+                    isinstance(each, torch.Tensor) and (each.is_pinned() or each.is_shared()) for each in packed.arrays
+                ):
+                    raise Unfit("gives pinned or shared tensors")
+                self.crew = Crew(self._fetch, seen, self._snapshot, packed.length + len(packed.text), fetch_s)
+                self._kind = object()
+                self.crew.order(guess)
+            elif (lessons := self._lessons + 1) > MAX_LESSONS:
+                raise Unfit(NEW)
+            else:
+                self._snapshot = Snapshot(self.fetcher, seen)
+                self._seen, self._lessons = seen, lessons
+        except Exception as error:
+            self._absorb(error)
+        return batch
+
+
+class Lever:
+    def __init__(self, gate: LiveGate) -> None:
+        self._gate = gate
+        gate.washes_out = True
+        self._feeds: dict[int, tuple[Feed, object]] = {}  # by sampler, which lives as long as its loader
+        self.patches = [hooks.Patch(_data._utils.fetch._MapDatasetFetcher, "fetch", [gate], self._fetch)]
+
+    def close(self) -> None:
+        self._feeds.clear()
+
+    def _fetch(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        iterator = sys._getframe(2).f_locals.get("self")
+        if kwargs or not issubclass(type(iterator), _data.dataloader._SingleProcessDataLoaderIter):
+            return PASS
+        fetcher, index = args
+        if not self._gate.is_on(1):
+            for each, _ in list(self._feeds.values()):
+                if each.crew:
+                    each.crew.rest()
+            return PASS
+        if not loader_order.is_plain(index) or not hooks.is_plain() or torch.is_autocast_enabled("cpu"):
+            self._gate.excuse = "the indices are not plain integers, or a mode of PyTorch's is at work"
+            return PASS
+        if not (feed := self._feed(iterator._index_sampler, fetcher, original)):
+            return PASS
+        hooks.State.is_inside = True  # a loader inside a dataset, and other levers
+        try:
+            return feed.fetch(iterator._sampler_iter, index)
+        finally:
+            hooks.State.is_inside = False
+
+    def _feed(self, sampler: Any, fetcher: Any, original: Any) -> Feed | None:
+        feeds, key = self._feeds, id(sampler)
+        feed, _ = feeds.get(key, (None, None))
+        if feed and list(map(id, vars(feed.fetcher).values())) == list(map(id, vars(fetcher).values())):
+            return feed
+        if not type(sampler).__weakrefoffset__ or (not feed and len(feeds) >= MAX_LOADERS):
+            return None
+        feed = Feed(self._gate, fetcher, original)
+        feeds[key] = feed, weakref.ref(sampler, lambda _: feeds.pop(key, None))
+        return feed

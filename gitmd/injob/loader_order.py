@@ -1,0 +1,70 @@
+"""Guesses which indices a sampler will give next, by looking at the list that it is walking. The sampler never runs
+ahead, and a wrong guess only wastes a worker's time."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+MAX_DEPTH = 8
+MAX_SHARDS = 64  # a wrapper may take a batch for each rank and pass one on
+
+_CURSORS = (type(iter([])), type(iter(())), type(iter(range(0))))
+_WRAPPERS = (types.GeneratorType, types.FrameType, itertools.islice, zip, enumerate)
+_SUBSET = torch.utils.data.SubsetRandomSampler.__iter__.__code__
+
+
+def is_plain(index: Any) -> bool:
+    return type(index) is int or (type(index) is list and set(map(type, index)) == {int})
+
+
+def _cursors(iterator: Any, table: Any = None, depth: int = 0) -> Iterator[tuple[Any, Any]]:
+    """Each with the table through which its items pass, if any."""
+    if type(iterator) in _CURSORS:
+        yield iterator, table
+    elif type(iterator) in _WRAPPERS and depth < MAX_DEPTH:
+        if getattr(iterator, "gi_code", None) is _SUBSET and iterator.gi_frame:
+            table = iterator.gi_frame.f_locals["self"].indices
+        for inner in gc.get_referents(iterator):
+            yield from _cursors(inner, table, depth + 1)
+
+
+def _place(cursor: Any) -> tuple[Any, int]:
+    _, (items,), *done = cursor.__reduce__()
+    if type(items) is range and done == [None]:  # since Python 3.12, only what is left
+        return range(0, items.stop), items.start
+    return items, done[0] if done else 0
+
+
+class Guess:
+    """Raises LookupError unless some list under the sampler's iterator has just given `index`."""
+
+    def __init__(self, iterator: Any, index: Any) -> None:
+        size = len(index) if type(index) is list else 0
+        for self._cursor, self._table in _cursors(iterator):
+            self._items, self._at = _place(self._cursor)
+            for self._size in {size, 0} if type(self._table) in (type(None), list, tuple, range) else ():
+                self._stride = self._size or 1
+                for self._lag in range(self._stride, min(self._at, MAX_SHARDS * self._stride) + 1, self._stride):
+                    if is_plain(found := self.ahead(0)) and found == index:
+                        return
+        raise LookupError
+
+    def follows(self, index: Any) -> bool:
+        """Moves on to the sampler's present place, and says whether that explains `index`."""
+        before, (_, self._at) = self._at, _place(self._cursor)
+        self._stride = self._at - before
+        return self._stride > 0 and is_plain(found := self.ahead(0)) and found == index
+
+    def ahead(self, batches: int) -> Any:
+        """Not a plain index, past the end."""
+        start = self._at - self._lag + batches * self._stride
+        found = list(self._items[start : start + (self._size or 1)])
+        if self._table is not None:
+            found = [self._table[each] for each in found if type(each) is int and 0 <= each < len(self._table)]
+        return found if self._size or not found else found[0]

@@ -1,0 +1,91 @@
+"""How many CPUs and how much memory the allocation has to spare, for each of its ranks on this node."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import re
+from collections.abc import Iterator
+
+MAX_WORKERS = 8
+WORKER_BYTES = 128 << 20  # the interpreter's pages, which it copies as it counts references
+
+_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+
+
+def _read(path: str) -> str:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return os.fsdecode(file.read())
+    return ""
+
+
+def _fields(path: str) -> dict[str, int]:
+    return {name: int(value) for name, value in re.findall(r"^(\w+):?\s+(\d+)", _read(path), re.MULTILINE)}
+
+
+def _groups(controller: str) -> Iterator[str]:
+    """This process's control group and those above it, in either version."""
+    for line in _read("/proc/self/cgroup").splitlines():
+        _, names, path = line.split(":", 2)
+        if not names or controller in names.split(","):
+            parts = path.rstrip("/").split("/")
+            yield from (f"/sys/fs/cgroup/{names}" + "/".join(parts[: n + 1]) for n in range(len(parts)))
+
+
+def _ranks() -> tuple[int, int]:
+    """Slurm's tasks on this node, and the processes that a launcher has made of each."""
+    tasks = re.findall(r"(?:^|,)(\d+)", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    counts = [int(value) for name in _RANKS if (value := os.environ.get(name, "")).isdigit()]
+    return max([1, *map(int, tasks)]), max([1, *counts])
+
+
+def _cpus() -> float:
+    tasks, each = _ranks()
+    ranks, allowed = max(tasks, each), len(os.sched_getaffinity(0))
+    shares = [allowed / ranks]
+    if (per_task := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdigit():
+        shares = [min(allowed, int(per_task)) * tasks / ranks]
+    elif (on_node := os.environ.get("SLURM_CPUS_ON_NODE", "")).isdigit():
+        shares = [min(int(on_node) / ranks, allowed * tasks / ranks)]
+    for group in _groups("cpu"):
+        quota = (
+            _read(f"{group}/cpu.max") or _read(f"{group}/cpu.cfs_quota_us") + _read(f"{group}/cpu.cfs_period_us")
+        ).split()
+        if quota and quota[0].isdigit():
+            shares.append(int(quota[0]) / int(quota[1]) / ranks)
+    return min(shares)
+
+
+def free_bytes() -> float:
+    """Counting cached files as free."""
+    free = _fields("/proc/meminfo").get("MemAvailable", math.inf) * 1024
+    for group in _groups("memory"):
+        for limit, usage, prefix in (("max", "current", ""), ("limit_in_bytes", "usage_in_bytes", "total_")):
+            if (most := _read(f"{group}/memory.{limit}").strip()).isdigit():
+                stat = _fields(f"{group}/memory.stat")
+                cached = stat.get(f"{prefix}active_file", 0) + stat.get(f"{prefix}inactive_file", 0)
+                free = min(free, int(most) - int(_read(f"{group}/memory.{usage}") or 0) + cached)
+    return free
+
+
+def own_bytes() -> int:
+    """What would be held twice if the program rewrote all of its memory after the fork."""
+    status = _fields("/proc/self/status")
+    return status.get("RssAnon", status.get("VmRSS", 0)) * 1024
+
+
+def workers(batch_bytes: int) -> tuple[int, int]:
+    """As many as the CPUs allow, and as many as the memory does."""
+    spare = free_bytes() / max(_ranks()) - 2 * own_bytes()
+    return min(int(_cpus()) - 1, MAX_WORKERS), int(min(spare / (WORKER_BYTES + 8 * batch_bytes), MAX_WORKERS))
+
+
+def is_running(pid: int) -> bool:
+    return _read(f"/proc/{pid}/stat").rpartition(") ")[2][:1] not in ("", "Z", "X")
+
+
+def shared_mappings() -> list[tuple[int, int, bool]]:
+    """Each with its address, its length and whether it is writable."""
+    found = re.findall(r"^(\w+)-(\w+) .(.).s ", _read("/proc/self/maps"), re.MULTILINE)
+    return [(int(start, 16), int(end, 16) - int(start, 16), mode == "w") for start, end, mode in found]

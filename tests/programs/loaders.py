@@ -1,0 +1,478 @@
+"""Loaders meant to fool the loader lever. Prints a digest of all that each case saw; under gitm, writes how many
+batches came from workers, and the lever's last excuse, to `served.json`."""
+
+import bisect
+import collections
+import dataclasses
+import functools
+import hashlib
+import itertools
+import json
+import logging
+import os
+import pathlib
+import random
+import sqlite3
+import sys
+import time
+
+import numpy as np
+import torch
+from numpy.random import default_rng, rand
+from torch.utils import data
+
+DEVICE, SIZE, BATCH = sys.argv[1], 320, 16
+SCALE = 1
+CASES = {}
+Pair = collections.namedtuple("Pair", "x y")
+torch.set_num_threads(2)
+torch.zeros(1, device=DEVICE)
+torch.ones(1 << 20).sum()  # OpenMP's threads exist before any fork
+pathlib.Path("files").mkdir()
+for n in range(SIZE):
+    pathlib.Path(f"files/{n}").write_bytes(bytes([n % 251]) * 8)
+
+
+def case(function):
+    CASES[function.__name__] = function
+
+
+class Of(data.Dataset):
+    def __init__(self, get, **attributes):
+        self.get = get
+        vars(self).update(attributes)
+
+    def __len__(self):
+        return SIZE
+
+    def __getitem__(self, index):
+        return self.get(self, index)
+
+
+def noise(self, index):
+    return torch.randn(3, 32, 32, generator=torch.Generator().manual_seed(index)) + 0.05 * (index % 10), index % 10
+
+
+def load(dataset, **options):
+    return data.DataLoader(dataset, **{"batch_size": BATCH, "shuffle": "sampler" not in options} | options)
+
+
+def changing(dataset, change, **options):
+    for step, batch in enumerate(load(dataset, **options)):
+        yield batch
+        if step == 9:
+            change()
+
+
+def looks(value):
+    if isinstance(value, torch.Tensor):
+        flags = value.is_shared(), value.is_pinned(), value.is_inference(), value.untyped_storage().resizable()
+        return flags, value.dtype, value.shape, value.stride(), value.to(DEVICE).cpu().numpy().tobytes()
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, value.strides, value.tobytes()
+    if isinstance(value, (list, tuple)):
+        return type(value), list(map(looks, value))
+    if isinstance(value, dict):
+        return type(value), looks(list(value.items()))
+    return (type(value), looks(vars(value))) if dataclasses.is_dataclass(value) else repr(value)
+
+
+@case
+def seeded_noise():
+    loader = load(Of(noise))
+    for _ in range(3):
+        yield from loader
+
+
+@case
+def pinned():
+    yield from load(Of(noise), pin_memory=DEVICE == "cuda", drop_last=True)
+
+
+@case
+def subset_of_tensors():
+    whole = data.TensorDataset(torch.randn(SIZE, 200), torch.arange(SIZE))
+    yield from load(data.random_split(whole, [300, 20])[0])
+
+
+@case
+def concatenated_lists():
+    rows = [{"x": torch.randn(5), "y": np.float32(n), "name": str(n), "z": np.arange(3) + n} for n in range(SIZE)]
+    yield from load(data.ConcatDataset([rows, rows[:20]]), shuffle=False)
+
+
+@dataclasses.dataclass
+class Batch:
+    pair: Pair
+    extra: collections.OrderedDict
+
+
+@case
+def own_collate():
+    def collate(items):
+        x = torch.stack([x for x, _ in items]).permute(0, 2, 3, 1)
+        return Batch(Pair(x, x[0]), collections.OrderedDict(labels=np.array([y for _, y in items])))
+
+    for batch in load(Of(noise), collate_fn=collate):
+        batch.pair.x.add_(1)
+        yield batch
+
+
+@case
+def large_sums():
+    def total(self, index):
+        return torch.randn(200_000, generator=torch.Generator().manual_seed(index)).sum()
+
+    yield from itertools.islice(load(Of(total), batch_size=None), 12)
+
+
+@case
+def inference():
+    with torch.inference_mode():
+        yield from load(Of(noise))
+
+
+@case
+def worker_info():
+    yield from load(Of(lambda self, n: (n, data.get_worker_info() is None, bisect.bisect([5, 9], n))))
+
+
+@case
+def seeded_numpy():
+    yield from load(Of(lambda self, n: np.stack([default_rng(n).normal(size=4)] * 2)))
+
+
+@case
+def own_generator():
+    generator = torch.Generator().manual_seed(1)
+    for batch in load(Of(noise), generator=generator):
+        yield batch, generator.get_state(), torch.rand(1, generator=generator)
+
+
+@case
+def weighted():
+    yield from load(Of(noise), sampler=data.WeightedRandomSampler(torch.rand(SIZE), SIZE))
+
+
+@case
+def subset_sampler():
+    yield from load(Of(noise), sampler=data.SubsetRandomSampler(list(range(10, SIZE))))
+
+
+@case
+def distributed():
+    loader = load(Of(noise), sampler=data.DistributedSampler(range(SIZE), 2, 1))
+    for epoch in range(2):
+        loader.sampler.set_epoch(epoch)
+        yield from loader
+
+
+@case
+def counting_sampler():
+    class Counting:
+        given = 0
+
+        def __iter__(self):
+            for n in list(range(SIZE)):
+                self.given += 1
+                yield n if self.given < 200 else random.randrange(SIZE)
+
+    loader = load(Of(noise), sampler=Counting())
+    yield from ((batch, loader.sampler.given) for batch in loader)
+
+
+@case
+def endless_sampler():
+    yield from itertools.islice(load(Of(noise), sampler=iter(lambda: random.randrange(SIZE), None)), 20)
+
+
+@case
+def several_at_once():
+    first, second = load(Of(noise)), load(list(range(SIZE)))
+    yield from itertools.islice(first, 7)
+    yield from zip(first, second, strict=True)
+    yield from zip(first, first, strict=True)
+
+
+@case
+def attribute_changed():
+    dataset = Of(lambda self, n: n + self.epoch, epoch=0)
+    yield from changing(dataset, lambda: setattr(dataset, "epoch", 1))
+
+
+@case
+def global_changed():
+    yield from changing(Of(lambda self, n: n * SCALE), lambda: globals().update(SCALE=2))
+
+
+@case
+def environment_changed():
+    yield from changing(Of(lambda self, n: os.environ.get("STAGE", "a")), lambda: os.environ.update(STAGE="b"))
+
+
+@case
+def dtype_changed():
+    yield from changing(Of(lambda self, n: torch.ones(1) * n), lambda: torch.set_default_dtype(torch.float64))
+    torch.set_default_dtype(torch.float32)
+
+
+@case
+def small_tensor_edited():
+    labels = torch.arange(SIZE)
+    yield from changing(data.TensorDataset(labels), lambda: labels.numpy().fill(7))
+
+
+@case
+def large_tensor_edited():
+    images = torch.randn(SIZE, 200)
+    yield from changing(data.TensorDataset(images), lambda: images.data[:, 5].zero_())
+
+
+@case
+def large_array_edited():
+    images = np.random.rand(SIZE, 200)
+    yield from changing(Of(lambda self, n: images[n, 3:9]), lambda: images[::7].fill(0))
+
+
+@case
+def list_shuffled():
+    rows = [(n, str(n)) for n in range(SIZE)]
+    yield from changing(rows, lambda: random.shuffle(rows))
+
+
+@case
+def rows_edited():
+    rows = {n: {"x": torch.ones(2) * n} for n in range(SIZE)}
+    yield from changing(Of(lambda self, n: rows[n]), lambda: [row["x"].neg_() for row in rows.values()])
+
+
+def read(self, index):
+    with open(self.paths[index], "rb") as file:
+        return np.frombuffer(file.read(), np.uint8).astype(np.float32)
+
+
+@case
+def files_rewritten():
+    paths = [pathlib.Path(f"files/{n}") for n in range(SIZE)]
+
+    def rewrite():
+        time.sleep(0.1)
+        for path in paths[::3]:
+            path.write_bytes(b"replaced")
+
+    yield from changing(Of(read, paths=paths), rewrite)
+
+
+@case
+def file_appears():
+    dataset = Of(lambda self, n: os.path.exists("flag"))
+    yield from changing(dataset, pathlib.Path("flag").touch)
+
+
+def late(action, **attributes):
+    """Behaves for long enough that workers start."""
+
+    def get(self, index):
+        if index == 200:
+            action(self)
+        return index
+
+    dataset = Of(get, **attributes)
+    yield from load(dataset, shuffle=False)
+    yield [vars(dataset)[name] for name in attributes]
+
+
+@case
+def late_append():
+    yield from late(lambda self: self.seen.append(1), seen=[])
+
+
+@case
+def late_print():
+    yield from late(lambda self: print("once"))
+
+
+@case
+def late_write():
+    def get(self, index):
+        with open("files/1", "ab" if index == 200 else "rb") as file:
+            file.write(b"once") if index == 200 else None
+        return index
+
+    yield from load(Of(get), shuffle=False)
+    yield pathlib.Path("files/1").read_bytes()
+
+
+@case
+def late_draw():
+    yield from load(Of(lambda self, n: torch.rand(int(n == 200)).sum()), shuffle=False)
+
+
+@case
+def late_count():
+    def get(self, index):
+        self.rare += index == 200
+        return self.rare
+
+    yield from load(Of(get, rare=0), shuffle=False)
+
+
+@case
+def late_error():
+    batches = iter(load(Of(lambda self, n: 1 / (n - 200)), shuffle=False))
+    for _ in range(SIZE // BATCH):
+        try:
+            yield next(batches)
+        except ZeroDivisionError as error:
+            yield error
+
+
+@case
+def late_log():
+    logger = logging.getLogger("loaders")
+    logger.addHandler(logging.StreamHandler(sys.stdout))
+    yield from changing(Of(lambda self, n: logger.debug("%d", n) or n), lambda: logger.setLevel(logging.DEBUG))
+
+
+@case
+def counter():
+    def get(self, index):
+        self.calls += 1
+        return self.calls
+
+    yield from load(Of(get, calls=0))
+
+
+@case
+def collate_with_state():
+    sizes = []
+    yield from load(range(SIZE), collate_fn=lambda items: sizes.append(len(items)) or sum(sizes))
+
+
+@case
+def hidden_counter():
+    yield from load(Of(lambda self, n: next(self.count), count=itertools.count()))
+
+
+@case
+def cached():
+    cache = functools.cache(lambda n: n * 2)
+    yield from load(Of(lambda self, n: cache(n)))
+    yield cache.cache_info()
+
+
+@case
+def edits_its_rows():
+    images = torch.zeros(SIZE, 200)
+    yield from load(Of(lambda self, n: images[n].add_(1)))
+    yield images
+
+
+@case
+def edits_shared_rows():
+    images = torch.zeros(SIZE, 200).share_memory_()
+    yield from load(Of(lambda self, n: images[n].add_(1)))
+    yield images
+
+
+@case
+def open_file():
+    with open("files/2", "rb", buffering=0) as file:
+        yield from load(Of(lambda self, n: file.seek(1, 1)))
+
+
+@case
+def database():
+    connection = sqlite3.connect(":memory:")
+    yield from load(Of(lambda self, n: connection.execute("SELECT ?", (n,)).fetchone()))
+    connection.close()
+
+
+@case
+def torch_random():
+    yield from load(Of(lambda self, n: torch.rand(2)))
+
+
+@case
+def numpy_random():
+    yield from load(Of(lambda self, n: rand(2)))
+
+
+@case
+def python_random():
+    yield from load(Of(lambda self, n: random.random()))
+
+
+@case
+def held_generators():
+    yield from load(Of(lambda self, n: torch.rand(2, generator=self.own), own=torch.Generator()))
+    yield from load(Of(lambda self, n: self.own.normal(), own=default_rng(0)))
+
+
+@case
+def pid():
+    yield from (batch == os.getpid() for batch in load(Of(lambda self, n: os.getpid())))
+
+
+@case
+def clock():
+    before = time.time()
+    for batch in load(Of(lambda self, n: time.time())):
+        yield batch >= before
+        before = time.time()
+
+
+@case
+def aliased_tensor():
+    images = torch.zeros(SIZE, 200)
+    yield from (row.add_(1) for row in load(Of(lambda self, n: images[n]), batch_size=None))
+    yield images
+
+
+@case
+def aliased_rows():
+    rows = [[n] for n in range(SIZE)]
+    yield from (batch[0].append(1) for batch in load(rows, collate_fn=list))
+    yield rows
+
+
+@case
+def whole_container():
+    values = list(range(SIZE))
+    yield from changing(Of(lambda self, n: n + sum(values)), lambda: values.__setitem__(0, 5))
+
+
+@case
+def iterable():
+    class Stream(data.IterableDataset):
+        def __iter__(self):
+            return iter(range(SIZE))
+
+    yield from load(Stream(), shuffle=False)
+
+
+@case
+def on_the_device():
+    held = torch.ones(SIZE, 2, device=DEVICE if DEVICE == "cuda" else "meta")
+    yield from load(Of(lambda self, n: held[n].numel()))
+    if DEVICE == "cuda":
+        yield from load(Of(lambda self, n: torch.ones(2).to(DEVICE).cpu()))
+
+
+served, report = [], {}
+if live := sys.modules.get("_gitm.live"):
+    sys.modules["_gitm.loader_room"]._cpus = lambda: 3
+    applied = live.LiveGate.applied
+    live.LiveGate.applied = lambda self: served.append(self) or applied(self)
+    live.LiveGate.can_afford = True
+
+for name in sys.argv[2:] or CASES:
+    for seed in (torch.manual_seed, np.random.seed, random.seed):
+        seed(0)
+    before, digest = len(served), hashlib.sha256()
+    for each in CASES[name]():
+        digest.update(repr(looks(each)).encode())
+    print(name, digest.hexdigest(), torch.rand(1).item(), np.random.rand(), random.random())
+    if served:
+        report[name], served[0].excuse = (len(served) - before, served[0].excuse), ""
+pathlib.Path("served.json").write_text(json.dumps(report))
