@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import math
 import sys
 import time
 import weakref
@@ -22,8 +23,10 @@ from .loader_worker import NEW, check_ownership
 
 MAX_LOADERS = 4
 MIN_AHEAD = 3  # batches left in the epoch, for set-up to be worth it
-MAX_LESSONS = 8
+MAX_LESSONS = 6
+MAX_MISSES = 3  # wrong guesses in a row; two fall at each epoch's end
 REPAID_BATCHES = 32
+MAX_LOSS_S, SLOW_PAUSE = 0.25, 4096
 
 _data = torch.utils.data
 
@@ -39,39 +42,50 @@ class Feed:
         self._snapshot: Snapshot | None = None
         self._guess: loader_order.Guess | None = None
         self._kind = object()
-        self._lessons = self._served = self._pause = self._setbacks = 0
+        self._lessons = self._served = self._pause = self._setbacks = self._misses = 0
+        self._fetch_s = self._saved_s = 0.0
 
     def fetch(self, iterator: Any, index: Any) -> Any:
         if self._pause:
             self._pause -= 1
             return PASS
-        if not self._guess or not self._guess.follows(index):
-            try:
-                self._guess = loader_order.Guess(iterator, index)
-            except LookupError:
-                self._guess = None
         try:
-            if self.crew:
-                return self._take(self.crew, index)
-            if not self._guess:
-                self._gate.excuse = "the sampler's order cannot be foreseen"
-            elif loader_order.is_plain(self._guess.ahead(MIN_AHEAD)) and self._gate.can_afford and Reads.can_follow():
+            guess = self._follow(iterator, index)
+            batch = self._take(self.crew, index) if self.crew else PASS
+            if batch is not PASS or self.crew or self._pause or not guess:
+                return batch
+            if loader_order.is_plain(guess.ahead(MIN_AHEAD)) and self._gate.can_afford and Reads.can_follow():
                 with self._gate.one_off():
-                    return self._learn(self._guess, index)
+                    return self._learn(guess, index)
             return PASS
         except BaseException:  # perhaps a signal handler's, half-way through an exchange
             self.crew = self._snapshot = None
             raise
 
-    def _stand_back(self, reason: object) -> None:
-        """For twice as long each time, unless the workers had paid for themselves."""
+    def _follow(self, iterator: Any, index: Any) -> loader_order.Guess | None:
+        if self._guess and self._guess.follows(index):
+            self._misses = 0
+            return self._guess
+        self._misses += 1
+        try:
+            self._guess = loader_order.Guess(iterator, index)
+        except LookupError:
+            self._guess = None
+        if self._misses > MAX_MISSES:
+            self._stand_back("is read in an order that cannot be foreseen")
+        return self._guess
+
+    def _stand_back(self, reason: object, least: int = 0) -> None:
+        """For twice as many batches each time, unless the workers had paid for themselves."""
         self._gate.excuse = f"the dataset or collate_fn {reason}"
-        self._setbacks = 0 if self._served >= REPAID_BATCHES else self._setbacks + 1
-        self._pause = 0 if str(reason) == NEW and self._setbacks < MAX_LESSONS else 2**self._setbacks // 2
-        self.crew, self._snapshot, self._served, self._lessons = None, None, 0, 0
+        self._setbacks = 0 if self._served >= REPAID_BATCHES and not least else self._setbacks + 1
+        is_lesson = str(reason) == NEW and self._setbacks < MAX_LESSONS
+        self._pause = 0 if is_lesson else max(least, 1) * 2**self._setbacks // 2
+        self.crew = self._snapshot = None
+        self._served = self._lessons = self._misses = 0
 
     def _take(self, crew: Crew, index: Any) -> Any:
-        gate, batch = self._gate, PASS
+        gate, batch, started = self._gate, PASS, time.perf_counter()
         is_due = gate.is_due(self._kind) and crew.has_ordered(index)
         with gate.one_off() if is_due else contextlib.nullcontext():
             try:
@@ -85,18 +99,24 @@ class Feed:
                 self._stand_back(reason)
                 return PASS
             if batch is not PASS and is_due:
-                theirs = hooks.as_program(self._fetch, index)
-                try:
-                    gate.checked(
-                        self._kind, None if Packed(batch).contents() == Packed(theirs).contents() else float("inf")
-                    )
-                except Exception as error:
-                    self._absorb(error)
-                return theirs
+                return self._check(batch, index)
+        self._saved_s += (batch is not PASS) * self._fetch_s - (time.perf_counter() - started)
         if batch is not PASS:
             self._served += 1
             gate.applied()
+        if self._saved_s < -MAX_LOSS_S - 10 * self._fetch_s:  # the gate may have timed another loader
+            self._stand_back("is fetched no faster by workers", SLOW_PAUSE)
         return batch
+
+    def _check(self, batch: Any, index: Any) -> Any:
+        started = time.perf_counter()
+        theirs = hooks.as_program(self._fetch, index)
+        self._fetch_s, self._saved_s = time.perf_counter() - started, 0.0
+        try:
+            self._gate.checked(self._kind, None if Packed(batch).contents() == Packed(theirs).contents() else math.inf)
+        except Exception as error:
+            self._absorb(error)
+        return theirs
 
     def _absorb(self, error: Exception) -> None:
         """Once the program's fetch has run, it must not run again."""
@@ -124,7 +144,7 @@ class Feed:
                 ):
                     raise Unfit("gives pinned or shared tensors")
                 self.crew = Crew(self._fetch, seen, self._snapshot, packed.length + len(packed.text), fetch_s)
-                self._kind = object()
+                self._kind, self._saved_s = object(), 0.0
                 self.crew.order(guess)
             elif (lessons := self._lessons + 1) > MAX_LESSONS:
                 raise Unfit(NEW)
@@ -147,7 +167,7 @@ class Lever:
         self._feeds.clear()
 
     def _fetch(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        iterator = sys._getframe(2).f_locals.get("self")
+        iterator: Any = sys._getframe(2).f_locals.get("self")
         if kwargs or not issubclass(type(iterator), _data.dataloader._SingleProcessDataLoaderIter):
             return PASS
         fetcher, index = args

@@ -117,7 +117,7 @@ class Packed(pickle.Pickler):
         return self.length - length
 
     def reducer_override(self, value: Any) -> Any:
-        cls = type(value)
+        cls: Any = type(value)
         kind = state._kind(cls)
         if kind == "tensor" and hooks.is_ordinary(value) and value.is_cpu and not value.requires_grad:
             return self._reduce_tensor(value)

@@ -52,10 +52,13 @@ class Crew:
             each.close()
 
     def __del__(self, getpid: Any = os.getpid) -> None:
-        if self._sockets and getpid() == self._owner:
-            self._sockets[0].shutdown(2)  # a child of the program's may hold a copy
         for each in self._sockets:
-            each.close()
+            try:
+                with each:
+                    if getpid() == self._owner:
+                        each.shutdown(2)  # a child of the program's may hold a copy
+            except OSError:
+                pass
 
     def _slot(self, ticket: int) -> int:
         return ctypes.addressof(self._floor) + mmap.PAGESIZE + ticket % self._slots * self._room

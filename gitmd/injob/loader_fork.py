@@ -59,7 +59,7 @@ def _check() -> None:
 
 
 def start(jobs: list[Job], lifeline: int, output: int) -> None:
-    """They run until the other end of `lifeline` closes, and may write to no shared memory but the mapping at `output`."""
+    """They run until the other end of `lifeline` closes. Of shared memory they can write only that at `output`."""
     _check()
     program, reserve_bytes = os.getpid(), loader_room.own_bytes()
     with hooks.undisturbed():
@@ -99,11 +99,8 @@ def _isolate(kept: list[int], output: int) -> None:
         with contextlib.suppress(OSError):
             os.dup2(null, number) if number < 3 else os.close(number)
     for address, length, is_writable in loader_room.shared_mappings():
-        if (
-            is_writable
-            and address != output
-            and _libc.mprotect(ctypes.c_void_p(address), ctypes.c_size_t(length), mmap.PROT_READ)
-        ):
+        place = ctypes.c_void_p(address), ctypes.c_size_t(length)
+        if is_writable and address != output and _libc.mprotect(*place, mmap.PROT_READ) and _libc.munmap(*place):
             os._exit(0)
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")

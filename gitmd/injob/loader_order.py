@@ -14,7 +14,7 @@ import torch
 MAX_DEPTH = 8
 MAX_SHARDS = 64  # a wrapper may take a batch for each rank and pass one on
 
-_CURSORS = (type(iter([])), type(iter(())), type(iter(range(0))))
+_CURSORS: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
 _WRAPPERS = (types.GeneratorType, types.FrameType, itertools.islice, zip, enumerate)
 _SUBSET = torch.utils.data.SubsetRandomSampler.__iter__.__code__
 
@@ -30,14 +30,14 @@ def _cursors(iterator: Any, table: Any = None, depth: int = 0) -> Iterator[tuple
     elif type(iterator) in _WRAPPERS and depth < MAX_DEPTH:
         if getattr(iterator, "gi_code", None) is _SUBSET and iterator.gi_frame:
             table = iterator.gi_frame.f_locals["self"].indices
-        for inner in gc.get_referents(iterator):
+        for inner in {id(each): each for each in gc.get_referents(iterator)}.values():
             yield from _cursors(inner, table, depth + 1)
 
 
 def _place(cursor: Any) -> tuple[Any, int]:
     _, (items,), *done = cursor.__reduce__()
     if type(items) is range and done == [None]:  # since Python 3.12, only what is left
-        return range(0, items.stop), items.start
+        return range(items.stop), items.start
     return items, done[0] if done else 0
 
 
@@ -46,13 +46,15 @@ class Guess:
 
     def __init__(self, iterator: Any, index: Any) -> None:
         size = len(index) if type(index) is list else 0
-        for self._cursor, self._table in _cursors(iterator):
+        for self._cursor, self._table in {id(pair[0]): pair for pair in _cursors(iterator)}.values():
             self._items, self._at = _place(self._cursor)
-            for self._size in {size, 0} if type(self._table) in (type(None), list, tuple, range) else ():
+            if type(self._table) not in (type(None), list, tuple, range):
+                continue
+            for self._size, behind in itertools.product({size, 0}, range(1, MAX_SHARDS + 1)):
                 self._stride = self._size or 1
-                for self._lag in range(self._stride, min(self._at, MAX_SHARDS * self._stride) + 1, self._stride):
-                    if is_plain(found := self.ahead(0)) and found == index:
-                        return
+                self._lag = behind * self._stride
+                if self._lag <= self._at and is_plain(found := self.ahead(0)) and found == index:
+                    return
         raise LookupError
 
     def follows(self, index: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import io
 import logging
@@ -27,14 +28,18 @@ MAX_WHOLE_BYTES = 4 << 20
 
 _MODULES = {"numpy", "PIL", "_struct", "zlib", "binascii", "_json", "_codecs", "unicodedata", "itertools", "_heapq"}
 _CLASSES = {*_MODULES, "builtins", "collections", "_collections", "functools", "operator", "re", "_random", "types"}
-_CLASSES |= {"typing", "weakref", "_ast", "ast", "_abc"}
-_OTHER_CLASSES = (torch._C.TensorBase, torch.Generator, io.IOBase.__base__)
+_CLASSES |= {"array", "typing", "weakref", "_ast", "ast", "_abc"}
+_OTHER_CLASSES = (torch._C.TensorBase, torch.Generator, torch._C.DisableTorchFunctionSubclass, io.IOBase.__base__)
 _FUNCTIONS = {"io.open", "_io.open", "_io.text_encoding", "io.text_encoding", "posix.fspath", "posix._path_normpath"}
 _FUNCTIONS |= {"posix._path_splitroot_ex", "sys.intern", "sys.getfilesystemencoding", "torch._C._get_tracing_state"}
+_FUNCTIONS |= {"torch._C._dynamo.eval_frame.set_eval_frame"}
 _CONVERSIONS = {"item", "tolist", "numpy", "from_numpy", "frombuffer", "requires_grad_"}
 _NUMPYS_FUNCTIONS = ("_ArrayFunctionDispatcher", "cython_function_or_method")
+# Named wherever a line uses both `os` and a file's method. A call to one is still refused.
+_NAMESAKES = {f"posix.{name}" for name in ("open", "read", "readinto", "close", "stat")}
 _FORBIDDEN = {"from_file", "tofile", "dump", "pin_memory", "cuda", "set_printoptions", "__import__"}
 _READING = {"read", "readinto", "readline", "readlines", "peek", "seek", "tell", "close", "fileno", "seekable"}
+_GLOBAL = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "STORE_NAME"}
 _QUIET = {"debug", "info", "isEnabledFor", "getEffectiveLevel", "disable", "_acquireLock", "_releaseLock"}
 _PATH_READERS = {("genericpath", name): "path" for name in ("exists", "isfile", "isdir")}
 _PATH_READERS |= {("pathlib", "stat"): "self", ("torchvision.io.image", "read_file"): "path"}
@@ -66,7 +71,7 @@ def is_allowed(function: Any) -> bool:
     return (
         _package(function) in _MODULES
         or any(_package(base) in _MODULES for base in cls.__mro__)
-        or cls in (bytearray, memoryview, random.Random)
+        or cls in (bytearray, memoryview, random.Random, torch._C.DisableTorchFunctionSubclass)
         or (cls.__module__ == "builtins" and cls.__name__.startswith(("Imaging", "PixelAccess", "WebP")))
     )
 
@@ -89,7 +94,15 @@ class Reads(reads.Reads):
         return self._give_up("warns") if name == "_showwarnmsg" else super()._on_call(frame, event, _)
 
     def globals(self) -> list[tuple[dict[str, Any], set[str]]]:
-        return [*super().globals(), (vars(warnings), {"filters"})]
+        """Without a global that only shares an attribute's name, as a loop's `labels` does with `self.labels`."""
+        found = [(vars(warnings), {"filters"})]
+        for code, (table, _) in self.codes.items():
+            names, package = self._named(code, 0), table.get("__package__") or ""
+            spelt = names & {each.argval for each in dis.get_instructions(code) if each.opname in _GLOBAL}
+            modules = [vars(table[name]) for name in spelt if isinstance(table.get(name), types.ModuleType)]
+            modules += [module for name in self._named(code, 1) for module in reads._imported(name, package)]
+            found += [(table, spelt), *((module, names) for module in modules)]
+        return found
 
 
 def settings() -> tuple[Any, ...]:
@@ -158,7 +171,7 @@ class Snapshot(state.Snapshot):
 
     def _builtin(self, function: Any) -> None:
         owner = function.__self__
-        if not is_allowed(function) and reads.title(function) not in ("posix.stat", "posix.open"):
+        if not is_allowed(function) and reads.title(function) not in _NAMESAKES:
             raise Unfit(f"uses {reads.title(function)}")
         if type(owner) in (list, tuple, dict) and len(owner) >= MIN_ROWS:
             raise Unfit("holds a method of a large container")
@@ -166,7 +179,9 @@ class Snapshot(state.Snapshot):
             self._pending.append(owner)
 
     def _class(self, cls: type) -> None:
-        is_known = _package(cls) in _CLASSES or cls in _OTHER_CLASSES or issubclass(cls, (io.IOBase, BaseException))
+        is_known = (
+            _package(cls) in _CLASSES or cls in _OTHER_CLASSES or issubclass(cls, (io.IOBase, BaseException, tuple))
+        )
         if (
             state._is_native(cls)
             and not is_known

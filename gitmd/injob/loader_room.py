@@ -78,7 +78,7 @@ def own_bytes() -> int:
 def workers(batch_bytes: int) -> tuple[int, int]:
     """As many as the CPUs allow, and as many as the memory does."""
     spare = free_bytes() / max(_ranks()) - 2 * own_bytes()
-    return min(int(_cpus()) - 1, MAX_WORKERS), int(min(spare / (WORKER_BYTES + 8 * batch_bytes), MAX_WORKERS))
+    return min(int(_cpus()) - 1, MAX_WORKERS), int(min(MAX_WORKERS, spare / (WORKER_BYTES + 8 * batch_bytes)))
 
 
 def is_running(pid: int) -> bool:

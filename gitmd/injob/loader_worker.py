@@ -136,7 +136,7 @@ class Worker(Reads):
         """The length of what it has written, or 0 if the main process must fetch this batch itself."""
         self._files, self._is_fresh, snapshot = {}, False, self._snapshot
         torch.default_generator.manual_seed(time.time_ns())
-        stream = torch.default_generator.get_state()
+        stream, asked = torch.default_generator.get_state(), repr(index)
         with loader_rows.Watch(snapshot.large, self._give_up) as rows:
             try:
                 self._is_fetching = True
@@ -147,7 +147,7 @@ class Worker(Reads):
             self._is_fetching = False
         if not torch.equal(stream, torch.default_generator.get_state()):
             raise Unfit("draws from PyTorch's global random numbers")
-        if not snapshot.holds() or not rows.is_intact():
+        if not snapshot.holds() or not rows.is_intact() or repr(index) != asked:
             raise Unfit("changes state")
         batch, read = Packed(value), loader_rows.gather(snapshot.large, rows.keys)
         check_ownership(batch, snapshot, rows)

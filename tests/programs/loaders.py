@@ -206,6 +206,11 @@ def global_changed():
 
 
 @case
+def namesake_changed():
+    yield from changing(Of(lambda self, n: n * self.SCALE, SCALE=1), lambda: globals().update(SCALE=3))
+
+
+@case
 def environment_changed():
     yield from changing(Of(lambda self, n: os.environ.get("STAGE", "a")), lambda: os.environ.update(STAGE="b"))
 
@@ -325,6 +330,16 @@ def late_error():
             yield next(batches)
         except ZeroDivisionError as error:
             yield error
+
+
+@case
+def rare_line():
+    def get(self, index):
+        if index % 50 == 49:
+            return -index
+        return index
+
+    yield from load(Of(get), shuffle=False, batch_size=4)
 
 
 @case
@@ -465,6 +480,7 @@ if live := sys.modules.get("_gitm.live"):
     applied = live.LiveGate.applied
     live.LiveGate.applied = lambda self: served.append(self) or applied(self)
     live.LiveGate.can_afford = True
+    sys.modules["_gitm.loader"].MAX_LOSS_S = 1e9
 
 for name in sys.argv[2:] or CASES:
     for seed in (torch.manual_seed, np.random.seed, random.seed):

@@ -1,0 +1,128 @@
+"""The loader lever in real PyTorch: on the CPU here, and on the GPU under `make test-gpu`."""
+
+import json
+import signal
+
+import pytest
+import torch
+
+from demo.cluster import wait_for
+from gitmd.injob import link, loader_room
+from gitmd.job import install
+from tests.support import ROOT, User
+
+on_the_cpu = pytest.mark.skipif(torch.backends.cuda.is_built(), reason="a CUDA build starts levers with CUDA")
+DEVICES = [pytest.param("cpu", marks=on_the_cpu), pytest.param("cuda", marks=pytest.mark.gpu)]
+STANDS_BACK = {
+    "endless_sampler": "cannot be foreseen",
+    "counter": "changes state",
+    "collate_with_state": "changes state",
+    "hidden_counter": "holds a count",
+    "cached": "keeps a cache",
+    "edits_its_rows": "changes state",
+    "edits_shared_rows": "die",
+    "open_file": "FileIO",
+    "database": "Connection",
+    "torch_random": "global random numbers",
+    "numpy_random": "RandomState",
+    "python_random": "Random",
+    "held_generators": "Generator",
+    "pid": "getpid",
+    "clock": "time.time",
+    "aliased_tensor": "share memory",
+    "aliased_rows": "share memory",
+    "whole_container": "large container",
+    "iterable": "",
+    "on_the_device": "",
+}
+GATED = """
+import os, sys, time, torch
+sys.modules["_gitm.loader_room"]._cpus = lambda: 2
+sys.modules["_gitm.turns"].SHARE = 1
+while True:
+    for step, batch in enumerate(torch.utils.data.DataLoader(range(40_000), batch_size=8)):
+        assert batch.tolist() == list(range(8 * step, 8 * step + 8))
+        time.sleep(0.005)
+        if any(name.startswith("verdict.") for name in os.listdir(os.environ["GITM_SPOOL"])):
+            sys.exit()
+"""
+
+
+def with_runtime(folder, order=link.USE):
+    (folder / f"{order}loader").touch()
+    return {
+        "LD_PRELOAD": install.PRELOAD,
+        "GITM_RUN_BOOTSTRAP": install.BOOTSTRAP,
+        "GITM_SPOOL": str(folder),
+        "GITM_RUN_LIVE": "on",
+    }
+
+
+def compare(user, folder, program, device, status=0):
+    command = ("python", ROOT / "tests/programs" / program, device)
+    plain = User(folder / "plain").start(*command, start_new_session=True)
+    under = user.start(*command, env=with_runtime(folder), start_new_session=True)
+    assert under.communicate() == plain.communicate()
+    assert under.returncode == plain.returncode == status
+    assert [path.read_text() for path in folder.glob(f"{link.VERDICT}*")] == []
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_loaders_meant_to_fool_it_see_the_same(user, tmp_path, device):
+    compare(user, tmp_path, "loaders.py", device)
+    assert (tmp_path / f"{link.ON}loader").exists()
+    served = json.loads((user.folder / "served.json").read_text())
+    assert {name for name, (count, _) in served.items() if not count} == STANDS_BACK.keys(), served
+    assert [name for name, reason in STANDS_BACK.items() if reason not in served[name][1]] == [], served
+    assert served["seeded_noise"][0] >= 55  # of 60, in three epochs
+    assert served["rare_line"][0] >= 72  # of 80: the line is learnt once
+    assert served["namesake_changed"][1] == ""
+    for name in ("attribute_changed", "environment_changed", "large_tensor_edited", "list_shuffled"):
+        assert served[name][0] > 10  # before the change and after it
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_workers_leave_no_trace_may_fail_and_die_with_the_job(user, tmp_path, device):
+    compare(user, tmp_path, "loader_process.py", device, status=-signal.SIGKILL)
+    served = dict(map(str.split, (user.folder / "served").read_text().splitlines()))
+    assert served.pop("watchful") == "0"
+    assert all(int(count) > 20 for count in served.values()), served
+    workers = list(map(int, (user.folder / "workers").read_text().split()))
+    assert workers
+    wait_for(lambda: not any(map(loader_room.is_running, workers)), "the workers to die", 10)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_image_files_with_deterministic_transforms(user, tmp_path, device):
+    pytest.importorskip("torchvision")
+    compare(user, tmp_path, "loader_images.py", device)
+    jpeg, png, augmented = map(int, (user.folder / "served").read_text().split())
+    assert (jpeg > 15, png > 15, augmented) == (True, True, 0)
+
+
+@on_the_cpu
+def test_the_gate_switches_it_on_and_off_and_times_it(user, tmp_path):
+    assert user.run("python", "-c", GATED, env=with_runtime(tmp_path, link.TRY)).stderr == ""
+    evidence = json.loads(min(tmp_path.glob(f"{link.VERDICT}*")).read_text())
+    assert evidence["identical"] and evidence["pairs"]
+
+
+@pytest.mark.parametrize(
+    ("variables", "files", "expected"),
+    [
+        ({}, {}, (8, 8)),
+        ({"SLURM_CPUS_PER_TASK": "8"}, {}, (7, 8)),
+        ({"SLURM_CPUS_PER_TASK": "8", "LOCAL_WORLD_SIZE": "4"}, {}, (1, 8)),
+        ({"SLURM_CPUS_PER_TASK": "4", "SLURM_STEP_TASKS_PER_NODE": "4(x2)"}, {}, (3, 8)),
+        ({}, {"job/cpu.max": "200000 100000"}, (1, 8)),
+        ({}, {"job/memory.max": str(3 << 30), "job/memory.current": str(1 << 30)}, (8, 0)),
+        ({}, {"job/memory.max": str(3 << 30), "job/memory.current": str(3 << 28)}, (8, 2)),
+    ],
+)
+def test_workers_fit_the_allocation(monkeypatch, variables, files, expected):
+    files = {f"/sys/fs/cgroup//{name}": text for name, text in files.items()}
+    files |= {"/proc/self/cgroup": "0::/job/step\n", "/proc/self/status": f"RssAnon:\t{1 << 20} kB\n"}
+    monkeypatch.setattr(loader_room, "_read", lambda path: files.get(path, ""))
+    monkeypatch.setattr(loader_room.os, "sched_getaffinity", lambda pid: range(16))
+    monkeypatch.setattr(loader_room.os, "environ", variables)
+    assert loader_room.workers(0) == expected
