@@ -23,7 +23,8 @@ LEVERS = {
     "reuse": ("reuse",),
     "loader": ("loader",),
     "staging": ("staging",),
-    "modules": ("graphs", "tf32", "bf16", "channels-last", "attention", "autotune"),
+    "modules": ("graphs", "tf32", "bf16", "channels-last", "attention"),
+    "autotune": ("autotune",),
     "optimizers": ("fused-optimizer",),
 }
 """By the file that holds them. Its `Lever(*gates)` has `patches`, and `close()` for when they are undone."""

@@ -74,6 +74,10 @@ def wait() -> None:
         torch.cuda.current_stream().synchronize()
 
 
+def stream() -> int:
+    return int(_C._cuda_getCurrentRawStream(_C._cuda_getDevice())) if DEVICE == "cuda" else 0
+
+
 def is_plain() -> bool:
     """Whether this is ordinary eager PyTorch: no mode, transform, tracer, profiler or capture is at work."""
     return not (
@@ -183,6 +187,7 @@ class Patch:
         self._owner, self._name, self._gates, self._lever = owner, name, gates, lever
         self._before: Any = _MISSING
         self._stand_in: Any = None
+        self.is_paused = False
 
     def apply(self) -> None:
         original, lever = getattr(self._owner, self._name), self._lever
@@ -190,7 +195,7 @@ class Patch:
 
         @functools.wraps(original)
         def stand_in(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_dynamo_compiling() or State.has_left or State.is_inside:
+            if torch.compiler.is_dynamo_compiling() or self.is_paused or State.has_left or State.is_inside:
                 return original(*args, **kwargs)
             if is_operator and _C._has_torch_function(args):
                 self.undo()  # a tensor subclass may ask whether it was called for `torch.name`
@@ -229,7 +234,7 @@ class Patch:
 _registered: list[Any] = []  # TorchScript knows them by address
 
 
-def as_program(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def as_program(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """For a lever that makes the program's own call itself: what this raises reaches the program."""
     return original(*args, **kwargs)
 

@@ -18,7 +18,7 @@ from .ranks import Ranks
 from .turns import Turns
 
 BLOCK_S = 0.1
-WARMING_S, WARMING_ITERATIONS = 1.0, 40  # a lever that has not applied after both never will
+WARMING_S = 0.3
 CALIBRATION_BLOCKS = 3
 WORK_TOLERANCE = 0.03
 MAX_SPOILT_BLOCKS = 24
@@ -43,6 +43,7 @@ class LiveGate:
         self._random = random.Random()  # the program's own stream stays untouched
         self.order: Order | None = None  # set from another thread
         self.washes_out = False  # whether a whole block is discarded after each switch, not one iteration
+        self.patience = 12  # iterations in which the lever must apply for the first time
         self.is_kept = self.has_ended = self.was_on = False
         self.excuse = "found nothing to apply to"
         self._applied = self._shown = False
@@ -201,7 +202,7 @@ class LiveGate:
         self.was_on, self._applied, started, iterations = True, False, self._clock(), 0
         while not self._applied:
             iterations += 1
-            if iterations > WARMING_ITERATIONS and self._clock() - started > WARMING_S:
+            if iterations > self.patience and self._clock() - started > WARMING_S:
                 raise _Refusal("skipped", self.excuse)
             yield
 

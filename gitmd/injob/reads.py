@@ -21,6 +21,7 @@ _PURE_OWNERS = (
     *(types.MappingProxyType, types.GeneratorType, property, torch.Size, torch.dtype),
 )
 _PURE_OWNER_NAMES = {"Pattern", "Match", "ContextVar", "dict_keys", "_SetGradMode", "_InferenceMode", "RLock", "lock"}
+_PURE_OTHERS = {"sys.exc_info", "sys.getrecursionlimit", "sys.intern"}
 _IMPURE_BUILTINS = {"print", "input", "open", "exec", "eval", "breakpoint", "globals", "__build_class__"}
 _OPERATOR_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special", "torch._ops.aten")
 # Questions about PyTorch's own settings, and switches that the caller sees to be back where they were.
@@ -31,31 +32,31 @@ _TORCH_SETTINGS = (
 )
 # These read or change what no operator shows.
 UNSEEN = frozenset(
-    {"tolist", "numpy", "data_ptr", "storage_offset", "untyped_storage", "grad", "grad_fn", "is_leaf", "_version"}
+    {"item", "tolist", "numpy", "data_ptr", "storage_offset", "untyped_storage", "grad", "grad_fn", "is_leaf", "_version"}
     | {"_base", "register_hook", "retain_grad", "requires_grad_", "record_stream", "backward", "__dlpack__"}
     | {"__cuda_array_interface__", "apply_", "map_", "from_numpy", "frombuffer"}
 )
 
 
 def title(function: Any) -> str:
-    return ".".join(filter(None, (function.__module__, function.__qualname__)))
+    return ".".join(filter(None, (function.__module__, function.__name__ if function.__module__ else function.__qualname__)))
 
 
 def is_pure(function: Any) -> bool:
     """Of a function written in C: whether all that it reads and changes is in a snapshot, or on a tape."""
     owner, name, module = function.__self__, function.__name__, function.__module__ or ""
+    is_operator = getattr(torch._C._VariableFunctions, name, None) is function
     if name in UNSEEN:
         return False
     if isinstance(owner, (torch.Tensor, *_PURE_OWNERS)) or type(owner).__name__ in _PURE_OWNER_NAMES:
         return True
     if isinstance(owner, type):
-        return issubclass(owner, _PURE_OWNERS) or owner in (object, type) or hasattr(torch._C._VariableFunctions, name)
+        return issubclass(owner, _PURE_OWNERS) or owner in (object, type) or name in vars(type) or is_operator
     if module == "builtins":
         return name not in _IMPURE_BUILTINS
     if module.startswith("torch"):
-        is_operator = module.startswith(_OPERATOR_MODULES) or getattr(torch._C._VariableFunctions, name, 0) is function
-        return is_operator or name.startswith(_TORCH_SETTINGS)
-    return module in _PURE_MODULES or title(function) == "sys.exc_info" or name in vars(object)
+        return is_operator or module.startswith(_OPERATOR_MODULES) or name.startswith(_TORCH_SETTINGS)
+    return module in _PURE_MODULES or title(function) in _PURE_OTHERS or name in vars(object)
 
 
 @functools.lru_cache(4096)

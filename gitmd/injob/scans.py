@@ -49,7 +49,7 @@ class Lever:
     def close(self) -> None:
         pass
 
-    def _scan(self, name: str, original: Any, *args: Any, **kwargs: Any) -> Any:
+    def _scan(self, name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not args or len(args) + len(kwargs) != 2 or not hooks.is_ordinary(tensor := args[0]):
             return hooks.PASS
         dim = args[1] if len(args) > 1 else kwargs.get("dim")

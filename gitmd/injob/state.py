@@ -57,12 +57,12 @@ def _is_native(cls: type) -> bool:
 
 
 @functools.lru_cache(4096)
-def _kind(cls: type) -> str:
+def kind_of(cls: type) -> str:
     library = str(cls.__module__).partition(".")[0]
     bases = {base.__name__ for base in cls.__mro__}
     if issubclass(cls, _CONSTANTS) or library in ("typing", "typing_extensions") or "__members__" in vars(cls):
         return "constant"
-    if library == "numpy" and bases & {"generic", "dtype", "ufunc", "ndarray"}:
+    if library == "numpy" and bases & {"generic", "dtype", "ufunc", "_ArrayFunctionDispatcher", "ndarray"}:
         return "array" if "ndarray" in bases else "constant"
     for base, kind in (
         (torch.Tensor, "tensor"),
@@ -76,6 +76,13 @@ def _kind(cls: type) -> str:
         if issubclass(cls, base):
             return kind
     return "object" if set(filter(_is_native, cls.__mro__)) <= _HOLDERS | _CONTAINERS else "opaque"
+
+
+def is_bare(cls: type) -> bool:
+    """Whether an instance is no more than its attributes and, for a mapping, its items."""
+    natives = set(filter(_is_native, cls.__mro__)) - {typing.Generic}
+    hides = hasattr(cls, "__del__") or any(vars(base).get("__slots__") for base in cls.__mro__)
+    return natives <= {object, dict, collections.OrderedDict} and not hides
 
 
 def _is_library(name: object) -> bool:
@@ -113,7 +120,7 @@ class Snapshot:
             self._follow(table, names)
         while self._pending:
             value = self._pending.pop()
-            if id(value) not in self._visited and (kind := _kind(type(value))) != "constant":
+            if id(value) not in self._visited and (kind := kind_of(type(value))) != "constant":
                 self._visited[id(value)] = value
                 getattr(self, f"_{kind}")(value)
                 if len(self._visited) + len(self._pending) > MAX_ITEMS:
@@ -152,7 +159,7 @@ class Snapshot:
 
     def _attributes(self, owner: Any, views: list[Any]) -> Iterable[Any]:
         try:
-            table = object.__getattribute__(owner, "__dict__")
+            table = (_thread._local if isinstance(owner, _thread._local) else object).__getattribute__(owner, "__dict__")
         except AttributeError:
             return ()
         self._visited[id(table)] = table
@@ -199,7 +206,7 @@ class Snapshot:
     def _builtin(self, function: Any) -> None:
         if not reads.is_pure(function):
             raise Unfit(f"uses {reads.title(function)}")
-        if not isinstance(function.__self__, types.ModuleType) and _kind(type(function.__self__)) != "opaque":
+        if not isinstance(function.__self__, types.ModuleType) and kind_of(type(function.__self__)) != "opaque":
             self._pending.append(function.__self__)
 
     def _reference(self, reference: Any) -> None:

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 Tensor = Any
+ALIGNMENT = 256
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def layout(tensor: Tensor) -> tuple[Any, ...]:
@@ -35,8 +37,13 @@ def owns_its_storage(tensor: Tensor) -> bool:
     return bool(expected * tensor.element_size() == tensor.untyped_storage().nbytes())
 
 
-def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.detach().reshape(-1).contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+def _bits(tensor: Tensor) -> Tensor:
+    tensor = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
+    return tensor.view(_INTEGERS[tensor.element_size()])
+
+
+def are_identical(ours: Tensor, theirs: Tensor) -> bool:
+    return bool(torch.equal(_bits(ours), _bits(theirs)))
 
 
 def deviation(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> float | None:
@@ -44,7 +51,7 @@ def deviation(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> float | None:
     numbers, shapes or the places of non-finite values differ."""
     if [(each.dtype, each.shape) for each in ours] != [(each.dtype, each.shape) for each in theirs]:
         return math.inf
-    same = [torch.equal(_bytes(a), _bytes(b)) for a, b in zip(ours, theirs)]
+    same = list(map(are_identical, ours, theirs))
     if all(same):
         return None
     moved = size = 0.0
@@ -62,6 +69,40 @@ def deviation(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> float | None:
 
 def worst(*deviations: float | None) -> float | None:
     return max((each for each in deviations if each is not None), default=None)
+
+
+def key(tensor: Tensor) -> tuple[Any, ...]:
+    """All that a kernel's choice may depend on, alignment included."""
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.data_ptr() % ALIGNMENT
+
+
+class Static:
+    """A copy at a fixed address, with the same key."""
+
+    def __init__(self, source: Tensor) -> None:
+        shape, stride = source.shape, source.stride()
+        offset = source.data_ptr() % ALIGNMENT // source.element_size()
+        span = 1 + sum((size - 1) * step for size, step in zip(shape, stride)) if source.numel() else 0
+        self._narrow = [size if step else min(size, 1) for size, step in zip(shape, stride)], stride
+        self._repeats = list(shape) != self._narrow[0]
+        with torch.inference_mode(False), torch.no_grad():
+            flat = torch.empty(offset + span, dtype=source.dtype, device=source.device)
+            self.tensor, self._target = flat.as_strided(shape, stride, offset), flat.as_strided(*self._narrow, offset)
+        fill([self], [source])
+
+
+def fill(statics: Sequence[Static], sources: Sequence[Tensor]) -> None:
+    with torch.no_grad():
+        pairs = zip(statics, sources)
+        _copy([each._target for each in statics], [s.as_strided(*d._narrow) if d._repeats else s for d, s in pairs])
+
+
+def _copy(targets: list[Tensor], sources: Sequence[Tensor]) -> None:
+    if len(targets) > 2:
+        torch._foreach_copy_(targets, sources)
+    else:
+        for target, source in zip(targets, sources):
+            target.copy_(source)
 
 
 class Copier:
@@ -84,10 +125,7 @@ class Copier:
         return list(map(torch.empty_like, self._sources))
 
     def fill(self, fresh: list[Tensor]) -> list[Tensor]:
-        if len(fresh) > 1:
-            torch._foreach_copy_(fresh, self._sources)
-        elif fresh:
-            fresh[0].copy_(self._sources[0])
+        _copy(fresh, self._sources)
         return [
             fresh[index] if is_whole else placed(fresh[index].untyped_storage(), tensor)
             for tensor, (index, is_whole) in zip(self._tensors, self._places)

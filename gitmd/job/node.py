@@ -20,6 +20,7 @@ from gitmd.job.wire import Message, WireError, field, run_id
 from gitmd.ledger.records import Allocation, Kept, Run, Search, Shape
 from gitmd.ledger.store import Ledger
 from gitmd.levers import lever
+from gitmd.levers.live import IN_JOB
 from gitmd.shape import command
 from gitmd.shape.identity import Hasher
 from gitmd.telemetry.devices import Telemetry
@@ -152,6 +153,7 @@ class Node:
                 door=arrival.door,
                 mode=arrival.mode,
                 proof=arrival.proof,
+                tolerance=arrival.policy.live_tolerance,
                 spool=str(spools.create(self._spools, caller.uid)),
                 notes=tuple(notes),
                 **decided,  # type: ignore[arg-type]
@@ -169,12 +171,12 @@ class Node:
             why = Diagnosis.unknown("Not traced: CUDA_INJECTION64_PATH already names another tool.")
             store_profile(self.ledger, run.id, why, None)
         profiled = self.ledger.profiled(run.shape, run.context_id) if arrival.mode in ("on", "tune") else None
-        windows = injects and decide.wants_windows(run, profiled)
         orders = live.plan(self.ledger, run, arrival, known)
+        windows = injects and decide.wants_windows(run, profiled) and not (orders and orders.used)
         tries = orders and orders.give(profiled.profile.bottleneck if profiled and profiled.profile else None)
         orders = orders if orders and (orders.used or tries or windows) else None
         if orders:
-            own |= {"GITM_RUN_LIVE": str(orders.min_gain), "GITM_RUN_BOOTSTRAP": install.BOOTSTRAP}
+            own |= {"GITM_RUN_LIVE": "on", "GITM_RUN_BOOTSTRAP": install.BOOTSTRAP}
         if arrival.can_preload and (run.settings or orders or arrival.door in ("batch", "python")):
             lists["LD_PRELOAD"] = install.PRELOAD
         if arrival.door == "batch":
@@ -196,8 +198,8 @@ class Node:
             revoked = [self.ledger.update(kept, state="revoked") for kept in found if kept.state == "verified"]
             for kept in revoked:
                 for run in self.ledger.find(Run, shape=kept.shape, ended=None):
-                    if run.spool and run.context == kept.context and not kept.settings:
-                        live.withdraw(Path(run.spool), kept.levers)
+                    if run.spool and run.context == kept.context:
+                        live.withdraw(Path(run.spool), [name for name in kept.levers if name in IN_JOB])
         if not revoked:
             raise WireError(f"nothing of yours is verified under {identifier}")
         return revoked

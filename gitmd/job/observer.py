@@ -88,8 +88,9 @@ class Observer:
     def _analyse(self, run_id: str, folder: Path, window_id: int) -> None:
         diagnosis = analysis.analyse(folder, window_id)
         store_profile(self._ledger, run_id, diagnosis, "window")
-        if orders := self._orders.get(run_id):
-            orders.give(diagnosis.bottleneck)
+        orders, watch = self._orders.get(run_id), self._watches.get(run_id)
+        if orders and orders.give(diagnosis.bottleneck) and watch:
+            watch.stop_tracing()  # levers may replay graphs
 
     def finish(self, run: Run) -> tuple[dict[str, dict[str, float | None]], bool, Diagnosis | None]:
         """Each GPU's usage, whether a window was analysed, and why not. Waits briefly for the last analysis; the

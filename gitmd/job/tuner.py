@@ -17,16 +17,19 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from gitmd.gate import confine
 from gitmd.gate.bench import SandboxBench
 from gitmd.gate.evidence import Blocked, Candidate, Evidence, OutOfBudget, assess
 from gitmd.gate.pairs import Gate
 from gitmd.gate.sandbox import Sandbox
+from gitmd.injob import link
 from gitmd.job import decide, install, wire
 from gitmd.job.plan import Ending, Plan
 from gitmd.levers.lever import Situation
 from gitmd.policy import source
 from gitmd.policy.model import Trial
 from gitmd.report import words
+from gitmd.shape.command import unwrap
 from gitmd.tuning import budget, candidates
 from gitmd.tuning.search import search
 
@@ -54,6 +57,16 @@ def _sweep(home: Path, own: Path) -> None:
         with contextlib.suppress(OSError), open(folder.with_suffix(".lock")) as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             shutil.rmtree(folder)
+
+
+def _runtime(environment: Mapping[str, str]) -> dict[str, str]:
+    """For every arm. It does nothing until a lever's variable is set."""
+    return {
+        "LD_PRELOAD": ":".join(filter(None, (install.PRELOAD, environment.get("LD_PRELOAD")))),
+        "GITM_RUN_LIVE": link.TRIAL,
+        "GITM_RUN_BOOTSTRAP": install.BOOTSTRAP,
+        "GITM_SPOOL": confine.SPOOL,
+    }
 
 
 def _has_input() -> bool:
@@ -133,10 +146,11 @@ class Tuner:
     def _search(self, work: Path, cache: Path) -> Ending:
         plan, policy, trial = self._plan, self._policy, self._policy.trial or Trial()
         env = self._environment
-        sandbox = Sandbox(
-            os.getcwd(), env, trial.writable, (str(work), str(cache)), trial.max_write, _memory_limit(env)
-        )
         command = decide.trial_command(policy, self._argv)
+        runtime = {} if unwrap(command).in_container else _runtime(env)
+        sandbox = Sandbox(
+            os.getcwd(), env | runtime, trial.writable, (str(work), str(cache)), trial.max_write, _memory_limit(env)
+        )
         bench = SandboxBench(command, policy, sandbox, work, self._deadline, self._tell)
         job = Situation("unknown", frozenset(), plan.cpus, str(cache), plan.capability)
 

@@ -67,6 +67,10 @@ class Watch:
                 self._windows, self._opened, self._is_open = self._windows + 1, now, True
                 spool.open_window(self.folder, spool.Window(self._windows, WINDOW_S, graphs=self._trace_graphs))
 
+    def stop_tracing(self) -> None:
+        with self._lock:
+            self._analyse = None
+
     def _due(self, cuda_since: float) -> float:
         if self._opened is not None:
             return self._opened + LATER_S

@@ -56,6 +56,7 @@ class Run(Record):
     applied: dict[str, bool | None] = {}  # what the process showed of each setting; None: it showed nothing
     speedup: float | None = None  # as verified in trials
     live: tuple[str, ...] = ()  # what was kept of live levers, and shown to be on
+    tolerance: float | None = None  # of its live levers; None: identical bytes
     search: str | None = None
     trials: int = 0
     tuning_s: float = 0.0

@@ -47,6 +47,7 @@ runs = Table(
     Column("applied", JSON, nullable=False),
     Column("speedup", Double),
     Column("live", JSON, nullable=False),
+    Column("tolerance", Double),
     Column("search", String),
     Column("trials", Integer, nullable=False),
     Column("tuning_s", Double, nullable=False),

@@ -12,7 +12,8 @@ LEVERS = {
         allocator.ALLOCATOR,
         queues.QUEUES,
         precision.EMULATION,
+        *(lever.in_trials() for lever in live.IN_JOB.values() if lever.name != precision.TF32.name),
     )
 }
-NAMES = (*LEVERS, *live.LIVE_LEVERS)
+NAMES = tuple(LEVERS)
 TUNING_VARIABLES = tuple(sorted({name for lever in LEVERS.values() for name in lever.variables + lever.vetoes}))

@@ -20,6 +20,7 @@ from gitmd.levers.catalogue import NAMES
 from gitmd.policy import units
 
 DEFAULT_RTOL, DEFAULT_ATOL = 1e-3, 1e-5
+DEFAULT_LIVE_TOLERANCE = 0.01
 _RESERVED = re.compile(r"GITM_|SLURM_|CUDA_INJECTION64_PATH$|CUDA_VISIBLE_DEVICES$")
 
 
@@ -135,7 +136,8 @@ class Knob(Section):
 class Levers(Section):
     allow: tuple[LeverName, ...] | None = None
     deny: tuple[Annotated[Text, BeforeValidator(_lower)], ...] = ()  # may name levers of other releases
-    live: bool = False
+    live: bool = True
+    tolerance: Annotated[float, BeforeValidator(units.share), _typed("string", "number")] = DEFAULT_LIVE_TOLERANCE
 
     def permits(self, name: str) -> bool:
         return name not in self.deny and (self.allow is None or name in self.allow)
@@ -157,6 +159,11 @@ class Policy(Section):
         """Names all that a verdict depends on. Defaults are left out, so that new keys do not change it."""
         terms = self.model_dump_json(exclude={"budget": True, "trial": {"timeout"}}, exclude_defaults=True)
         return hashlib.sha256(terms.encode()).hexdigest()
+
+    @property
+    def live_tolerance(self) -> float | None:
+        """A policy that names its outputs is held to their tolerances, which only a trial can check."""
+        return self.levers.tolerance if self.numerics == "tolerant" and not self.outputs else None
 
     def warnings(self) -> list[str]:
         found = [

@@ -19,8 +19,9 @@ def bottleneck(run: RunView) -> str:
 def settings(run: RunView) -> list[str]:
     fresh = {trial.id for trial in run.live_trials}
     live = [
-        f"applied {words.label(kept.levers, {})}: verified {words.gain(kept.speedup, kept.interval)} with identical "
-        + ("bytes during this run" if kept.id in fresh else "bytes; replayed from the start")
+        f"applied {words.label(kept.levers, {})}: verified {words.gain(kept.speedup, kept.interval)} with "
+        + ("identical bytes" if kept.identical else "results within the policy's tolerance")
+        + (" during this run" if kept.id in fresh else "; replayed from the start")
         for kept in run.live_kept
     ]
     return live if live and not run.verified else [_at_start(run), *live]

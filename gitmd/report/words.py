@@ -41,7 +41,7 @@ def label(levers: Sequence[str], settings: Mapping[str, str]) -> str:
     """A knob goes by its value, and a lever by its name, with a value if it has several to offer."""
 
     def one(name: str) -> str:
-        if name in LIVE_LEVERS:
+        if name in LIVE_LEVERS and not settings:
             return f"{name} (live)"
         if name not in LEVERS:
             return setting(name, settings.get(name, "?"))

@@ -58,6 +58,7 @@ def upgrade() -> None:
         sa.Column("applied", sa.JSON(), nullable=False),
         sa.Column("speedup", sa.Double(), nullable=True),
         sa.Column("live", sa.JSON(), nullable=False),
+        sa.Column("tolerance", sa.Double(), nullable=True),
         sa.Column("search", sa.String(), nullable=True),
         sa.Column("trials", sa.Integer(), nullable=False),
         sa.Column("tuning_s", sa.Double(), nullable=False),
