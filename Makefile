@@ -34,7 +34,7 @@ packages:
 	.venv/bin/pip install --quiet --editable '.[test]'
 	touch $@
 
-include collector/build.mk
+include collector/build.mk pool/build.mk
 $(NATIVE)/libgitm-collector.so: | $(SETUP)
 
 $(NATIVE)/gitm-launch: spank/launcher.c $(CLIENT) $(HEADERS)

@@ -1,0 +1,45 @@
+/* The library's only export. Every CUDA runtime, static or shared, finds the driver through dlsym. Exporting the
+ * driver's own names would also capture the function pointers and stubs that loaders define under those names. */
+#include <dlfcn.h>
+
+#include "driver.h"
+#include "hooks.h"
+#include "pool.h"
+
+/* Elsewhere a call into another library cannot be a jump, so there is no pool. */
+#if defined __x86_64__
+#define FIRST_GLIBC "GLIBC_2.2.5"
+#elif defined __aarch64__
+#define FIRST_GLIBC "GLIBC_2.17"
+#endif
+
+#ifdef FIRST_GLIBC
+/* The C library's, or the wrapper of another preloaded library. */
+static lookup *next(void) {
+    static lookup *_Atomic found;
+    if (!found) found = ((lookup *)dlvsym(RTLD_NEXT, "dlsym", FIRST_GLIBC))(RTLD_NEXT, "dlsym");
+    return found;
+}
+
+static void *hooked(void *handle, const char *name) {
+    void *function = next()(handle, name);
+    if (!function) return NULL;
+    driver_adopt(function, next());
+    function = hooks_wrap(name, function);
+    dlerror();
+    return function;
+}
+
+/* Sanitizers and allocators call dlsym before the C library's functions work, so other names reach none of them. */
+__attribute__((noinline)) static lookup *route(void *handle, const char *name) {
+    if (name[0] != 'c' || name[1] != 'u' || name[2] < 'A' || name[2] > 'Z' || !hooks_cover(name)) return next();
+    if (handle != RTLD_DEFAULT && handle != RTLD_NEXT) return hooked;
+    pool_stop(); /* the answer depends on who asks, so the program gets a function that the pool cannot watch */
+    return next();
+}
+
+/* A jump, not a call: the C library tells from the return address who is asking. */
+__attribute__((visibility("default"))) void *dlsym(void *handle, const char *name) {
+    return route(handle, name)(handle, name);
+}
+#endif

@@ -1,0 +1,282 @@
+/* A real free waits for the device, and a kernel may be waiting for the host. So memory goes back to the driver only
+ * where the program frees, or where memory is short. */
+#include "pool.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <time.h>
+
+#include "driver.h"
+
+#define PAGE_BYTES (2 << 20) /* the driver packs allocations of up to half a page, and pools those itself */
+#define HELD_SHARE 32        /* at most 1/32 of the card is held, */
+#define SPARE_SHARE 8        /* and nothing while less than 1/8 is free */
+#define MEASURE_MS 20
+#define IDLE_MS 1000
+#define SIZES 64
+
+/* The driver's fresh memory is zero in practice. A block is cleared while the next free waits for the device anyway. */
+enum state { UNUSED, LENT, FREEING, DIRTY, CLEARING, CLEAN };
+
+static struct block {
+    enum state state;
+    bool recurs; /* its size had been freed shortly before it was allocated */
+    CUdeviceptr address;
+    size_t bytes;
+    unsigned long long id; /* the driver never gives one out twice, as it does addresses and context handles */
+    const void *cleared_by;
+    int64_t since_ms;
+} blocks[128];
+#define EACH(b) for (struct block *b = blocks; b < blocks + sizeof blocks / sizeof *blocks; b++)
+
+static pthread_mutex_t table = PTHREAD_MUTEX_INITIALIZER;   /* never held while waiting for the device */
+static pthread_rwlock_t waits = PTHREAD_RWLOCK_INITIALIZER; /* read-locked while waiting for it; taken first */
+static size_t freed_sizes[SIZES], next_size;
+static unsigned long long home_id;
+static CUdevice home_device;
+static _Atomic(CUcontext) home;
+static _Atomic(CUstream) stream; /* for clearing; made before anything is held */
+static atomic_bool stopped;
+static atomic_size_t limit_bytes;
+static _Atomic int64_t measured_ms;
+
+static int64_t now_ms(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000 + now.tv_nsec / 1000000;
+}
+
+static size_t footprint(const struct block *b) { return (b->bytes + PAGE_BYTES - 1) / PAGE_BYTES * PAGE_BYTES; }
+
+static bool identify(CUdeviceptr address, unsigned long long *id) {
+    return !driver.cuPointerGetAttribute(id, CU_POINTER_ATTRIBUTE_BUFFER_ID, address);
+}
+
+static bool exists(const struct block *b) {
+    unsigned long long id;
+    return identify(b->address, &id) && id == b->id;
+}
+
+static bool recurs(size_t bytes) {
+    for (size_t i = 0; i < SIZES; i++)
+        if (freed_sizes[i] == bytes) return true;
+    return false;
+}
+
+static void measure(void) {
+    size_t available, total;
+    measured_ms = now_ms();
+    bool roomy = !driver.cuMemGetInfo_v2(&available, &total) && available >= total / SPARE_SHARE;
+    limit_bytes = roomy ? total / HELD_SHARE : 0;
+}
+
+bool pool_at_home(void) {
+    CUcontext current, first = NULL;
+    if (driver.cuCtxGetCurrent(&current) || !current) return false;
+    if (atomic_compare_exchange_strong(&home, &first, current) || first == current) return true;
+    stopped = true;
+    return false;
+}
+
+static bool is_open(void) {
+    if (!stopped && driver_is_linked()) stopped = true;
+    return !stopped && pool_at_home();
+}
+
+/* With `waits` held. Relaxed, because a free would otherwise break a stream capture in this or another thread. */
+static void release(bool all) {
+    for (;;) {
+        struct block leaving = {0};
+        int64_t idle_ms = now_ms() - IDLE_MS;
+        pthread_mutex_lock(&table);
+        EACH(b)
+            if (!leaving.state && (b->state == DIRTY || b->state == CLEAN) && (all || b->since_ms < idle_ms))
+                leaving = *b, b->state = UNUSED;
+        pthread_mutex_unlock(&table);
+        if (!leaving.state) return;
+        if (!exists(&leaving) || driver.cuCtxPushCurrent_v2(home)) continue;
+        CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+        driver.cuThreadExchangeStreamCaptureMode(&mode);
+        driver.cuMemFree_v2(leaving.address);
+        driver.cuThreadExchangeStreamCaptureMode(&mode);
+        driver.cuCtxPopCurrent_v2(&(CUcontext){0});
+    }
+}
+
+static size_t held_bytes(bool verified) {
+    size_t bytes = 0;
+    EACH(b)
+        if (b->state >= DIRTY && (!verified || exists(b))) bytes += footprint(b);
+    return bytes;
+}
+
+static bool holds(void) {
+    pthread_mutex_lock(&table);
+    size_t bytes = held_bytes(false);
+    pthread_mutex_unlock(&table);
+    return bytes;
+}
+
+static bool lend(CUdeviceptr *address, size_t bytes) {
+    bool lent = false;
+    pthread_mutex_lock(&table);
+    EACH(b) {
+        if (lent || stopped || b->state != CLEAN || b->bytes != bytes) continue;
+        /* The query is for a kernel's sticky error, which the driver's own allocation must get to report. */
+        CUresult health = exists(b) ? driver.cuStreamQuery(stream) : CUDA_ERROR_INVALID_VALUE;
+        if ((lent = !health || health == CUDA_ERROR_NOT_READY)) *address = b->address, b->state = LENT;
+        else stopped = true;
+        b->since_ms = now_ms();
+    }
+    pthread_mutex_unlock(&table);
+    return lent;
+}
+
+/* When the table is full, the oldest allocation is left to the driver. */
+static void track(CUdeviceptr address, size_t bytes) {
+    struct block new = {.state = LENT, .address = address, .bytes = bytes, .since_ms = now_ms()}, *place = NULL;
+    if (!identify(address, &new.id)) return;
+    pthread_mutex_lock(&table);
+    new.recurs = recurs(bytes);
+    EACH(b)
+        if (b->state <= LENT && (!place || (place->state && (!b->state || b->since_ms < place->since_ms)))) place = b;
+    if (place) *place = new;
+    pthread_mutex_unlock(&table);
+}
+
+CUresult pool_allocate(CUdeviceptr *address, size_t bytes) {
+    bool suits = address && bytes > PAGE_BYTES / 2 && is_open();
+    if (suits && lend(address, bytes)) return CUDA_SUCCESS;
+    CUresult result = driver.cuMemAlloc_v2(address, bytes);
+    if (result) return result;
+    if (suits) track(*address, bytes);
+    if (bytes <= PAGE_BYTES / 2 || !pool_at_home()) return result;
+    measured_ms = 0;
+    if (!holds()) return result;
+    measure();
+    pthread_rwlock_rdlock(&waits);
+    if (!limit_bytes) release(true);
+    pthread_rwlock_unlock(&waits);
+    return result;
+}
+
+/* With `table` held. */
+static bool has_stream(void) {
+    unsigned long long id;
+    CUstream made;
+    if (driver.cuCtxGetId(home, &id)) return false;
+    if (stream) return id == home_id;
+    if (driver.cuCtxGetDevice(&home_device) || driver.cuStreamCreate(&made, CU_STREAM_NON_BLOCKING)) return false;
+    home_id = id;
+    stream = made;
+    return true;
+}
+
+/* With `table` held. Returns the block at `address`, if the driver still knows it as the same allocation. */
+static struct block *find(CUdeviceptr address) {
+    EACH(b) {
+        if (!b->state || b->address != address) continue;
+        if (exists(b)) return b;
+        if (b->state != FREEING) b->state = UNUSED;
+    }
+    return NULL;
+}
+
+/* With both locks held; lets go of `table` while it waits. Leaves the block DIRTY, or UNUSED if it is not held. */
+static CUresult hold(struct block *freed) {
+    freed->state = FREEING;
+    EACH(b) {
+        if (b->state != DIRTY) continue;
+        if (exists(b) && !driver.cuMemsetD8Async(b->address, 0, b->bytes, stream)) b->state = CLEARING;
+        else stopped = true;
+        b->cleared_by = freed;
+    }
+    pthread_mutex_unlock(&table);
+    CUresult result = driver.cuCtxSynchronize();
+    pthread_mutex_lock(&table);
+    if (result) stopped = true;
+    EACH(b)
+        if (b->state == CLEARING && b->cleared_by == freed) b->state = CLEAN;
+    freed->since_ms = now_ms();
+    freed->state = !stopped && held_bytes(false) + footprint(freed) <= limit_bytes ? DIRTY : UNUSED;
+    return result;
+}
+
+CUresult pool_free(CUdeviceptr address) {
+    if (!address || (stopped && !stream)) return driver.cuMemFree_v2(address);
+    CUresult result = CUDA_SUCCESS;
+    bool open = is_open(), taken = false;
+    pthread_rwlock_rdlock(&waits);
+    if (open && !stopped && now_ms() - measured_ms >= MEASURE_MS) measure();
+    pthread_mutex_lock(&table);
+    struct block *b = find(address);
+    if (b && b->state == LENT) {
+        if (!recurs(b->bytes)) freed_sizes[next_size++ % SIZES] = b->bytes;
+        bool worth = open && !stopped && b->recurs && footprint(b) <= limit_bytes;
+        if (worth && !has_stream()) stopped = true;
+        if (worth && !stopped) result = hold(b);
+        else b->state = UNUSED;
+        taken = b->state == DIRTY;
+    } else if (b) {
+        result = CUDA_ERROR_INVALID_VALUE; /* freed twice */
+        taken = true;
+    }
+    pthread_mutex_unlock(&table);
+    pthread_rwlock_unlock(&waits);
+
+    if (!taken) result = driver.cuMemFree_v2(address) ?: result;
+    if (result || !stream || !pool_at_home()) return result;
+    pthread_rwlock_rdlock(&waits);
+    release(stopped || !limit_bytes);
+    pthread_rwlock_unlock(&waits);
+    return result;
+}
+
+CUresult pool_memory(size_t *available, size_t *total) {
+    CUdevice device;
+    CUresult result = driver.cuMemGetInfo_v2(available, total);
+    if (result || !available || !stream || driver.cuCtxGetDevice(&device) || device != home_device) return result;
+    pthread_mutex_lock(&table);
+    *available += held_bytes(true);
+    pthread_mutex_unlock(&table);
+    return result;
+}
+
+void pool_disown(CUdeviceptr address) {
+    bool freed = false;
+    pthread_mutex_lock(&table);
+    EACH(b) {
+        if (!b->state || address - b->address >= b->bytes) continue;
+        if (b->state == LENT) b->state = UNUSED;
+        else freed = true;
+    }
+    pthread_mutex_unlock(&table);
+    if (freed) pool_drain();
+}
+
+void pool_stop(void) { stopped = true; }
+
+void pool_stop_and_wait(void) {
+    stopped = true;
+    pthread_rwlock_wrlock(&waits);
+    pthread_rwlock_unlock(&waits);
+}
+
+bool pool_drain(void) {
+    if (!stream) return false;
+    stopped = true;
+    pthread_rwlock_wrlock(&waits);
+    release(true);
+    pthread_rwlock_unlock(&waits);
+    return true;
+}
+
+/* Many programs begin with a reset, so one that comes before anything was held does not stop the pool. */
+void pool_begin_teardown(void) {
+    if (stream) stopped = true;
+    pthread_rwlock_wrlock(&waits);
+    if (stream) stopped = true;
+}
+
+void pool_end_teardown(void) { pthread_rwlock_unlock(&waits); }
