@@ -1,11 +1,12 @@
 """Every lever, in the order in which they are tried."""
 
-from gitmd.levers import allocator, caches, live, malloc, precision, queues, threads
+from gitmd.levers import allocator, caches, live, malloc, pool, precision, queues, threads
 
 LEVERS = {
     lever.name: lever
     for lever in (
         precision.TF32,
+        pool.DEVICE_POOL,
         caches.COMPILE_CACHE,
         malloc.MALLOC,
         threads.HOST_THREADS,

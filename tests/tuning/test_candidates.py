@@ -36,7 +36,8 @@ def test_levers_follow_the_diagnosis_and_the_users_word(situation, levers):
 
 @pytest.mark.parametrize("lever", LEVERS.values(), ids=LEVERS)
 def test_a_lever_sets_exactly_the_variables_that_it_declares(lever):
-    proposals = lever.propose(Situation("unknown", TORCH | {"jax", "cupy", "triton"}, 8, "/cache", (10, 0)))
+    libraries = frozenset({"cuda"}) if lever.name == "device-pool" else TORCH | {"jax", "cupy", "triton"}
+    proposals = lever.propose(Situation("unknown", libraries, 8, "/cache", (10, 0)))
     assert {name for settings in proposals for name in settings} == set(lever.variables)
     assert lever.several == (len(proposals) > 1)
 
