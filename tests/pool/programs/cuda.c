@@ -88,6 +88,7 @@ int cuMemsetD8Async(uint64_t address, char value, size_t bytes, long stream) {
 }
 int cuCtxSynchronize(void) {
     assert(!capturing);
+    if (wait_us) usleep(wait_us);
     { LOCKED; finish(current); }
     if (wait_us) usleep(wait_us);
     assert(!capturing);
