@@ -6,7 +6,7 @@ import pwd
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -57,6 +57,7 @@ class Sandbox:
     shared: Sequence[str] = ()  # gitm's own folders, which trials really write
     max_write: int = 2 << 30
     max_memory: int | None = None
+    additions: Callable[[Mapping[str, str]], Mapping[str, str]] = lambda variables: {}  # what a run's variables need
 
     def _folders(self) -> dict[str, list[str]]:
         env, home = self.environment, self.environment.get("HOME", "/nonexistent")
@@ -88,7 +89,7 @@ class Sandbox:
         own = {confine.RESULT: folder, confine.CACHE: cache, confine.SPOOL: folder / "spool"}
         spec = self._folders() | {
             "argv": argv,
-            "env": {**self.environment, **variables},
+            "env": {**self.environment, **variables, **self.additions(variables)},
             "cwd": self.cwd,
             "shared": {path: path for path in self.shared} | {inner: str(outer) for inner, outer in own.items()},
             "refused": sorted({os.path.realpath(path) for path in found if path}),

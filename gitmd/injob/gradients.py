@@ -16,7 +16,6 @@ import torch
 
 from .hooks import Unfit
 
-
 _HOOKS = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 

@@ -145,7 +145,9 @@ class Plan:
         values, real, slots = self._sources(inputs), self._sources(saved), sorted(set(recorded.uses))
         with torch.enable_grad(), recording.unseen(self.card, {}):
             for slot in slots:
-                values[slot] = real[slot].view_as(real[slot]) if create_graph else values[slot].detach().requires_grad_()
+                values[slot] = (
+                    real[slot].view_as(real[slot]) if create_graph else values[slot].detach().requires_grad_()
+                )
             for slot, each in recorded.externals.items():
                 if each.untyped_storage().data_ptr() in self._written:
                     values[slot] = each.clone()

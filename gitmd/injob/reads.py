@@ -32,14 +32,27 @@ _TORCH_SETTINGS = (
 )
 # These read or change what no operator shows.
 UNSEEN = frozenset(
-    {"item", "tolist", "numpy", "data_ptr", "storage_offset", "untyped_storage", "grad", "grad_fn", "is_leaf", "_version"}
+    {
+        "item",
+        "tolist",
+        "numpy",
+        "data_ptr",
+        "storage_offset",
+        "untyped_storage",
+        "grad",
+        "grad_fn",
+        "is_leaf",
+        "_version",
+    }
     | {"_base", "register_hook", "retain_grad", "requires_grad_", "record_stream", "backward", "__dlpack__"}
     | {"__cuda_array_interface__", "apply_", "map_", "from_numpy", "frombuffer"}
 )
 
 
 def title(function: Any) -> str:
-    return ".".join(filter(None, (function.__module__, function.__name__ if function.__module__ else function.__qualname__)))
+    return ".".join(
+        filter(None, (function.__module__, function.__name__ if function.__module__ else function.__qualname__))
+    )
 
 
 def is_pure(function: Any) -> bool:

@@ -159,7 +159,9 @@ class Snapshot:
 
     def _attributes(self, owner: Any, views: list[Any]) -> Iterable[Any]:
         try:
-            table = (_thread._local if isinstance(owner, _thread._local) else object).__getattribute__(owner, "__dict__")
+            table = (_thread._local if isinstance(owner, _thread._local) else object).__getattribute__(
+                owner, "__dict__"
+            )
         except AttributeError:
             return ()
         self._visited[id(table)] = table

@@ -175,7 +175,10 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         for name in written:
             for tensor in filter(torch.is_tensor, _flat(given.get(name))):
                 self._writes(operator, tensor, name in declared)
-        templates = _map(self.slot, torch.Tensor, args), {k: _map(self.slot, torch.Tensor, v) for k, v in kwargs.items()}
+        templates = (
+            _map(self.slot, torch.Tensor, args),
+            {k: _map(self.slot, torch.Tensor, v) for k, v in kwargs.items()},
+        )
         result = operator(*args, **kwargs)
         results = list(_flat(result))
         made = [each for each in results if isinstance(each, torch.Tensor)]

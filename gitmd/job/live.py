@@ -96,7 +96,9 @@ class Orders:
 
 def _permitted(policy: Policy, run: Run, name: str) -> bool:
     lever, levers = LIVE_LEVERS[name], policy.levers
-    is_allowed = levers.permits(name) and lever.needs not in levers.deny and (levers.live or name in (levers.allow or ()))
+    is_allowed = (
+        levers.permits(name) and lever.needs not in levers.deny and (levers.live or name in (levers.allow or ()))
+    )
     return is_allowed and (lever.numerics != "tolerant" or _tolerance(run, name) is not None)
 
 

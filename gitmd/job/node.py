@@ -19,7 +19,7 @@ from gitmd.job.observer import Observer, store_profile
 from gitmd.job.wire import Message, WireError, field, run_id
 from gitmd.ledger.records import Allocation, Kept, Run, Search, Shape
 from gitmd.ledger.store import Ledger
-from gitmd.levers import lever
+from gitmd.levers import lever, pool
 from gitmd.levers.live import IN_JOB
 from gitmd.shape import command
 from gitmd.shape.identity import Hasher
@@ -178,7 +178,7 @@ class Node:
         if orders:
             own |= {"GITM_RUN_LIVE": "on", "GITM_RUN_BOOTSTRAP": install.BOOTSTRAP}
         if arrival.can_preload and (run.settings or orders or arrival.door in ("batch", "python")):
-            lists["LD_PRELOAD"] = install.PRELOAD
+            lists["LD_PRELOAD"] = pool.preloads(install.PRELOAD, run.settings)
         if arrival.door == "batch":
             own |= ticket | {"GITM_RUN_PARENT": arrival.token, "GITM_RUN_DOOR": "python"}
             own |= {"GITM_RUN_LAUNCHER": install.LAUNCHER, "GITM_RUN_BOOTSTRAP": install.BOOTSTRAP}

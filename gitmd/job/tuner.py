@@ -6,6 +6,7 @@ Whatever happens to it, the launcher goes on to run the workload.
 import contextlib
 import dataclasses
 import fcntl
+import functools
 import os
 import random
 import shutil
@@ -25,11 +26,11 @@ from gitmd.gate.sandbox import Sandbox
 from gitmd.injob import link
 from gitmd.job import decide, install, wire
 from gitmd.job.plan import Ending, Plan
+from gitmd.levers import live, pool
 from gitmd.levers.lever import Situation
 from gitmd.policy import source
 from gitmd.policy.model import Trial
 from gitmd.report import words
-from gitmd.shape.command import unwrap
 from gitmd.tuning import budget, candidates
 from gitmd.tuning.search import search
 
@@ -59,10 +60,13 @@ def _sweep(home: Path, own: Path) -> None:
             shutil.rmtree(folder)
 
 
-def _runtime(environment: Mapping[str, str]) -> dict[str, str]:
-    """For every arm. It does nothing until a lever's variable is set."""
+def _loading(environment: Mapping[str, str], settings: Mapping[str, str]) -> dict[str, str]:
+    """What brings the levers that act inside a process into it."""
+    preloads = pool.preloads(install.PRELOAD, settings)
+    if preloads == install.PRELOAD and not live.among(settings):
+        return {}
     return {
-        "LD_PRELOAD": ":".join(filter(None, (install.PRELOAD, environment.get("LD_PRELOAD")))),
+        "LD_PRELOAD": ":".join(filter(None, (preloads, environment.get("LD_PRELOAD")))),
         "GITM_RUN_LIVE": link.TRIAL,
         "GITM_RUN_BOOTSTRAP": install.BOOTSTRAP,
         "GITM_SPOOL": confine.SPOOL,
@@ -147,10 +151,8 @@ class Tuner:
         plan, policy, trial = self._plan, self._policy, self._policy.trial or Trial()
         env = self._environment
         command = decide.trial_command(policy, self._argv)
-        runtime = {} if unwrap(command).in_container else _runtime(env)
-        sandbox = Sandbox(
-            os.getcwd(), env | runtime, trial.writable, (str(work), str(cache)), trial.max_write, _memory_limit(env)
-        )
+        shared, loading = (str(work), str(cache)), functools.partial(_loading, env)
+        sandbox = Sandbox(os.getcwd(), env, trial.writable, shared, trial.max_write, _memory_limit(env), loading)
         bench = SandboxBench(command, policy, sandbox, work, self._deadline, self._tell)
         job = Situation("unknown", frozenset(), plan.cpus, str(cache), plan.capability)
 

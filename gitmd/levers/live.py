@@ -1,5 +1,6 @@
 """Levers that act inside the running program. Their code is in gitmd/injob, under the same names."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -53,6 +54,6 @@ IN_JOB = {
 LIVE_LEVERS = {name: lever for name, lever in IN_JOB.items() if not lever.by_trial_only}
 
 
-def among(settings: Settings) -> list[str]:
+def among(settings: Mapping[str, str]) -> list[str]:
     """Those that these settings switch on."""
     return [name for name in IN_JOB if variable(name) in settings]

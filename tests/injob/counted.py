@@ -31,7 +31,9 @@ class Undoing(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.saved += [(each.untyped_storage(), each.untyped_storage().clone()) for each in args if torch.is_tensor(each)]
+        self.saved += [
+            (each.untyped_storage(), each.untyped_storage().clone()) for each in args if torch.is_tensor(each)
+        ]
         return func(*args, **(kwargs or {}))
 
 
@@ -108,8 +110,11 @@ else:
 modules = __import__("_gitm.modules").modules
 give_up = modules.Lever._give_up
 modules.Lever._give_up = lambda *args: (reasons.setdefault(case(), []).append(str(args[-1])), give_up(*args))
-import os,traceback
-if os.environ.get("TB"): modules.hooks.describe = lambda e, d=modules.hooks.describe: (traceback.print_exception(e), d(e))[1] #DEBUG
+import os
+import traceback
+
+if os.environ.get("TB"):
+    modules.hooks.describe = lambda e, d=modules.hooks.describe: (traceback.print_exception(e), d(e))[1]  # DEBUG
 del sys.argv[0]
 try:
     runpy.run_path(sys.argv[0], run_name="__main__")
