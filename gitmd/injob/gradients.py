@@ -35,7 +35,8 @@ def per_use(
     def collect(uses: list[tuple[int, int]], gradients: Any, _: Any) -> None:
         found.extend((index, gradients[place]) for place, index in uses if gradients[place] is not None)
 
-    pending, nodes, handles, used = [output.grad_fn for output in outputs if output.requires_grad], set(), [], set()
+    pending = [output.grad_fn for output in outputs if output.requires_grad]
+    nodes, handles, used = set(), [], set[int]()
     while pending:
         node = pending.pop()
         if node is None or node in nodes:

@@ -58,7 +58,7 @@ class LiveGate:
 
     @property
     def tolerance(self) -> float | None:
-        return self.order and self.order.tolerance
+        return order.tolerance if (order := self.order) else None
 
     @property
     def can_afford(self) -> bool:
@@ -87,10 +87,8 @@ class LiveGate:
         had_turn = self._turns.holder is self
         if not self._turns.take(self, order.budget_s):
             self.was_on = False
-        elif not had_turn or self._landmark.is_lost or not self.can_afford:
+        elif not had_turn or self._landmark.is_lost:
             self._start_over()
-            if not self.can_afford:
-                self._turns.release(self)
         elif self._landmark.is_at(iteration.place()):
             try:
                 next(self._steps, None)
@@ -203,7 +201,9 @@ class LiveGate:
         while not self._applied:
             iterations += 1
             if iterations > self.patience and self._clock() - started > WARMING_S:
-                raise _Refusal("skipped", self.excuse)
+                if self.can_afford:
+                    raise _Refusal("skipped", self.excuse)
+                self._turns.release(self)  # it starts over when it can be afforded
             yield
 
     def _try(self) -> Steps:

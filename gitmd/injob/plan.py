@@ -62,9 +62,10 @@ class Plan:
             if self._outputs.shares:
                 raise Unfit("returns tensors that share their memory")
             methods = {"forward": staticmethod(_forward), "backward": staticmethod(_backward)}
-            self._function: Any = type("Replay", (torch.autograd.Function,), methods)
+            function: Any = type("Replay", (torch.autograd.Function,), methods)
             node = next(output.grad_fn for output in call.outputs if output.requires_grad)
-            self._function._backward_cls.__name__ = type(node).__name__  # it shows when a loss is printed
+            function._backward_cls.__name__ = type(node).__name__  # it shows when a loss is printed
+            self._function = function
 
     def _capture(self, call: Call) -> None:
         recorded = self._recorded

@@ -66,6 +66,7 @@ def leaves(inputs: Sequence[Any], like: Sequence[Any]) -> list[Any]:
 
 class Recording:
     def __init__(self, card: Any, call: Call, names: Collection[str]) -> None:
+        self.forward: list[tape.Step] = []
         self.statics = [tensors.Static(each) for each in call.inputs]
         inputs = leaves([each.tensor for each in self.statics], call.inputs)
         recorder = tape.Recorder(card.device, inputs, call.reachable)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -47,7 +48,7 @@ class Case:
         for index, output in enumerate(outputs):
             if output.grad_fn is not None:
                 where = index, output.output_nr, (output.grad_fn, output.output_nr) in inner
-                output.grad_fn.register_prehook(lambda gradients, where=where: note(*where, gradients))
+                output.grad_fn.register_prehook(functools.partial(note, *where))
 
 
 def _below(nodes: set[Any]) -> set[Any]:

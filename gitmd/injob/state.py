@@ -32,13 +32,13 @@ _CONSTANTS = (
     *(types.CodeType, types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType),
     *(types.MemberDescriptorType, types.ClassMethodDescriptorType, types.GenericAlias, types.UnionType),
     *(torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
-    *(logging.Logger, _thread.LockType, _thread.RLock, functools._lru_cache_wrapper),  # type: ignore[attr-defined]
+    *(logging.Logger, _thread.LockType, _thread.RLock, functools._lru_cache_wrapper),
     *(torch._ops.OpOverload, torch._ops.OpOverloadPacket, torch._ops._OpNamespace, torch._ops._Ops),
 )
 _HOLDERS = {
     *(object, tuple, frozenset, slice, types.CellType, types.MethodType, types.MethodWrapperType, functools.partial),
     *(types.SimpleNamespace, types.MappingProxyType, property, classmethod, staticmethod, typing.Generic),
-    *(operator.attrgetter, operator.itemgetter, type(collections.namedtuple("_", "x").x), _thread._local),  # type: ignore[name-match]
+    *(operator.attrgetter, operator.itemgetter, vars(collections)["_tuplegetter"], _thread._local),
 }
 _CONTAINERS = {dict, collections.OrderedDict, collections.defaultdict, list, set, collections.deque}
 _FUNCTIONS = (types.FunctionType, property, classmethod, staticmethod)
@@ -56,8 +56,7 @@ def _is_native(cls: type) -> bool:
     )
 
 
-@functools.lru_cache(4096)
-def kind_of(cls: type) -> str:
+def _kind_of(cls: Any) -> str:
     library = str(cls.__module__).partition(".")[0]
     bases = {base.__name__ for base in cls.__mro__}
     if issubclass(cls, _CONSTANTS) or library in ("typing", "typing_extensions") or "__members__" in vars(cls):
@@ -76,6 +75,9 @@ def kind_of(cls: type) -> str:
         if issubclass(cls, base):
             return kind
     return "object" if set(filter(_is_native, cls.__mro__)) <= _HOLDERS | _CONTAINERS else "opaque"
+
+
+kind_of: Callable[[Any], str] = functools.lru_cache(4096)(_kind_of)
 
 
 def is_bare(cls: type) -> bool:
@@ -107,8 +109,8 @@ class Snapshot:
         self._seen, self._names = seen, seen.names
         self._visited: dict[int, Any] = {}
         self._named: set[tuple[int, str]] = set()
-        self._pending: list[Any] = [type(root), *self._attributes(root, views := [])]
-        self._views: list[Any] = views
+        self._views: list[Any] = []
+        self._pending: list[Any] = [type(root), *self._attributes(root)]
         self._empty: list[Any] = []
         self._holders: list[Any] = []
         self._tables: list[dict[str, Any]] = []
@@ -157,7 +159,7 @@ class Snapshot:
         except RuntimeError:  # another thread has changed a container meanwhile
             return False
 
-    def _attributes(self, owner: Any, views: list[Any]) -> Iterable[Any]:
+    def _attributes(self, owner: Any) -> Iterable[Any]:
         try:
             table = (_thread._local if isinstance(owner, _thread._local) else object).__getattribute__(
                 owner, "__dict__"
@@ -165,7 +167,7 @@ class Snapshot:
         except AttributeError:
             return ()
         self._visited[id(table)] = table
-        views.append(table.values())
+        self._views.append(table.values())
         return list(table.values())
 
     def _follow(self, table: dict[str, Any], names: Iterable[str]) -> None:
@@ -201,9 +203,9 @@ class Snapshot:
         if function.__code__ in self._seen.codes:
             self._holders.append(function)
             self._pending += [function.__closure__, function.__defaults__, function.__kwdefaults__]
-            self._pending += self._attributes(function, self._views)
+            self._pending += self._attributes(function)
         elif function.__dict__:
-            self._pending += self._attributes(function, self._views)
+            self._pending += self._attributes(function)
 
     def _builtin(self, function: Any) -> None:
         if not reads.is_pure(function):
@@ -249,7 +251,7 @@ class Snapshot:
             return
         self._contents(value)
         if type(value) not in _CONTAINERS:
-            self._pending += self._attributes(value, self._views)
+            self._pending += self._attributes(value)
             if not isinstance(value, _thread._local):
                 self._pending += gc.get_referents(value)
                 self._holders += [] if type(value) is tuple else [value]

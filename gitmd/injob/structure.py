@@ -35,7 +35,7 @@ def _base(cls: type) -> Any:
 
 
 class Parts:
-    """With `older`, the ids of what a call could reach, this is the call's result, and may hold objects of its making."""
+    """A call's result comes with `older`, the ids of what the call could reach, and may hold new objects."""
 
     def __init__(self, value: Any, older: Container[int] | None = None) -> None:
         self.tensors: list[Any] = []

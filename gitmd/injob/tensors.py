@@ -109,7 +109,7 @@ class Copier:
     """Makes fresh tensors with the bytes, strides and sharing of these."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._tensors, self._sources = tensors, []
+        self._tensors, self._sources = tensors, list[Tensor]()
         self._places: list[tuple[int, bool]] = []
         addresses = [tensor.untyped_storage()._cdata for tensor in tensors]
         found: dict[int, int] = {}

@@ -4,6 +4,7 @@ import contextlib
 import json
 import runpy
 import sys
+import threading
 from pathlib import Path
 
 import torch
@@ -13,10 +14,10 @@ replays, reasons = {}, {}
 
 
 def case():
-    frame = sys._current_frames()[__import__("threading").main_thread().ident]
-    while frame.f_code.co_name != "main" or "case" not in frame.f_locals:
+    frame = sys._current_frames()[threading.main_thread().ident]
+    while frame and (frame.f_code.co_name != "main" or "case" not in frame.f_code.co_varnames):
         frame = frame.f_back
-    return frame.f_locals["case"].__name__
+    return frame.f_locals["case"].__name__ if frame else "all"
 
 
 class Undoing(TorchDispatchMode):
@@ -110,11 +111,6 @@ else:
 modules = __import__("_gitm.modules").modules
 give_up = modules.Lever._give_up
 modules.Lever._give_up = lambda *args: (reasons.setdefault(case(), []).append(str(args[-1])), give_up(*args))
-import os
-import traceback
-
-if os.environ.get("TB"):
-    modules.hooks.describe = lambda e, d=modules.hooks.describe: (traceback.print_exception(e), d(e))[1]  # DEBUG
 del sys.argv[0]
 try:
     runpy.run_path(sys.argv[0], run_name="__main__")

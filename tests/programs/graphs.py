@@ -354,8 +354,8 @@ def is_checkpointed_or_has_a_backward_in_python():
 
     train(fresh(lambda self, x, y: Noisy.apply(y)))
     model = fresh()
+    checkpoint = torch.utils.checkpoint.checkpoint
     for reentrant in (True, False):
-        checkpoint = torch.utils.checkpoint.checkpoint
         train(model, lambda _, r=reentrant: checkpoint(model, batch().requires_grad_(), use_reentrant=r).square().sum())
 
 
