@@ -85,7 +85,7 @@ class Card:
 
     @contextlib.contextmanager
     def _allocating(self, pool: Any, releases: contextlib.ExitStack) -> Iterator[None]:
-        _C._cuda_beginAllocateCurrentStreamToPool(self.device.index, pool)
+        _C._cuda_beginAllocateCurrentThreadToPool(self.device.index, pool)
         releases.callback(_C._cuda_releasePool, self.device.index, pool)
         try:
             yield
@@ -140,7 +140,9 @@ class Card:
         """The marker, the bytes taken, and for each run its graph and the tensors that a replay fills."""
         self._mark()
         before, pool = torch.cuda.memory_reserved(self.device), torch.cuda.graph_pool_handle()
+        torch.cuda.current_stream().synchronize()  # beginning a capture resets the seed that running graphs read
         with contextlib.ExitStack() as releases, torch.cuda.stream(self._stream):
+            releases.callback(self._stream.synchronize)
             captured = [self._capture_one(run, self._allocating(pool, releases)) for run in runs]
         taken = torch.cuda.memory_reserved(self.device) - before
         self._held_bytes += taken

@@ -48,8 +48,8 @@ class State:
     @classmethod
     def look_around(cls) -> None:
         cls.threads = _thread._count()
-        frames = [frame for ident, frame in sys._current_frames().items() if ident != _MAIN]
-        cls.shares_torch = any(map(_uses_torch, frames))
+        others = {each.ident for each in threading.enumerate() if not isinstance(each, threading._DummyThread)} - {_MAIN}
+        cls.shares_torch = any(_uses_torch(frame) for ident, frame in sys._current_frames().items() if ident in others)
 
     @classmethod
     def is_alone(cls) -> bool:

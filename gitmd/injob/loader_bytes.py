@@ -118,7 +118,7 @@ class Packed(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         cls = type(value)
-        kind = state._kind(cls)
+        kind = state.kind_of(cls)
         if kind == "tensor" and hooks.is_ordinary(value) and value.is_cpu and not value.requires_grad:
             return self._reduce_tensor(value)
         if cls is torch.UntypedStorage and self.arrays and value is self.arrays[-1].untyped_storage():

@@ -170,7 +170,7 @@ class Snapshot(state.Snapshot):
         if (
             state._is_native(cls)
             and not is_known
-            and state._kind(cls) == "opaque"
+            and state.kind_of(cls) == "opaque"
             and type(cls) is not type(torch.ByteTensor)
         ):
             raise Unfit(f"uses {reads.title(cls)}")

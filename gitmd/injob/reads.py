@@ -99,6 +99,7 @@ class Reads:
     def __init__(self) -> None:
         self.codes: dict[types.CodeType, tuple[dict[str, Any], set[int]]] = {}
         self.obstacle: str | None = None
+        self.is_repeatable = True
         self._events = 0
 
     @staticmethod

@@ -86,14 +86,15 @@ class Site:
             result = call()
         if card.device.type != "cpu" and not torch.equal(before[1], torch.default_generator.get_state()):
             obstacles.append("draws random numbers on the host")
-        obstacles += ["changes PyTorch's settings"] * (before[0] != flags.of_calls())
+        seen.is_repeatable = before[0] == flags.of_calls()  # a first call may settle some
         obstacles += [f"uses .{name}" for name in sorted(seen.names & reads.UNSEEN)]
         seen.obstacle = seen.obstacle or next(iter(obstacles), None)
         return result, seen
 
     def learn(self, card: Any, module: Any, kind: Any, case: Case | None, seen: reads.Reads) -> Case | None:
         """The case, once its calls are known to change nothing. A first call may still be setting things up."""
-        if case and case.seen and not seen.obstacle and case.seen.covers(seen) and case.snapshot.holds():
+        is_fit = seen.is_repeatable and not seen.obstacle
+        if is_fit and case and case.seen and case.seen.covers(seen) and case.snapshot.holds():
             case.seen, self._strikes = None, 0
             return case
         self._strikes += 1
