@@ -56,7 +56,7 @@ def write(path: Path, kernels: int, repeating: bool) -> None:
 
 
 def measure(kernels: int, runs: int, repeating: bool = True) -> dict[str, Any]:
-    seconds, user_s, system_s, megabytes = [], [], [], []
+    seconds, user_s, system_s, faults, megabytes = [], [], [], [], []
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "trace")
         write(path, kernels, repeating)
@@ -69,11 +69,12 @@ def measure(kernels: int, runs: int, repeating: bool = True) -> dict[str, Any]:
             seconds.append(round(time.perf_counter() - began, 2))
             user_s.append(round(usage.ru_utime, 2))
             system_s.append(round(usage.ru_stime, 2))
+            faults.append(usage.ru_minflt)
             megabytes.append(round(usage.ru_maxrss * 1024 / 1e6))
             found = json.loads(printed)
             assert (found["kernels"], found["bottleneck"]) == (kernels, "launch-bound"), found["reason"]
             assert found["devices"][0]["iteration"]["kernels"] == PERIOD
-    samples = {"seconds": seconds, "user_s": user_s, "system_s": system_s}
+    samples = {"seconds": seconds, "user_s": user_s, "system_s": system_s, "page_faults": faults}
     return {"kernels": kernels, "median_s": statistics.median(seconds), "peak_mb": max(megabytes), **samples}
 
 
@@ -84,7 +85,7 @@ def main() -> None:
     result["million_shuffled"] = measure(MILLION, 3, repeating=False)
     met = small["median_s"] <= TARGET_S and small["peak_mb"] <= TARGET_MB
     if "--small" not in sys.argv:
-        large = result["ten_million"] = measure(10 * MILLION, 1)
+        large = result["ten_million"] = measure(10 * MILLION, 3)
         growth = result["growth"] = {key: round(large[key] / small[key], 1) for key in ("median_s", "peak_mb")}
         met = result["met"] = met and max(growth.values()) <= TARGET_GROWTH
         record.save("diagnosis", result)

@@ -14,6 +14,16 @@ if TYPE_CHECKING:
 
 _INPUT = click.Path(exists=True, path_type=Path)
 _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def _reuse_freed_memory() -> None:
+    """glibc unmaps each freed array of over 32 MiB, so the kernel would fault in and clear every temporary anew."""
+    import ctypes
+
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def _read(paths: Sequence[Path]) -> tuple[list["Trace"], "Analysis"]:
@@ -23,6 +33,7 @@ def _read(paths: Sequence[Path]) -> tuple[list["Trace"], "Analysis"]:
 
     try:
         traces = load(paths)
+        _reuse_freed_memory()
         found = analyse(traces)
     except TraceError as error:
         fail(error)

@@ -61,8 +61,7 @@ def lanes(trace: Trace, rank: int) -> list[Lane]:
 
 def _lane(trace: Trace, rank: int, device: int, families: NDArray[np.uint8], links: NDArray[np.int32]) -> Lane:
     gpu, calls = trace.activities, trace.calls
-    rows = np.flatnonzero(gpu.device == device)
-    rows = rows[np.argsort(gpu.start_ns[rows], kind="stable")]
+    rows = _in_order(gpu, device)
     kind, end_ns, name, link = gpu.kind[rows], gpu.end_ns[rows], gpu.name[rows], links[rows]
     kernel, linked = kind == Kind.KERNEL, link >= 0
     asked_ns = np.append(calls.end_ns, 0)[link]
@@ -106,6 +105,15 @@ def _lane(trace: Trace, rank: int, device: int, families: NDArray[np.uint8], lin
         waiting=during(waits),
         blocking_launches=bool(blocking),
     )
+
+
+def _in_order(gpu: Activities, device: int) -> Times | slice:
+    """The device's rows by their start; a slice, which copies nothing, if the trace has just those."""
+    own = gpu.device == device
+    if own.all() and (gpu.start_ns[1:] >= gpu.start_ns[:-1]).all():
+        return slice(None)
+    rows = np.flatnonzero(own)
+    return rows[np.argsort(gpu.start_ns[rows], kind="stable")]
 
 
 def _links(gpu: Activities, calls: Calls) -> NDArray[np.int32]:

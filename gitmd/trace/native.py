@@ -3,7 +3,7 @@
 import struct
 import uuid
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from enum import IntEnum, IntFlag
 from pathlib import Path
@@ -25,6 +25,7 @@ MAX_CHUNKS = 1 << 18
 MAX_NAMES = 1 << 16
 MAX_DEVICES = 64
 MAX_FILE_BYTES = 1 << 32
+BATCH_BYTES = 1 << 18  # stays in the processor's cache while each column is copied out of it
 
 # What a window adds to a launch, rounded from benchmarks/results/collector.json.
 KERNELS_OVERHEAD_NS = 900
@@ -40,6 +41,13 @@ KERNEL = np.dtype([*_ACTIVITY, *_LAUNCH, ("device", "u1"), ("", "V3")])
 TRANSFER = np.dtype([*_ACTIVITY, *_MOVE, ("device", "u1"), ("", "V4")])
 CALL = np.dtype([*_EVENT, ("thread", "<u4"), ("kind", "u1"), ("", "V3")])
 UUID = np.dtype("V16")
+
+_EVENT_COLUMNS = {"kind": "u1", "start_ns": "i8", "end_ns": "i8", "name": "u4", "process": "u2", "correlation": "u4"}
+_CALL_COLUMNS = _EVENT_COLUMNS | {"thread": "u4"}
+_ACTIVITY_COLUMNS = _EVENT_COLUMNS | {
+    **{"device": "u2", "stream": "u4", "graph": "u4", "grid": "3u4", "block": "3u2", "shared_bytes": "u4"},
+    **{"registers": "u2", "size_bytes": "u8", "source": "u1", "destination": "u1"},
+}
 
 
 class Chunk(IntEnum):
@@ -62,9 +70,7 @@ def matches(head: bytes) -> bool:
 
 
 def read(source: Source) -> list[Trace]:
-    data = bytearray()
-    for block in source.blocks(MAX_FILE_BYTES):
-        data += block
+    data = source.whole(MAX_FILE_BYTES)
     if len(data) < HEADER.size:
         raise TraceError("it is truncated before its first GPU record")
     return [parse(data)]
@@ -107,9 +113,9 @@ def read_window(spool: Path, window_id: int) -> Trace:
     return replace(merged, warnings=tuple(dict.fromkeys((*merged.warnings, *problems))))
 
 
-def parse(data: bytes | bytearray) -> Trace:
+def parse(data: bytes | memoryview) -> Trace:
     """One process's file. A truncated one gives what it holds, with a warning."""
-    if len(data) < HEADER.size or not data.startswith(MAGIC):
+    if len(data) < HEADER.size or data[: len(MAGIC)] != MAGIC:
         raise TraceError("not a gitm trace")
     _, version, flags, pid, _cupti, window, recorded_ns, overflowed, holes = HEADER.unpack_from(data)
     if version != VERSION:
@@ -118,8 +124,8 @@ def parse(data: bytes | bytearray) -> Trace:
     *names, excess = b"".join(chunks[Chunk.NAMES]).split(b"\0", MAX_NAMES)
     if b"\0" in excess:
         raise TraceError(f"the trace has more than {MAX_NAMES} names")
-    activities = _activities(_rows(chunks[Chunk.KERNELS], KERNEL), _rows(chunks[Chunk.TRANSFERS], TRANSFER))
-    calls = _calls(_rows(chunks[Chunk.CALLS], CALL))
+    activities = _activities(chunks[Chunk.KERNELS], chunks[Chunk.TRANSFERS])
+    calls = Calls(**_columns(_CALL_COLUMNS, (chunks[Chunk.CALLS], CALL)))
     for events in (activities, calls):
         timed = (events.start_ns > 0) & (events.start_ns <= events.end_ns) & (events.end_ns < MAX_TIME_NS)
         if not (timed.all() and (events.name < len(names)).all()):
@@ -165,36 +171,31 @@ def _rows(payloads: list[memoryview], record: np.dtype[Any]) -> NDArray[Any]:
     return np.frombuffer(b"".join(part[: len(part) - len(part) % record.itemsize] for part in payloads), record)
 
 
-def _activities(kernels: NDArray[Any], transfers: NDArray[Any]) -> Activities:
-    def column(name: str, dtype: type, *width: int) -> NDArray[Any]:
-        values: NDArray[Any] = np.zeros((len(kernels) + len(transfers), *width), dtype)
-        for rows, part in ((kernels, values[: len(kernels)]), (transfers, values[len(kernels) :])):
-            if name in (rows.dtype.names or ()):
-                part[:] = rows[name]
-        return values
+def _batches(payloads: list[memoryview], record: np.dtype[Any]) -> Iterator[NDArray[Any]]:
+    first = size = 0
+    for index, part in enumerate(payloads, 1):
+        size += len(part)
+        if size >= BATCH_BYTES or index == len(payloads):
+            yield _rows(payloads[first:index], record)
+            first, size = index, 0
 
-    if not np.isin(transfers["kind"], (Kind.COPY, Kind.MEMSET)).all():
+
+def _columns(types: Mapping[str, str], *tables: tuple[list[memoryview], np.dtype[Any]]) -> dict[str, NDArray[Any]]:
+    """The tables' records, one after another. A column that a record lacks holds zero."""
+    count = sum(len(part) // record.itemsize for payloads, record in tables for part in payloads)
+    columns, first = {name: np.zeros(count, dtype) for name, dtype in types.items()}, 0
+    places = dict(columns)
+    if "grid" in columns:
+        places |= {"grid_x": columns["grid"][:, 0], "grid_yz": columns["grid"][:, 1:]}
+    for payloads, record in tables:
+        for rows in _batches(payloads, record):
+            for name in places.keys() & (record.names or ()):
+                places[name][first : first + len(rows)] = rows[name]
+            first += len(rows)
+    return columns
+
+
+def _activities(kernels: list[memoryview], transfers: list[memoryview]) -> Activities:
+    if not all(np.isin(rows["kind"], (Kind.COPY, Kind.MEMSET)).all() for rows in _batches(transfers, TRANSFER)):
         raise TraceError("the trace is damaged: a transfer is neither a copy nor a memset")
-    return Activities(
-        kind=column("kind", np.uint8),
-        start_ns=column("start_ns", np.int64),
-        end_ns=column("end_ns", np.int64),
-        name=column("name", np.uint32),
-        process=column("process", np.uint16),
-        correlation=column("correlation", np.uint32),
-        device=column("device", np.uint16),
-        stream=column("stream", np.uint32),
-        graph=column("graph", np.uint32),
-        grid=np.column_stack((column("grid_x", np.uint32), column("grid_yz", np.uint32, 2))),
-        block=column("block", np.uint16, 3),
-        shared_bytes=column("shared_bytes", np.uint32),
-        registers=column("registers", np.uint16),
-        size_bytes=column("size_bytes", np.uint64),
-        source=column("source", np.uint8),
-        destination=column("destination", np.uint8),
-    )
-
-
-def _calls(rows: NDArray[Any]) -> Calls:
-    columns = {name: rows[name].copy() for name in ("kind", "start_ns", "end_ns", "name", "correlation", "thread")}
-    return Calls(process=np.zeros(len(rows), np.uint16), **columns)
+    return Activities(**_columns(_ACTIVITY_COLUMNS, (kernels, KERNEL), (transfers, TRANSFER)))

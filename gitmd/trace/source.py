@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from itertools import accumulate, chain, islice
 from pathlib import Path
 
+import numpy as np
+
 from gitmd.trace.events import TraceError
 
 BLOCK_BYTES = 1 << 16
@@ -50,6 +52,16 @@ class Source:
                 if total > max(SMALL_BYTES, MAX_EXPANSION * size):
                     raise TraceError(f"it unpacks to over {MAX_EXPANSION} times its size; if it is sound, unpack it")
                 yield block
+
+    def whole(self, max_bytes: int) -> memoryview:
+        """All of the content. NumPy's memory comes in huge pages, which take far fewer faults to fill."""
+        size = self.path.stat().st_size
+        if not self.packed and size <= max_bytes:
+            return np.fromfile(self.path, np.uint8, size).data
+        data = bytearray()
+        for block in self.blocks(max_bytes):
+            data += block
+        return memoryview(data)
 
     def text(self) -> Iterator[bytes]:
         """Blocks of UTF-8 with no byte-order mark. PowerShell's redirection writes UTF-16."""
