@@ -23,6 +23,7 @@ DRIFTS: dict[str, Callable[[int, float], float]] = {
 
 class SimulatedBench:
     work: float | None = None
+    setup = None
 
     def __init__(self, rng: random.Random, drift: str, speedups: dict[str, float]) -> None:
         self._rng, self._drift, self._speedups = rng, DRIFTS[drift], speedups
@@ -36,6 +37,9 @@ class SimulatedBench:
 
     def identical(self, candidate: Candidate) -> bool:
         return True
+
+    def census(self, candidate: Candidate) -> None:
+        return None
 
     def runs_left(self) -> int:
         return 1000

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support import ROOT, User
+from tests.telemetry.card import Card
 
 settings.register_profile("quick", derandomize=True, max_examples=150, deadline=None, database=None)
 settings.load_profile("quick")
@@ -16,6 +17,11 @@ settings.load_profile("quick")
 @pytest.fixture
 def user(tmp_path):
     return User(tmp_path / "work")
+
+
+@pytest.fixture
+def card(tmp_path):
+    return Card(tmp_path / "card")
 
 
 @pytest.fixture(scope="session")

@@ -7,20 +7,27 @@ import shlex
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from gitmd.diagnosis.compare import compare
+from gitmd.diagnosis.diagnose import Analysis, analyse
 from gitmd.diagnosis.result import Diagnosis
+from gitmd.diagnosis.trim import without_start_and_end
 from gitmd.diagnosis.window import diagnose_window
-from gitmd.gate import confine, equivalence
-from gitmd.gate.evidence import BASELINE, Blocked, Candidate, OutOfBudget, Refused, Sample
+from gitmd.gate import census, confine, equivalence
+from gitmd.gate.conditions import Recorder
+from gitmd.gate.evidence import BASELINE, Blocked, Candidate, Census, OutOfBudget, Refused, Sample, Setup
 from gitmd.gate.sandbox import Outcome, Sandbox, Unavailable
 from gitmd.levers import lever, libraries
 from gitmd.policy.model import Policy, Trial
 from gitmd.shape.command import with_arguments
+from gitmd.telemetry.nvml import Nvml
 from gitmd.trace import spool
+from gitmd.trace.native import read_window
 
 STDOUT_TAIL_BYTES = 1 << 20
+_WHOLE_RUN = spool.Window(1, spool.MAX_WINDOW_SECONDS, graphs=True)
 _OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|MemoryError|RESOURCE_EXHAUSTED|bad_alloc|ALLOC_FAILED", re.I)
 _STOPS = {
     "slurm": Refused("skipped", "calls srun or another Slurm command, which would leave the sandbox"),
@@ -40,6 +47,12 @@ def _tail(path: Path, size: int) -> str:
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - size))
         return file.read().decode(errors="replace")
+
+
+def _tracing(folder: Path, collector: str, window: spool.Window) -> dict[str, str]:
+    (folder / "spool").mkdir(parents=True)
+    spool.open_window(folder / "spool", window)
+    return {"CUDA_INJECTION64_PATH": collector, "GITM_SPOOL": confine.SPOOL}
 
 
 def _number(pattern: str, key: str, outcome: Outcome) -> float:
@@ -68,6 +81,9 @@ class SandboxBench:
         self._arms: dict[str, Path] = {}
         self._finished: set[Path] = set()
         self._slowest_s = self._usual_s = 0.0
+        self._recorder = Recorder(sandbox.environment, Nvml())
+        self.setup: Setup | None = self._recorder.setup
+        self._collector: str | None = None  # once it has recorded the baseline's kernels
         self.runs = 0
         self.work: float | None = None
 
@@ -144,9 +160,7 @@ class SandboxBench:
         with self._attempt(BASELINE) as folder:
             extra = {"LD_DEBUG": "files", "LD_DEBUG_OUTPUT": f"{confine.SPOOL}/loaded"}
             if collector:
-                (folder / "spool").mkdir(parents=True)
-                spool.open_window(folder / "spool", spool.Window(1, spool.MAX_WINDOW_SECONDS, graphs=True))
-                extra |= {"CUDA_INJECTION64_PATH": collector, "GITM_SPOOL": confine.SPOOL}
+                extra |= _tracing(folder, collector, _WHOLE_RUN)
             try:
                 outcome = self._run(BASELINE, folder, extra)
             except Refused as refused:
@@ -157,7 +171,35 @@ class SandboxBench:
             loaded = libraries.recognise(path for log in logs for path in re.findall(r"calling init: (.*)", log))
             self._identical[BASELINE.key] = True
             traced = diagnose_window(folder / "spool", 1, whole_run=True) if collector else Diagnosis.unknown(why_not)
+            self._collector = collector if traced.kernels else None
             return Survey(traced, loaded, outcome.read_stdin)
+
+    def census(self, candidate: Candidate) -> Census | None:
+        """Nothing that goes wrong here counts against the candidate, or leaves the search unfinished."""
+        unprimed = candidate.key not in self._identical
+        if not self._collector or self.runs_left() < 3 * census.PAIRS + unprimed:  # a traced run is slower
+            return None
+        comparisons = []
+        try:
+            if unprimed:
+                self._traced(candidate, self._collector)
+            for index in range(census.PAIRS):
+                arms = (BASELINE, candidate)[:: -1 if index % 2 else 1]
+                found = {arm.key: self._traced(arm, self._collector) for arm in arms}
+                comparisons.append(compare(found[BASELINE.key], found[candidate.key]))
+        except OutOfBudget:
+            return None
+        except (Refused, ValueError, MemoryError):
+            return Census(pairs=len(comparisons), failure="a traced run failed, or recorded no kernels")
+        return census.agree(comparisons)
+
+    def _traced(self, candidate: Candidate, collector: str) -> Analysis:
+        self._tell(candidate, "census", False)
+        with self._attempt(candidate) as folder:
+            self._run(
+                candidate, folder, _tracing(folder, collector, replace(_WHOLE_RUN, max_bytes=census.MAX_TRACE_BYTES))
+            )
+            return analyse([read_window(folder / "spool", _WHOLE_RUN.id)], without_start_and_end)
 
     def time(self, candidate: Candidate) -> Sample:
         if candidate.key not in self._identical:
@@ -168,7 +210,7 @@ class SandboxBench:
     def _checked(self, candidate: Candidate, purpose: str) -> Sample:
         self._tell(candidate, purpose, False)
         with self._attempt(candidate) as folder:
-            outcome = self._run(candidate, folder)
+            outcome, conditions = self._recorder.during(lambda: self._run(candidate, folder))
             work = _number(self._trial.work, "work", outcome) if self._trial.work else None
             seconds = _number(self._trial.seconds, "seconds", outcome) if self._trial.seconds else outcome.wall_s
             if self._reference is None:
@@ -179,7 +221,7 @@ class SandboxBench:
             else:
                 outputs = equivalence.select(outcome.files, self._policy, self._sandbox.cwd)
                 self._identical[candidate.key] &= self._reference.hold(outputs, candidate == BASELINE)
-            return Sample(seconds=seconds, wall_s=outcome.wall_s)
+            return Sample(seconds=seconds, wall_s=outcome.wall_s, conditions=conditions)
 
     def _adopt(self, outcome: Outcome, folder: Path) -> None:
         home = folder.rename(self._folder / "reference")

@@ -3,7 +3,7 @@
 import json
 import math
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
@@ -12,10 +12,15 @@ from gitmd.injob import statistics as stats
 
 MAX_BASELINE_RUNS = 256
 MAX_REASON = 600
+MAX_REPEATED = 64
+MAX_MOVED = 8
 
 RefusedVerdict = Literal["rolled-back", "invalid", "oom", "failed", "skipped"]
 Verdict = Literal["kept", "not-faster", "inconclusive"] | RefusedVerdict
 Seconds = Annotated[float, Field(gt=1e-12, lt=1e12)]
+Nanoseconds = Annotated[float, Field(gt=1e-6, lt=1e21)]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Change = Annotated[float, Field(ge=-1, lt=1e30)]
 Name = Annotated[str, StringConstraints(max_length=128)]
 Reason = Annotated[str, StringConstraints(max_length=MAX_REASON)]
 
@@ -36,13 +41,62 @@ class Candidate(Frozen):
 BASELINE = Candidate()
 
 
+class Setup(Frozen):
+    """The conditions that hold for a whole search. None means unknown, or no quota."""
+
+    gpu: Name | None
+    driver: Name | None
+    cpus: int
+    cpu_quota: Amount | None  # in CPUs
+    caches: Literal["warm"] = "warm"  # each arm is primed
+    gitm: Name | None
+
+
+class Conditions(Frozen):
+    own_cpus: Amount
+    others_cpus: Amount | None  # of those that the job may run on
+    held_back_s: Amount | None  # by the CPU quota
+    power_limited: bool | None
+    disturbed: Reason | None
+
+
 class Sample(Frozen):
     seconds: Seconds  # by the policy's clock
     wall_s: Seconds
+    conditions: Conditions | None = None
+
+    @property
+    def disturbed(self) -> str | None:
+        return self.conditions.disturbed if self.conditions else None
 
     @property
     def untimed_s(self) -> float:
         return max(0.0, self.wall_s - self.seconds)
+
+
+class Moved(Frozen):
+    kernel: Name
+    pairs_ns: Annotated[tuple[tuple[Nanoseconds, Nanoseconds], ...], Field(min_length=1, max_length=8)]
+    interval: tuple[Change, Change]
+    share: Amount  # of the baseline's traced time
+
+    @property
+    def change(self) -> float:
+        return sum(after for _, after in self.pairs_ns) / sum(before for before, _ in self.pairs_ns) - 1
+
+    def __str__(self) -> str:
+        change = "{:+.1%} ({:+.1%} to {:+.1%})".format(self.change, *self.interval)
+        return f"{self.kernel} changed its time by {change}, and was {100 * self.share:.2g}% of the run"
+
+
+class Census(Frozen):
+    pairs: int  # of traced runs
+    kernels: int = 0
+    moved: Annotated[tuple[Moved, ...], Field(max_length=MAX_MOVED)] = ()  # the largest difference first
+    failure: Reason | None = None
+
+
+Repeat = tuple[Literal["baseline", "candidate"], Sample]
 
 
 class Evidence(Frozen):
@@ -53,6 +107,9 @@ class Evidence(Frozen):
     baseline_s: Annotated[tuple[Seconds, ...], Field(max_length=MAX_BASELINE_RUNS)] = ()  # so far, in order: the noise
     identical: bool = False
     work: Annotated[float, Field(allow_inf_nan=False)] | None = None
+    setup: Setup | None = None
+    repeated: Annotated[tuple[Repeat, ...], Field(max_length=MAX_REPEATED)] = ()  # disturbed runs, which do not count
+    census: Census | None = None
 
     @property
     def gain(self) -> stats.Estimate | None:
@@ -101,7 +158,26 @@ def _start_up_cost_s(evidence: Evidence) -> float:
 
 
 def assess(evidence: Evidence, min_gain: float, job_s: float | None = None) -> Assessment:
-    """`job_s` is the real job's length, against which one-off costs are set; the trial's own if unknown."""
+    """`job_s` is the real job's length, against which one-off costs are set; the trial's own if unknown.
+
+    Only wall time decides the verdict: a faster kernel does not prove a faster job."""
+    judged, census = _by_wall_time(evidence, min_gain, job_s), evidence.census
+    said = [judged.reason]
+    if census and census.moved:
+        more = f", and {len(census.moved) - 1} more moved" if len(census.moved) > 1 else ""
+        said = [f"wall time: {judged.reason}", f"census: {census.moved[0]}{more}"]
+    elif census:
+        said.append(
+            f"no census: {census.failure}" if census.failure else f"census: none of {census.kernels} kernels moved"
+        )
+    if evidence.repeated:
+        said.append(f"disturbed runs repeated: {len(evidence.repeated)}")
+    if marks := [sample.disturbed for pair in evidence.pairs for sample in pair if sample.disturbed]:
+        said.append(f"{len(marks)} of {2 * len(evidence.pairs)} runs were disturbed ({marks[0]})")
+    return judged if evidence.refusal else replace(judged, reason="; ".join(said))
+
+
+def _by_wall_time(evidence: Evidence, min_gain: float, job_s: float | None) -> Assessment:
     gain, floor = evidence.gain, math.log1p(min_gain)
     if evidence.refusal:
         return Assessment(*evidence.refusal)

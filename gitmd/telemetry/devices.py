@@ -1,10 +1,13 @@
 """The vendor-neutral view of a node's GPUs. What a device does not report is None, never zero."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 VARIABLES = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "CUDA_VISIBLE_DEVICES")
+ACTIVE_PERCENT = 1
+START_UP_SAMPLES = 3
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,22 @@ class Reading:
     memory_bytes: int | None
     power_w: float | None
     memory_busy_percent: float | None = None
+    counters: Mapping[str, float] | None = None  # percentages since the last reading; see gpm.py
+
+
+@dataclass(frozen=True)
+class State:
+    processes: int | None
+    slowdowns: frozenset[str]  # heat or the power supply; reaching the power limit is the work's own doing
+    power_limited: bool
+    shareable: bool  # a second process could start on all of it
+
+    @property
+    def obstacle(self) -> str | None:
+        """To measuring the GPU's peaks."""
+        if self.processes != 0:
+            return "a process is using it" if self.processes else "NVML does not say who is using it"
+        return None if self.shareable else "it is in MIG or exclusive mode"
 
 
 class Telemetry(Protocol):
@@ -40,6 +59,29 @@ def allocated(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> list[Gpu]:
     return [g for g in gpus if any(n == str(g.index) or (n.startswith("GPU-") and g.uuid.startswith(n)) for n in names)]
 
 
+class _Counters:
+    """Means from the end of start-up to the last sample but one with work in it: the last is partly idle."""
+
+    def __init__(self) -> None:
+        self._active = 0
+        self._running, self._counted = Counter[str](), Counter[str]()
+
+    def add(self, counters: Mapping[str, float]) -> None:
+        is_active = counters["active"] >= ACTIVE_PERCENT
+        if is_active:
+            self._counted = self._running.copy()
+        if self._active >= START_UP_SAMPLES:
+            self._running.update({**counters, "samples": 1})
+        self._active += is_active
+
+    def summary(self) -> dict[str, float]:
+        samples = self._counted["samples"]
+        means = {
+            f"{name}_percent": round(total / samples, 2) for name, total in self._counted.items() if name != "samples"
+        }
+        return means | {"counted_samples": samples} if samples else {}
+
+
 class Usage:
     """Running totals for one GPU: constant in size however long the job."""
 
@@ -47,6 +89,7 @@ class Usage:
         self._samples = 0
         self._sums = {"mean_busy_percent": (0.0, 0), "mean_power_w": (0.0, 0)}
         self._peak_bytes: int | None = None
+        self._counters = _Counters()
 
     def add(self, reading: Reading) -> None:
         self._samples += 1
@@ -54,9 +97,11 @@ class Usage:
             if value is not None:
                 total, count = self._sums[name]
                 self._sums[name] = (total + value, count + 1)
+        if reading.counters:
+            self._counters.add(reading.counters)
         if reading.memory_bytes is not None:
             self._peak_bytes = max(self._peak_bytes or 0, reading.memory_bytes)
 
     def summary(self) -> dict[str, float | None]:
         means = {name: round(total / count, 1) if count else None for name, (total, count) in self._sums.items()}
-        return {"samples": self._samples, "peak_memory_bytes": self._peak_bytes, **means}
+        return {"samples": self._samples, "peak_memory_bytes": self._peak_bytes, **means, **self._counters.summary()}

@@ -8,6 +8,8 @@ from gitmd.gate.pairs import Gate
 from gitmd.injob.statistics import MAX_CONFIRMATIONS
 from gitmd.tuning.candidates import Choice
 
+MAX_CENSUSES = 2
+
 
 def _combination(ranked: Sequence[Evidence], min_gain: float) -> Candidate | None:
     """Only candidates that are clearly faster alone, so that none rides in on another's gain."""
@@ -32,7 +34,7 @@ def search(
     """The winner's confirmation, if there is one. `earlier` is what this search has stored, oldest first."""
     known = {evidence.candidate.key: evidence for evidence in earlier if evidence.stage != "untried"}
 
-    confirmed = [evidence for evidence in earlier if evidence.stage == "confirm"]
+    confirmed = [evidence for evidence in earlier if evidence.stage == "confirm" and not evidence.census]
 
     def learn(evidence: Evidence) -> None:
         store(evidence)
@@ -52,7 +54,15 @@ def search(
 
     while True:
         winner = next((e for e in confirmed if assess(e, min_gain, job_s).verdict == "kept"), None)
-        if winner or len(confirmed) >= MAX_CONFIRMATIONS or not ranked():
+        if winner:
             return winner
+        if len(confirmed) >= MAX_CONFIRMATIONS or not ranked():
+            break
         confirmed.append(gate.confirm(ranked()[0]))
         learn(confirmed[-1])
+
+    unresolved = [evidence for evidence in known.values() if assess(evidence, min_gain).verdict == "inconclusive"]
+    for evidence in sorted(unresolved, key=lambda e: -(e.gain.mean if e.gain else 0))[:MAX_CENSUSES]:
+        if not evidence.census and (counted := gate.census(evidence)):
+            learn(counted)
+    return None

@@ -1,0 +1,114 @@
+"""Records what a trial ran under, and says whether something else disturbed it."""
+
+import contextlib
+import os
+import resource
+import signal
+import threading
+import time
+from collections.abc import Callable, Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import TypeVar
+
+from gitmd.gate.evidence import Conditions, Setup
+from gitmd.telemetry.devices import State, allocated
+from gitmd.telemetry.nvml import Nvml
+
+POLL_S = 0.25
+MIN_OTHERS_S = 0.5  # less is lost in the kernel's ticks
+MIN_OTHERS_SHARE = 0.1
+CROWDED_SHARE = 0.6  # beyond about half, threads begin to share cores
+
+T = TypeVar("T")
+
+
+def crowded(cpus: int, wall_s: float, own_s: float, others_s: float) -> bool:
+    """Others took a real share of the job's CPUs, and left it little room."""
+    room_s = cpus * wall_s
+    return others_s >= max(MIN_OTHERS_S, MIN_OTHERS_SHARE * room_s) and others_s + own_s >= CROWDED_SHARE * room_s
+
+
+def _busy_s(cpus: set[int]) -> float | None:
+    """With what a hypervisor stole. Some sandboxed kernels count nothing."""
+    with contextlib.suppress(OSError, ValueError):
+        names, lines = {f"cpu{number}" for number in cpus}, Path("/proc/stat").read_text().splitlines()
+        rows = [list(map(int, line.split()[1:9])) for line in lines if line.partition(" ")[0] in names]
+        if any(map(any, rows)):
+            return sum(sum(row[:3] + row[5:]) for row in rows) / os.sysconf("SC_CLK_TCK")
+    return None
+
+
+def _own_s() -> float:
+    return sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+
+
+def cpu_quota(proc: Path = Path("/proc"), root: Path = Path("/sys/fs/cgroup")) -> tuple[float, Path] | None:
+    """The tightest limit on this process's cgroup (v2), in CPUs, and where it is set."""
+    found = []
+    with contextlib.suppress(OSError):
+        own = Path((proc / "self/cgroup").read_text().partition("0::/")[2].partition("\n")[0])
+        for folder in (root / each for each in (own, *own.parents)):
+            with contextlib.suppress(OSError, ValueError):
+                quota, period = map(int, (folder / "cpu.max").read_text().split())
+                found.append((quota / period, folder))
+    return min(found, default=None)
+
+
+class Recorder:
+    def __init__(self, environment: Mapping[str, str], nvml: Nvml) -> None:
+        self._nvml, self._gpus = nvml, allocated(nvml.gpus, environment)
+        self._cpus, self._quota = os.sched_getaffinity(0), cpu_quota()
+        try:
+            version = metadata.version("gitm")
+        except metadata.PackageNotFoundError:
+            version = None
+        self.setup = Setup(
+            gpu=self._gpus[0].model if self._gpus else None,
+            driver=self._gpus[0].driver if self._gpus else None,
+            cpus=len(self._cpus),
+            cpu_quota=self._quota[0] if self._quota else None,
+            gitm=version,
+        )
+
+    def _held_back_s(self) -> float | None:
+        with contextlib.suppress(OSError, ValueError, IndexError):
+            if self._quota:
+                return int((self._quota[1] / "cpu.stat").read_text().partition("throttled_usec")[2].split()[0]) / 1e6
+        return None
+
+    def _states(self) -> set[State]:
+        return {self._nvml.state(gpu.uuid) for gpu in self._gpus}
+
+    def _poll(self, done: threading.Event, seen: set[State]) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are for the main thread
+        while self._gpus and not done.wait(POLL_S):
+            seen |= self._states()
+
+    def during(self, run: Callable[[], T]) -> tuple[T, Conditions]:
+        """Limits that the work reaches by itself (the CPU quota, the power limit) are recorded, and disturb nothing."""
+        states, done = self._states(), threading.Event()
+        shared = any(state.processes for state in states)
+        poller = threading.Thread(target=self._poll, args=(done, states), daemon=True)
+        began, busy_s, own_s, held_s = time.monotonic(), _busy_s(self._cpus), _own_s(), self._held_back_s()
+        poller.start()
+        try:
+            result = run()
+        finally:
+            done.set()
+        wall_s, own_s = time.monotonic() - began, _own_s() - own_s
+        busy_after_s, held_after_s = _busy_s(self._cpus), self._held_back_s()
+        others_s = max(0.0, busy_after_s - busy_s - own_s) if busy_s and busy_after_s else None
+        poller.join()
+
+        causes = sorted({f"the GPU was slowed by {cause}" for state in states for cause in state.slowdowns})
+        causes += ["another process was on the GPU"] if shared else []
+        if others_s and crowded(len(self._cpus), wall_s, own_s, others_s):
+            causes.append(f"others used {others_s / wall_s:.1f} of {len(self._cpus)} CPUs")
+        return result, Conditions(
+            own_cpus=round(own_s / wall_s, 2),
+            others_cpus=None if others_s is None else round(others_s / wall_s, 2),
+            held_back_s=None if held_s is None or held_after_s is None else round(max(0.0, held_after_s - held_s), 3),
+            power_limited=any(state.power_limited for state in states) if states else None,
+            disturbed="; ".join(causes) or None,
+        )
