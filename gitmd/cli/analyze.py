@@ -10,6 +10,7 @@ from gitmd.cli.common import fail, json_option, print_json, print_lines, write_f
 
 if TYPE_CHECKING:
     from gitmd.diagnosis.diagnose import Analysis
+    from gitmd.policy.model import Model
     from gitmd.trace.events import Trace
 
 _INPUT = click.Path(exists=True, path_type=Path)
@@ -44,12 +45,38 @@ def _read(paths: Sequence[Path]) -> tuple[list["Trace"], "Analysis"]:
     return traces, found
 
 
+def _model(policy: str) -> "Model":
+    from gitmd.policy import document, source
+    from gitmd.policy.model import Policy
+
+    try:
+        model = document.parse(source.read(policy), policy, Policy).model
+    except document.DocumentError as error:
+        fail(error, 2)
+    if not (model and (model.flops or model.bytes)):
+        fail(f"{policy}: it gives no model.flops or model.bytes", 2)
+    return model
+
+
+def _with_model(found: "Analysis", model: "Model") -> "Analysis":
+    from gitmd.cli.place import home
+    from gitmd.diagnosis import roofline
+    from gitmd.diagnosis.diagnose import with_roofline
+    from gitmd.telemetry.peaks import PeakFile
+
+    gpu = found.pacer.device.model if found.pacer else None
+    return with_roofline(found, roofline.estimate(gpu, PeakFile(home()).get(gpu), model, found.steady.iteration_ns))
+
+
 @click.command()
 @click.argument("paths", metavar="TRACE...", nargs=-1, required=True, type=_INPUT)
 @json_option
 @click.option("--html", type=_OUTPUT, help="Also write the report as one page.")
 @click.option("--perfetto", type=_OUTPUT, help="Also write the trace for Perfetto.")
-def analyze(paths: tuple[Path, ...], as_json: bool, html: Path | None, perfetto: Path | None) -> None:
+@click.option("--policy", metavar="FILE|NAME", help="A policy whose `model` gives an iteration's FLOPs or bytes.")
+def analyze(
+    paths: tuple[Path, ...], as_json: bool, html: Path | None, perfetto: Path | None, policy: str | None
+) -> None:
     """Say what limits a traced job, and by how much.
 
     Each TRACE is a file or a folder; several are the ranks of one job.
@@ -61,10 +88,13 @@ def analyze(paths: tuple[Path, ...], as_json: bool, html: Path | None, perfetto:
         if output.resolve() in taken:
             fail(f"{output}: it is named twice, and would be overwritten", 2)
         taken.add(output.resolve())
+    model = _model(policy) if policy else None
     traces, found = _read(paths)
 
     from gitmd.report import findings, screen
 
+    if model:
+        found = _with_model(found, model)
     if html:
         from gitmd.report.page import render
 

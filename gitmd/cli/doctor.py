@@ -12,8 +12,11 @@ from typing import Literal
 
 from gitmd.cli import place
 from gitmd.gate.sandbox import Sandbox, Unavailable
-from gitmd.job import install, wire
+from gitmd.job import calibration, install, wire
+from gitmd.telemetry.datasheets import datasheet
+from gitmd.telemetry.devices import allocated
 from gitmd.telemetry.nvml import Nvml
+from gitmd.telemetry.peaks import PeakFile, Peaks
 
 
 @dataclass(frozen=True)
@@ -30,20 +33,61 @@ def _parts() -> Check:
     return Check("parts", "ok", f"launcher, collector and preload library in {os.path.dirname(install.LAUNCHER)}")
 
 
-def _ledger() -> Check:
+def _ledger() -> Iterator[Check]:
     try:
         with place.connect() as path:
-            version = wire.call(path, "hello", 5)["version"]
+            said = wire.call(path, "hello", 5)
     except wire.WireError as error:
-        return Check("ledger", "problem", str(error) + ("; is gitmd running?" if place.daemon_socket() else ""))
-    return Check("ledger", "ok", f"embedded, in {place.home()}" if path[0] == "@" else f"gitmd {version} at {path}")
+        yield Check("ledger", "problem", str(error) + ("; is gitmd running?" if place.daemon_socket() else ""))
+        return
+    embedded = path[0] == "@"
+    yield Check("ledger", "ok", f"embedded, in {place.home()}" if embedded else f"gitmd {said['version']} at {path}")
+    remedy = "`gitm doctor --measure-peaks` measures them" if embedded else "gitmd measures them when the node is idle"
+    for model, peaks in said.get("peaks", {}).items():
+        if peaks:
+            yield _peaks(model, Peaks(**peaks))
+        else:
+            yield Check(
+                "peaks", "note", f"{model}: {'from its datasheet' if datasheet(model) else 'unknown'}; {remedy}"
+            )
+
+
+def _peaks(model: str, peaks: Peaks) -> Check:
+    rates = (f"{name} {rate / 1e12:.3g} {'TB' if name == 'dram' else 'TFLOP'}/s" for name, rate in peaks.rates.items())
+    rest = "" if peaks.complete else "; arithmetic needs cuBLAS: install gitm[cublas]"
+    return Check("peaks", "ok" if peaks.complete else "note", f"{model}: measured {', '.join(rates)}{rest}")
+
+
+def measure_peaks() -> Iterator[Check]:
+    """On one idle GPU of each model, for the ledger in GITM_HOME. It yields only what went wrong."""
+    nvml, allotted = Nvml(), os.environ.keys() & {"SLURM_STEP_GPUS", "SLURM_JOB_GPUS"}
+    gpus = allocated(nvml.gpus, os.environ)
+    if not gpus:
+        yield Check("measure", "problem", f"no GPU ({nvml.absence if not nvml.gpus else 'none is allocated'})")
+    elif not allotted and calibration.steps_run():
+        yield Check("measure", "problem", "jobs may hold this node's GPUs; run it under `srun --gres=gpu:1`")
+    elif place.daemon_socket():
+        yield Check("measure", "problem", "gitmd keeps this node's peaks; as its user, set GITM_HOME to its state_dir")
+    else:
+        for model in dict.fromkeys(gpu.model for gpu in gpus):
+            obstacles = {gpu: nvml.state(gpu.uuid).obstacle for gpu in gpus if gpu.model == model}
+            gpu = min(obstacles, key=lambda gpu: bool(obstacles[gpu]))
+            try:
+                if obstacles[gpu]:
+                    raise calibration.NotMeasured(obstacles[gpu])
+                place.home().mkdir(0o700, parents=True, exist_ok=True)
+                PeakFile(place.home()).put(model, calibration.result(calibration.start_probe(gpu)))
+            except (calibration.NotMeasured, OSError) as error:
+                yield Check("measure", "problem", f"{model}: {error}")
 
 
 def _gpus() -> Check:
     nvml = Nvml()
     if not nvml.gpus:
         return Check("gpu", "note", f"none ({nvml.absence}); bottlenecks are unknown here, and host levers still work")
-    return Check("gpu", "ok", f"{len(nvml.gpus)} x {nvml.gpus[0].model}, driver {nvml.gpus[0].driver}")
+    gpu = nvml.gpus[0]
+    counters = "with" if nvml.gpm(gpu.uuid).supported else "without"
+    return Check("gpu", "ok", f"{len(nvml.gpus)} x {gpu.model}, driver {gpu.driver}, {counters} GPM metrics")
 
 
 def _tracing() -> Check:
@@ -99,4 +143,4 @@ def _slurm() -> Iterator[Check]:
 
 
 def checks() -> list[Check]:
-    return [_parts(), _ledger(), _gpus(), _tracing(), _sandbox(), *_slurm()]
+    return [_parts(), *_ledger(), _gpus(), _tracing(), _sandbox(), *_slurm()]

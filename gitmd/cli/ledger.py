@@ -51,8 +51,8 @@ def _page(rows: list[Any]) -> str:
     from gitmd.report.views import RunView
 
     run = max((RunView(**row) for row in rows), key=lambda run: run.untuned_s or 0)
-    diagnosis = run.earlier_profile or run.profile or Diagnosis.unknown("Nothing was traced.")
-    return render(diagnosis, f"{run.entry}, job {run.job_id or run.id}", run.verdicts)
+    diagnosis = run.diagnosis or Diagnosis.unknown("Nothing was traced.")
+    return render(diagnosis, f"{run.entry}, job {run.job_id or run.id}", run.verdicts, run.roofline)
 
 
 @click.group()

@@ -129,15 +129,16 @@ def schema() -> None:
 
 
 @main.command()
+@click.option("--measure-peaks", "measures", is_flag=True, help="First measure an idle GPU's peaks, in a few seconds.")
 @json_option
-def doctor(as_json: bool) -> None:
+def doctor(measures: bool, as_json: bool) -> None:
     """Check the installation; exit 1 if something is broken."""
     import dataclasses
 
-    from gitmd.cli.doctor import checks
+    from gitmd.cli.doctor import checks, measure_peaks
     from gitmd.report.words import table
 
-    found = checks()
+    found = [*(measure_peaks() if measures else ()), *checks()]
     if as_json:
         print_json([dataclasses.asdict(check) for check in found])
     else:

@@ -46,13 +46,14 @@ def connect() -> Iterator[str]:
     from gitmd.job.server import Server
     from gitmd.ledger.store import Ledger, LedgerError
     from gitmd.telemetry.nvml import Nvml
+    from gitmd.telemetry.peaks import PeakFile
 
     path = f"@gitm-{secrets.token_hex(16)}"
     try:
         home().mkdir(0o700, parents=True, exist_ok=True)
         # GITM_HOME may be a daemon's state folder, whose permissions must stay as they are.
         shared = (home() / "gitmd.lock").exists()
-        server = Server(path, Node(home(), Ledger(f"sqlite:///{home()}/ledger.db"), Nvml(), shared))
+        server = Server(path, Node(home(), Ledger(f"sqlite:///{home()}/ledger.db"), Nvml(), shared), PeakFile(home()))
     except (OSError, LedgerError) as error:
         raise WireError(f"{error}; GITM_HOME chooses another place") from None
     try:

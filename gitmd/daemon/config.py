@@ -23,6 +23,7 @@ class Config(BaseModel):
     socket: Annotated[str, AfterValidator(_socket)] = "/run/gitm/gitmd.sock"
     state_dir: Annotated[str, AfterValidator(os.path.abspath)] = "/var/lib/gitm"
     ledger_url: str | None = None
+    measure_peaks: bool = True
     log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(lambda v: str(v).lower())] = (
         "info"
     )

@@ -15,15 +15,18 @@ import click
 from gitmd.daemon import config as configuration
 from gitmd.daemon.config import Config
 from gitmd.job import wire
+from gitmd.job.calibration import Calibration
 from gitmd.job.node import Node
 from gitmd.job.server import Server
 from gitmd.ledger.store import Ledger, LedgerError
 from gitmd.policy.document import DocumentError
 from gitmd.report.words import plain
 from gitmd.telemetry.nvml import Nvml
+from gitmd.telemetry.peaks import PeakFile
 
 log = logging.getLogger("gitmd")
 _SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
+_FIXED = ("socket", "state_dir", "ledger_url", "measure_peaks")
 
 
 def _notify(state: str) -> None:
@@ -40,7 +43,7 @@ def _claim(path: Path) -> None:
         raise OSError(f"another gitmd holds {path}") from None
 
 
-def _start(config: Config) -> Server:
+def _start(config: Config) -> tuple[Server, Calibration]:
     state_dir, path = Path(config.state_dir), Path(config.socket)
     os.umask(0o022)
     for folder in (state_dir, path.parent):
@@ -48,13 +51,16 @@ def _start(config: Config) -> Server:
     state_dir.chmod(state_dir.stat().st_mode | 0o011)  # jobs pass through to their spools
     _claim(state_dir / "gitmd.lock")
     _claim(path.with_name(path.name + ".lock"))
-    node = Node(state_dir, Ledger(config.ledger_url or f"sqlite:///{state_dir}/ledger.db"), Nvml(), shared=True)
+    ledger, nvml, peaks = Ledger(config.ledger_url or f"sqlite:///{state_dir}/ledger.db"), Nvml(), PeakFile(state_dir)
+    node, calibration = Node(state_dir, ledger, nvml, shared=True), Calibration(ledger, nvml, peaks)
     if path.is_socket():
         path.unlink()
     os.umask(0o111)  # any user may connect, from the moment that the socket exists
-    server = Server(config.socket, node)
+    server = Server(config.socket, node, peaks, calibration.make_way)
     os.umask(0o022)
-    return server
+    if config.measure_peaks:
+        calibration.start()
+    return server, calibration
 
 
 def _reload(path: str | None, running: Config) -> None:
@@ -64,7 +70,7 @@ def _reload(path: str | None, running: Config) -> None:
         log.error("%s; keeping the configuration as it was", error)
         return
     log.setLevel(config.log_level.upper())
-    fixed = [key for key in ("socket", "state_dir", "ledger_url") if getattr(config, key) != getattr(running, key)]
+    fixed = [key for key in _FIXED if getattr(config, key) != getattr(running, key)]
     log.warning("reloaded%s", f"; {', '.join(fixed)} can change only at a restart" if fixed else "")
 
 
@@ -81,7 +87,7 @@ def main(path: str | None, check: bool) -> None:
         if check:
             log.info("the configuration is valid")
             return
-        server = _start(config)
+        server, calibration = _start(config)
     except (DocumentError, LedgerError, OSError) as error:
         log.error("%s", plain(str(error)))
         sys.exit(2 if isinstance(error, DocumentError) else 1)
@@ -92,4 +98,5 @@ def main(path: str | None, check: bool) -> None:
         _reload(path, config)
     _notify("STOPPING=1")
     Path(config.socket).unlink(missing_ok=True)
+    calibration.stop()
     server.stop()

@@ -2,25 +2,21 @@
 
 import numpy as np
 
-from gitmd.diagnosis import busy
-from gitmd.diagnosis.findings import Ceiling, Figure
+from gitmd.diagnosis import busy, headroom
 from gitmd.diagnosis.intervals import Intervals, Span
 from gitmd.diagnosis.lane import Lane
 from gitmd.diagnosis.names import Family
-from gitmd.diagnosis.result import Causes
+from gitmd.diagnosis.result import Causes, Ceiling, Figure
 from gitmd.diagnosis.verdict import untraced_ns, work_ns
 
-HEADROOM = 1.15
 LINK_BYTES_PER_NS = 64  # PCIe 5.0 x16, each way
 PRECISION_GAIN = 16  # about what data-centre cards' datasheets give 16-bit tensor cores over plain 32-bit arithmetic
-
-_NO_COUNTERS = "a trace holds no FLOP or byte counts; this needs the card's measured peaks and its hardware metrics"
-_UNMEASURED = Figure(None, _NO_COUNTERS)
+TRAFFIC_GAIN = 2
 
 
 def unknown(why: str) -> Ceiling:
     figure = Figure(None, why)
-    return Ceiling(figure, figure, figure, figure, _UNMEASURED, _UNMEASURED, _UNMEASURED, None, why)
+    return Ceiling(figure, figure, figure, figure, 0, None, why, None, why)
 
 
 def estimate(lane: Lane, span: Span, causes: Causes) -> Ceiling:
@@ -56,20 +52,19 @@ def estimate(lane: Lane, span: Span, causes: Causes) -> Ceiling:
         chosen = lane.family[rows] == family
         return Intervals.union(lane.start_ns[rows][chosen], lane.end_ns[rows][chosen]).clip(span).total_ns
 
-    lower = Figure(None, "no kernel's name shows a matrix operation in 32 or 64 bits")
-    if wide_ns := running_ns(Family.MATRIX_32):
-        how = f"if results may change, with 32- and 64-bit matrix kernels an assumed {PRECISION_GAIN} times faster too"
-        lower = Figure(total_ns / max(floor_ns - wide_ns * (1 - 1 / PRECISION_GAIN), link_ns), how)
-    headroom, why = _gate(best.value or 0, running_ns(Family.MATRIX_16) / total_ns)
-    return Ceiling(best, stalls, widened, lower, _UNMEASURED, _UNMEASURED, _UNMEASURED, headroom, why)
-
-
-def _gate(speedup: float, dense_share: float) -> tuple[bool | None, str]:
-    if speedup >= HEADROOM:
-        return True, f"the ceiling is at least {HEADROOM}x"
-    if dense_share * HEADROOM > 1:
-        return False, (
-            f"{dense_share:.0%} of the time is in matrix kernels that use 16 bits or fewer, going by their names, "
-            "and those are taken to be at the card's limit"
-        )
-    return None, "stalls do not amount to 15%, and a trace cannot tell whether the kernels themselves could be faster"
+    exact, wide_ns, dense_ns = best.value or 0, running_ns(Family.MATRIX_32), running_ns(Family.MATRIX_16)
+    # A job whose products are mostly in 16 bits stores its data so too.
+    traffic_ns = causes["memory"] if wide_ns >= dense_ns else 0
+    floor_ns -= min(wide_ns, causes["compute"]) * (1 - 1 / PRECISION_GAIN)
+    with_matrices = total_ns / max(floor_ns, link_ns)
+    lower = total_ns / max(floor_ns - traffic_ns * (1 - 1 / TRAFFIC_GAIN), link_ns)
+    changes = [f"32- and 64-bit matrix kernels an assumed {PRECISION_GAIN} times faster"] if wide_ns else []
+    changes += ["memory traffic halved"] if traffic_ns else []
+    tolerant = Figure(exact, "the same: the trace shows nothing that 16 bits would shorten")
+    if lower > 1.01 * exact:
+        tolerant = Figure(lower, f"also in 16 bits, with {' and '.join(changes)}")
+    dense_share = dense_ns / total_ns
+    gate = headroom.exact(exact, dense_share)
+    return Ceiling(
+        best, stalls, widened, tolerant, dense_share, *gate, *headroom.tolerant(gate, dense_share, with_matrices)
+    )

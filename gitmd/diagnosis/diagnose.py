@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gitmd.diagnosis import ceiling, phases, ranks, verdict
+from gitmd.diagnosis import ceiling, phases, ranks, roofline, verdict, waits
 from gitmd.diagnosis.causes import Timeline, attribute
 from gitmd.diagnosis.findings import Device
 from gitmd.diagnosis.intervals import Intervals, Span
 from gitmd.diagnosis.lane import Lane, lanes
 from gitmd.diagnosis.loop import Loop, find
 from gitmd.diagnosis.result import Diagnosis
+from gitmd.diagnosis.roofline import UNWATCHED, Roofline
 from gitmd.diagnosis.trim import Trim, whole
 from gitmd.trace.events import Kind, Trace
 
@@ -39,6 +40,7 @@ class Analysis:
     tracks: tuple[Track, ...] = ()
     pacer: Track | None = None  # the device that sets the pace, whose verdict is the job's
     origin_ns: int = 0
+    roofline: Roofline = UNWATCHED
 
 
 def analyse(traces: Sequence[Trace], trim: Trim = whole) -> Analysis:
@@ -65,12 +67,21 @@ def analyse(traces: Sequence[Trace], trim: Trim = whole) -> Analysis:
         iteration_ns=iteration.mean_ns if iteration else None,
         ceiling_speedup=device.ceiling.speedup.value,
         headroom=device.ceiling.headroom,
+        ceiling=device.ceiling,
     )
+    if device.bottleneck == "sync-bound" or device.causes["sync"] > NOTABLE_WAIT_SHARE * device.span_ns:
+        rounds = len(pacer.loop.kernels) if pacer.loop else None
+        result = replace(result, wait=waits.costliest(pacer.lane, pacer.timeline, pacer.span, rounds))
     steady, everything = (_measured(result, tracks, pacer, span) for span in (pacer.span, recorded))
     kernels = [(lane.end_ns - lane.start_ns)[lane.kind == Kind.KERNEL] for lane in found]
     # A kernel of no duration at the very end starts outside the half-open span.
     everything = replace(everything, kernels=sum(map(len, kernels)))
     return Analysis(steady, everything, warnings, tuple(tracks), pacer, recorded[0])
+
+
+def with_roofline(found: Analysis, roof: Roofline) -> Analysis:
+    steady, everything = (roofline.informed(each, roof) for each in (found.steady, found.whole))
+    return replace(found, steady=steady, whole=everything, roofline=roof)
 
 
 def _track(lane: Lane, late_ranks: Intervals, trim: Trim, origin_ns: int) -> Track:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from gitmd.diagnosis.result import Bottleneck, Cause, Causes
+from gitmd.diagnosis.result import Bottleneck, Cause, Causes, Ceiling
 
 
 @dataclass(frozen=True)
@@ -42,25 +42,6 @@ class Deviation:
     excess_ns: int
     cause: Cause
     kernel: str | None  # the kernel that grew most, where kernels are the cause
-
-
-@dataclass(frozen=True)
-class Figure:
-    value: float | None
-    basis: str  # how it was obtained, or why it is unknown
-
-
-@dataclass(frozen=True)
-class Ceiling:
-    speedup: Figure  # for the same arithmetic: the larger of the next two
-    without_stalls: Figure
-    at_full_width: Figure
-    at_lower_precision: Figure
-    roofline: Figure
-    flop_utilization: Figure
-    bandwidth_utilization: Figure
-    headroom: bool | None
-    headroom_basis: str
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ class Lane:
     allocating: Intervals
     copying: Intervals
     waiting: Intervals  # calls that held a thread until the device had caught up
+    waits: Times  # those calls' rows in the trace
     blocking_launches: bool
 
     @property
@@ -103,6 +104,7 @@ def _lane(trace: Trace, rank: int, device: int, families: NDArray[np.uint8], lin
         allocating=during(calls.kind == CallKind.ALLOCATION),
         copying=during(calls.kind == CallKind.COPY),
         waiting=during(waits),
+        waits=np.flatnonzero(own & waits),
         blocking_launches=bool(blocking),
     )
 

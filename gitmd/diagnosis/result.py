@@ -31,6 +31,42 @@ Cause = Literal[
 CAUSES: tuple[Cause, ...] = get_args(Cause)
 Causes = dict[Cause, int]
 """Nanoseconds."""
+LETTERS: dict[Cause, str] = dict(zip(CAUSES, "cmnCStlsahTu", strict=True))
+BLANK = "."
+
+
+@dataclass(frozen=True)
+class Figure:
+    value: float | None
+    basis: str  # how it was obtained, or why it is unknown
+
+
+@dataclass(frozen=True)
+class Ceiling:
+    speedup: Figure  # with exact numerics: the larger of the next two
+    without_stalls: Figure
+    at_full_width: Figure
+    tolerant: Figure  # if results may change
+    dense_share: float  # of the time, in matrix kernels of 16 bits or fewer
+    headroom: bool | None
+    headroom_basis: str
+    tolerant_headroom: bool | None
+    tolerant_headroom_basis: str
+
+
+@dataclass(frozen=True)
+class Wait:
+    """The call to which most `sync` time is owed."""
+
+    call: str
+    per_iteration: float | None
+    reads_back: bool
+
+
+@dataclass(frozen=True)
+class Sketch:
+    span_ns: int
+    rows: dict[str, str]  # a cause's letter, or BLANK, for each equal part of the span
 
 
 @dataclass(frozen=True)
@@ -52,6 +88,9 @@ class Diagnosis:
     iteration_ns: int | None = None  # the mean
     ceiling_speedup: float | None = None
     headroom: bool | None = None  # whether 15% is within reach
+    ceiling: Ceiling | None = None
+    wait: Wait | None = None  # only where synchronizations take a tenth of the time
+    sketch: Sketch | None = None  # only of gitm's own windows and trials
 
     @classmethod
     def unknown(cls, reason: str) -> Self:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from gitmd.diagnosis import sketch
 from gitmd.diagnosis.diagnose import analyse
 from gitmd.diagnosis.result import Diagnosis
 from gitmd.diagnosis.trim import without_edges, without_start_and_end
@@ -17,7 +18,10 @@ def diagnose_window(spool: Path, window_id: int, whole_run: bool = False) -> Dia
     """Diagnose one window; missing or bad data gives `unknown`. With `whole_run`, it spans CUDA's start to exit."""
     try:
         trace = read_window(spool, window_id)
-        result = analyse([trace], without_start_and_end if whole_run else without_edges).steady
+        found = analyse([trace], without_start_and_end if whole_run else without_edges)
+        result = found.steady
+        if found.pacer and result.bottleneck != "unknown":
+            result = replace(result, sketch=sketch.draw(found.pacer, sketch.example(found.pacer, found.origin_ns)))
     except TraceError as error:
         return _not_traced(spool, window_id, str(error))
     except MemoryError:
@@ -32,6 +36,7 @@ def diagnose_window(spool: Path, window_id: int, whole_run: bool = False) -> Dia
         # The rest may be idle time or work queued before the window; the trace cannot tell which.
         reason = f"The recorded GPU work spans only {coverage:.0%} of the window, too little to stand for the job."
         result = replace(result, bottleneck="unknown", reason=reason, ceiling_speedup=None, headroom=None)
+        result = replace(result, ceiling=None, wait=None, sketch=None)
     if trace.warnings:
         result = replace(result, reason=f"{result.reason.removesuffix('.')} ({trace.warnings[0][:MAX_WARNING]}).")
     return result

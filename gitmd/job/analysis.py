@@ -8,6 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import msgspec
+
 from gitmd.diagnosis.result import Diagnosis
 from gitmd.job import install
 
@@ -21,8 +23,8 @@ def analyse(spool: Path, window_id: int) -> Diagnosis:
         done = subprocess.run(
             command, env={"OPENBLAS_NUM_THREADS": "1"}, capture_output=True, timeout=TIMEOUT_S, check=True
         )
-        return Diagnosis(**json.loads(done.stdout))
-    except (OSError, subprocess.SubprocessError, ValueError):
+        return msgspec.json.decode(done.stdout, type=Diagnosis)
+    except (OSError, subprocess.SubprocessError, msgspec.DecodeError):
         return Diagnosis.unknown(f"The trace could not be analysed in {TIMEOUT_S} s and {MEMORY_BYTES >> 30} GiB.")
 
 

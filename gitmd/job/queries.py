@@ -2,18 +2,23 @@
 
 from typing import Any, TypeVar
 
+from gitmd.diagnosis import roofline
+from gitmd.diagnosis.result import Diagnosis
 from gitmd.job.node import Caller
 from gitmd.job.wire import WireError
 from gitmd.ledger.records import Allocation, Kept, Record, Run, Search, Shape, Trial
 from gitmd.ledger.store import Ledger
+from gitmd.levers import lever
 from gitmd.report.views import RunView, SearchView, ShapeView
+from gitmd.telemetry.peaks import PeakFile
 
 MAX_ROWS = 10_000
 R = TypeVar("R", bound=Record)
 
 
 class Queries:
-    def __init__(self, ledger: Ledger, caller: Caller) -> None:
+    def __init__(self, ledger: Ledger, caller: Caller, peaks: PeakFile) -> None:
+        self._peaks = peaks
         self._ledger, self._mine = ledger, {} if caller.is_admin else {"uid": caller.uid}
 
     def _find(self, kind: type[R], limit: int = MAX_ROWS, **equal: Any) -> list[R]:
@@ -50,14 +55,24 @@ class Queries:
             return SearchView(**dict(search), candidates=tuple(latest.values()))
         return None
 
+    def _roofline(self, run: Run, profile: Diagnosis | None) -> roofline.Roofline:
+        gpu, iteration_ns = run.context.gpu_model, profile.iteration_ns if profile else None
+        iteration_ns = None if lever.arguments(run.settings) else iteration_ns  # a knob may have resized it
+        return roofline.estimate(gpu, self._peaks.get(gpu), run.model, iteration_ns, run.telemetry.values())
+
     def view(self, run: Run, brief: bool = False) -> RunView:
         """With what earlier runs showed, where this one did not look. A job's end waits for a brief one."""
         earlier = None if run.profile_source else self._ledger.profiled(run.shape, run.context_id)
         [kept] = self._find(Kept, id=run.kept) if run.kept else [None]
         made = [] if brief and not run.live else self._find(Trial, shape=run.shape, run=run.id)
+        profile = earlier.profile if earlier else run.profile
+        roof = self._roofline(run, profile)
+        if profile and not (run.settings or run.live):  # else the counters are of other work than was traced
+            profile = roofline.informed(profile, roof)
         return RunView(
-            **dict(run.model_copy(update={"spool": None})),
-            earlier_profile=earlier.profile if earlier else None,
+            **dict(run.model_copy(update={"spool": None, "profile": run.profile if earlier else profile})),
+            earlier_profile=profile if earlier else None,
+            roofline=roof,
             verified=kept,
             live_kept=tuple(each for identifier in run.live for each in self._find(Kept, id=identifier)),
             live_trials=tuple(trial for trial in made if trial.search != run.search),

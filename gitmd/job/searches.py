@@ -13,6 +13,7 @@ from gitmd.levers.catalogue import LEVERS
 
 HISTORY = 50
 MAX_TRIALS = 4096  # in one search
+MAX_PROFILE = 16_384  # characters; each launch of the shape reads it
 
 
 class Searches:
@@ -78,7 +79,7 @@ class Searches:
             )
 
     def profile(self, diagnosis: Diagnosis) -> None:
-        if len(diagnosis.reason) <= MAX_REASON:
+        if len(diagnosis.reason) <= MAX_REASON and len(repr(diagnosis)) <= MAX_PROFILE:
             store_profile(self._ledger, self._run.id, diagnosis, "trial")
 
     def _check_allowed(self, evidence: Evidence) -> None:

@@ -7,7 +7,7 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from importlib import metadata
 
 from pydantic import TypeAdapter, ValidationError
@@ -23,6 +23,7 @@ from gitmd.job.searches import Searches
 from gitmd.job.wire import Message, WireError, field, run_id
 from gitmd.ledger.records import Allocation
 from gitmd.report import summary
+from gitmd.telemetry.peaks import PeakFile
 
 PATIENCE_S = 5.0
 BACKLOG = 1024
@@ -30,16 +31,19 @@ MAX_WORKERS = 256
 _QUERIES = ("runs", "shapes", "trials", "show", "report")
 _DIAGNOSIS = TypeAdapter(Diagnosis)
 
+MakeWay = Callable[[bool], None]
+"""Hears that a job is coming, and whether the prolog said so."""
+
 log = logging.getLogger(__name__)
 
 
-def _exit(node: Node, caller: Caller, request: Message) -> Message:
+def _exit(node: Node, peaks: PeakFile, caller: Caller, request: Message) -> Message:
     """Closes the run, and answers with the lines that the user reads."""
     status = int(field(request, "wait_status")) & 0xFFFF
     run = node.close(run_id(field(request, "token")), status, caller)
     if not run:
         raise WireError("no such run")
-    queries, runs = Queries(node.ledger, Caller(run.uid, 0)), [run]
+    queries, runs = Queries(node.ledger, Caller(run.uid, 0), peaks), [run]
     if run.door == "batch":  # its steps have spoken for themselves
         runs = [each for each in queries.runs(1000, job=run.job_id) if run.id in (each.id, each.parent)]
     return {"say": summary.lines([queries.view(each, brief=True) for each in runs[-summary.MAX_RUNS :]])}
@@ -57,13 +61,18 @@ def _hook(node: Node, caller: Caller, request: Message) -> Message:
     return {}
 
 
-def _call(node: Node, caller: Caller, op: str, arguments: dict[str, object]) -> object:
+def _call(node: Node, peaks: PeakFile, caller: Caller, op: str, arguments: dict[str, object]) -> object:
     if op in _QUERIES:
-        return getattr(Queries(node.ledger, caller), op)(**arguments)
+        return getattr(Queries(node.ledger, caller, peaks), op)(**arguments)
     if op == "revoke":
         return node.revoke(caller, str(arguments.get("id")))
     if op == "hello":
-        return {"version": metadata.version("gitm"), "gpus": [gpu.model for gpu in node.telemetry.gpus]}
+        models = [gpu.model for gpu in node.telemetry.gpus]
+        return {
+            "version": metadata.version("gitm"),
+            "gpus": models,
+            "peaks": {each: peaks.get(each) for each in models},
+        }
     if op not in ("plan", "profile", "trial", "end"):
         raise WireError(f"unknown operation {op[:40]!r}")
     searches = Searches(node, caller, str(arguments.get("token")))
@@ -78,7 +87,7 @@ def _call(node: Node, caller: Caller, op: str, arguments: dict[str, object]) -> 
     return None
 
 
-def _answer(node: Node, connection: socket.socket, private: bool) -> Message:
+def _answer(node: Node, peaks: PeakFile, connection: socket.socket, private: bool, make_way: MakeWay) -> Message:
     def ask(**question: Iterable[str]) -> Message:
         wire.send(connection, "question", **question)
         return wire.receive(connection, PATIENCE_S)
@@ -88,19 +97,23 @@ def _answer(node: Node, connection: socket.socket, private: bool) -> Message:
     op = field(request, "op")
     if private and not caller.is_admin:
         raise WireError("this ledger is another user's")
+    if op in ("start", "prolog"):
+        make_way(op == "prolog" and caller.is_admin)
     if op == "start":
         return node.start(caller, request, ask)
     if op == "exit":
-        return _exit(node, caller, request)
+        return _exit(node, peaks, caller, request)
     if op in ("prolog", "epilog"):
         return _hook(node, caller, request)
-    return {"json": [to_json(_call(node, caller, op, dict(json.loads(field(request, "json") or "{}")))).decode()]}
+    arguments = dict(json.loads(field(request, "json") or "{}"))
+    return {"json": [to_json(_call(node, peaks, caller, op, arguments)).decode()]}
 
 
 class Server:
-    def __init__(self, path: str, node: Node) -> None:
+    def __init__(self, path: str, node: Node, peaks: PeakFile, make_way: MakeWay = lambda _: None) -> None:
         """A path that starts with @ is abstract, and serves only this process's user."""
         self.node, self._private, self._stopping = node, path.startswith("@"), False
+        self._peaks, self._make_way = peaks, make_way
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(wire.address(path))
         self._listener.listen(BACKLOG)
@@ -136,7 +149,7 @@ class Server:
     def _serve(self, connection: socket.socket) -> None:
         op, reply = "error", Message()
         try:
-            op, reply = "answer", _answer(self.node, connection, self._private)
+            op, reply = "answer", _answer(self.node, self._peaks, connection, self._private, self._make_way)
         except (ValidationError, TypeError):
             reply["why"] = ["the request is malformed"]
         except (WireError, ValueError, TimeoutError, ConnectionError) as error:

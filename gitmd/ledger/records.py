@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from gitmd.diagnosis.result import Diagnosis
+from gitmd.policy.model import Model
 from gitmd.shape.identity import Context
 
 
@@ -62,6 +63,7 @@ class Run(Record):
     profile_source: Literal["trial", "window"] | None = None
     profile: Diagnosis | None = None
     telemetry: dict[str, dict[str, float | None]] = {}
+    model: Model | None = None  # the policy's
     notes: tuple[str, ...] = ()
     ended: float | None = None
     untuned_s: float | None = None  # how long it would have taken with no tuning and no settings

@@ -53,6 +53,7 @@ runs = Table(
     Column("profile_source", String),
     Column("profile", JSON(none_as_null=True)),
     Column("telemetry", JSON, nullable=False),
+    Column("model", JSON(none_as_null=True)),
     Column("notes", JSON, nullable=False),
     Column("started", Double, nullable=False),
     Column("ended", Double),

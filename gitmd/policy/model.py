@@ -141,11 +141,20 @@ class Levers(Section):
         return name not in self.deny and (self.allow is None or name in self.allow)
 
 
+class Model(Section):
+    """The least work that one iteration needs on one GPU."""
+
+    flops: Annotated[float, Field(gt=0, lt=1e30)] | None = None
+    bytes: Annotated[float, Field(gt=0, lt=1e30)] | None = None
+    precision: Annotated[Literal["fp8", "fp16", "bf16", "tf32", "fp32", "fp64"], BeforeValidator(_lower)] = "bf16"
+
+
 class Policy(Section):
     version: Annotated[Literal[1], BeforeValidator(lambda value: 1 if value == "1" else value)]
     name: Annotated[Text, StringConstraints(max_length=100), _typed("string", "number")] | None = None
     numerics: Annotated[Literal["exact", "tolerant"], BeforeValidator(_lower)] = "exact"
     budget: Annotated[units.Budget, BeforeValidator(units.budget), _typed("string", "number")] | None = None
+    model: Model | None = None
     min_gain: Annotated[float, BeforeValidator(units.share), _typed("string", "number")] = 0.02
     trial: Trial | None = None
     outputs: Annotated[tuple[Output, ...], Field(max_length=64)] = ()
@@ -155,7 +164,9 @@ class Policy(Section):
     @property
     def proof(self) -> str:
         """Names all that a verdict depends on. Defaults are left out, so that new keys do not change it."""
-        terms = self.model_dump_json(exclude={"budget": True, "trial": {"timeout"}}, exclude_defaults=True)
+        terms = self.model_dump_json(
+            exclude={"budget": True, "model": True, "trial": {"timeout"}}, exclude_defaults=True
+        )
         return hashlib.sha256(terms.encode()).hexdigest()
 
     def warnings(self) -> list[str]:

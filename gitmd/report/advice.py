@@ -1,11 +1,14 @@
 """What the program's author could change. gitm never edits a program, so these are theirs to try."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from gitmd.diagnosis.diagnose import Analysis
-from gitmd.diagnosis.result import Cause, Causes
+from gitmd.diagnosis.result import Cause, Diagnosis
+from gitmd.report import limits
 from gitmd.report.amounts import duration, ranked
+
+if TYPE_CHECKING:
+    from gitmd.diagnosis.diagnose import Analysis
 
 MIN_SHARE = 0.1
 MIN_KERNEL_SHARE = 0.3
@@ -24,19 +27,22 @@ _BY_CAUSE: dict[Cause, str] = {
 }
 
 
-def by_cause(causes: Causes | None) -> list[str]:
+def by_cause(diagnosis: Diagnosis) -> list[str]:
+    if diagnosis.bottleneck == "unknown":
+        return []
+    remedies = _BY_CAUSE | {"sync": limits.wait(diagnosis) or _BY_CAUSE["sync"]}
     return [
-        f"{_BY_CAUSE[cause]} ({cause}: {part:.0%} of the time)"
-        for cause, part in ranked(causes)
-        if cause in _BY_CAUSE and part >= (MIN_KERNEL_SHARE if cause == "memory" else MIN_SHARE)
+        f"{remedies[cause]} ({cause}: {part:.0%} of the time)"
+        for cause, part in ranked(diagnosis.causes)
+        if cause in remedies and part >= (MIN_KERNEL_SHARE if cause == "memory" else MIN_SHARE)
     ]
 
 
-def advice(analysis: Analysis, kernels: Sequence[Mapping[str, Any]]) -> list[str]:
+def advice(analysis: "Analysis", kernels: Sequence[Mapping[str, Any]]) -> list[str]:
     if not analysis.pacer or analysis.steady.bottleneck == "unknown":
         return []
-    device, said = analysis.pacer.device, by_cause(analysis.steady.causes)
-    if analysis.pacer.lane.blocking_launches:
+    device, said = analysis.pacer.device, by_cause(analysis.steady)
+    if analysis.pacer.lane.blocking_launches and not any("CUDA_LAUNCH_BLOCKING" in line for line in said):
         said.insert(0, "Launches wait for their kernels. Unset CUDA_LAUNCH_BLOCKING, unless it is deliberate.")
     if any(dict(ranked(track.device.causes)).get("straggler", 0) >= MIN_SHARE for track in analysis.tracks):
         said.insert(0, f"Other GPUs wait for rank {device.rank}, {device.device}. {_BY_CAUSE['straggler']}")

@@ -32,6 +32,7 @@ def as_json(analysis: Analysis) -> dict[str, Any]:
     return asdict(whole) | {
         "kernels": whole.kernels or 0,
         "steady": asdict(analysis.steady),
+        "roofline": asdict(analysis.roofline),
         "pacer": analysis.tracks.index(analysis.pacer) if analysis.pacer else None,
         "devices": [asdict(track.device) for track in analysis.tracks],
         "top_kernels": kernels,

@@ -6,24 +6,30 @@ from typing import TYPE_CHECKING, Any
 
 import jinja2
 
+from gitmd.diagnosis import sketch
 from gitmd.diagnosis.diagnose import Analysis
 from gitmd.diagnosis.result import Diagnosis
-from gitmd.report import advice, amounts, screen, timeline, words
+from gitmd.diagnosis.roofline import UNWATCHED, Roofline
+from gitmd.report import advice, amounts, limits, screen, timeline, words
 from gitmd.report.findings import top_kernels
 
 if TYPE_CHECKING:
     from gitmd.ledger.records import Trial
 
 
-def render(subject: Analysis | Diagnosis, title: str, trials: Sequence["Trial"] = ()) -> str:
-    """From a ledger's Diagnosis alone, the page has no timeline and no kernels: those need the trace."""
+def render(
+    subject: Analysis | Diagnosis, title: str, trials: Sequence["Trial"] = (), roofline: Roofline = UNWATCHED
+) -> str:
+    """From a ledger's Diagnosis, with its run's `roofline`, the page names no kernels: that needs the trace."""
+    content: dict[str, Any]
     if isinstance(subject, Diagnosis):
-        tips = advice.by_cause(subject.causes) if subject.bottleneck != "unknown" else []
-        content = {"steady": subject, "whole": subject, "advice": tips}
+        content = {"steady": subject, "whole": subject, "advice": advice.by_cause(subject), "roofline": roofline}
+        if subject.sketch:
+            content |= {"timeline": timeline.sketched(subject.sketch), "timeline_ns": subject.sketch.span_ns}
     else:
         kernels = top_kernels(subject)
         content = {"steady": subject.steady, "whole": subject.whole, "advice": advice.advice(subject, kernels)}
-        content |= {"kernels": kernels, "warnings": subject.warnings, **_devices(subject)}
+        content |= {"kernels": kernels, "warnings": subject.warnings, "roofline": subject.roofline, **_devices(subject)}
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -32,16 +38,14 @@ def render(subject: Analysis | Diagnosis, title: str, trials: Sequence["Trial"] 
         finalize=lambda value: words.plain(value) if type(value) is str else value,
     )
     return environment.get_template("page.html").render(
-        content, title=title, trials=trials, amounts=amounts, screen=screen, words=words
+        content, title=title, trials=trials, amounts=amounts, limits=limits, screen=screen, words=words
     )
 
 
 def _devices(analysis: Analysis) -> dict[str, Any]:
     if not analysis.pacer:
         return {}
-    device, span = analysis.pacer.device, analysis.pacer.span
-    if device.iteration:
-        span = analysis.origin_ns + device.iteration.example_ns[0], analysis.origin_ns + device.iteration.example_ns[1]
+    device, span = analysis.pacer.device, sketch.example(analysis.pacer, analysis.origin_ns)
     return {
         "device": device,
         "devices": [track.device for track in analysis.tracks],

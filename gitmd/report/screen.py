@@ -3,14 +3,13 @@
 import textwrap
 from collections import Counter
 
-from gitmd.diagnosis import ceiling
 from gitmd.diagnosis.compare import Change, Comparison
 from gitmd.diagnosis.diagnose import Analysis
 from gitmd.diagnosis.findings import Deviation, Iteration
 from gitmd.diagnosis.loop import MAX_LAYER_KERNELS, MAX_LAYERS
-from gitmd.report import words
+from gitmd.report import limits, words
 from gitmd.report.advice import advice
-from gitmd.report.amounts import HEADROOM, MEANINGS, count, duration, ranked, share, times
+from gitmd.report.amounts import MEANINGS, count, duration, ranked, share, times
 from gitmd.report.findings import top_kernels
 
 WIDTH = 100
@@ -50,11 +49,7 @@ def analysis(found: Analysis) -> list[str]:
         lines += _fact("phases", ", ".join(f"{phase.name} {duration(phase.span_ns)}" for phase in device.phases))
     if device.deviations:
         lines += _fact("slow", f"{device.deviating_iterations:,} in all; worst is {deviation(device.deviations[0])}")
-    lines += _fact("ceiling", f"{times(steady.ceiling_speedup)}: {device.ceiling.speedup.basis}")
-    lower = device.ceiling.at_lower_precision
-    if lower.value and lower.value >= ceiling.HEADROOM * (steady.ceiling_speedup or 0):
-        lines += _fact("", f"{times(lower.value)} {lower.basis}")
-    lines += _fact("headroom", f"{HEADROOM[steady.headroom]}: {device.ceiling.headroom_basis}")
+    lines += [line for fact in limits.facts(steady.ceiling, found.roofline) for line in _fact(*fact)]
     if len(found.tracks) > 1:
         classes = Counter(track.device.bottleneck for track in found.tracks)
         kinds = ", ".join(f"{number} {bottleneck}" for bottleneck, number in classes.most_common())

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gitmd.report import words
+from gitmd.report import limits, words
 from gitmd.report.views import RunView
 
 MAX_RUNS = 8  # of one batch script
@@ -14,6 +14,13 @@ def bottleneck(run: RunView) -> str:
     if run.profile:
         return words.bottleneck(run.profile) + (" (From a trial.)" if run.profile_source == "trial" else "")
     return "bottleneck unknown. " + ("Replay does not trace." if run.mode == "replay" else "Nothing was traced.")
+
+
+def distance(run: RunView) -> list[str]:
+    """The ceiling, unless it is from before the run's settings; and the call that a sync-bound job waits in."""
+    profile = None if run.settings or run.live else run.diagnosis
+    wait = limits.wait(profile) if profile and profile.bottleneck == "sync-bound" else None
+    return limits.brief(profile.ceiling if profile else None, run.roofline) + ([f"advice: {wait}"] if wait else [])
 
 
 def settings(run: RunView) -> list[str]:
@@ -43,5 +50,5 @@ def _at_start(run: RunView) -> str:
 def lines(runs: Sequence[RunView]) -> list[str]:
     said = []
     for run in runs:
-        said += [f"{run.entry}: {line}" for line in (bottleneck(run), *settings(run), *run.notes)]
+        said += [f"{run.entry}: {line}" for line in (bottleneck(run), *distance(run), *settings(run), *run.notes)]
     return said + [f"report: `gitm report {run.job_id or run.id}` on {run.node}" for run in runs[-1:]]

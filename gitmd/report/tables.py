@@ -4,8 +4,9 @@ import pwd
 import time
 from collections.abc import Sequence
 
+from gitmd.gate.evidence import Evidence
 from gitmd.ledger.records import Kept, Run, Trial
-from gitmd.report import summary, words
+from gitmd.report import advice, limits, summary, words
 from gitmd.report.views import RunView, ShapeView
 
 
@@ -82,13 +83,23 @@ def trials(rows: Sequence[Trial]) -> list[str]:
 
 
 def trial(row: Trial) -> list[str]:
+    evidence = Evidence.model_validate(row.evidence)
     pairs = [
-        (number, *(f"{sample[key]:.4f}" for key in ("seconds", "wall_s") for sample in pair))
-        for number, pair in enumerate(row.evidence.get("pairs", ()), 1)
+        (
+            number,
+            *(f"{seconds:.4f}" for seconds in (a.seconds, b.seconds, a.wall_s, b.wall_s)),
+            a.disturbed or b.disturbed,
+        )
+        for number, (a, b) in enumerate(evidence.pairs, 1)
     ]
+    header = ("PAIR", "BASELINE S", "CANDIDATE S", "BASELINE WALL S", "CANDIDATE WALL S", "DISTURBED")
     settings = [words.plain(words.setting(name, value)) for name, value in row.settings.items()]
-    header = ("PAIR", "BASELINE S", "CANDIDATE S", "BASELINE WALL S", "CANDIDATE WALL S")
-    return [*trials([row]), "", *settings, "", *words.table(header, pairs), "", "Samples are self-reported by the job."]
+    notes = [f"repeated: a {arm} run of {each.seconds:.4f} s, as {each.disturbed}" for arm, each in evidence.repeated]
+    notes += [f"census: {moved}" for moved in (evidence.census.moved if evidence.census else ())]
+    if evidence.setup:
+        notes.append("ran with: " + ", ".join(f"{name} {value}" for name, value in evidence.setup if value is not None))
+    notes.append("Samples are self-reported by the job.")
+    return [*trials([row]), "", *settings, "", *words.table(header, pairs), "", *map(words.plain, notes)]
 
 
 def _known(value: float | None, form: str) -> str:
@@ -96,7 +107,7 @@ def _known(value: float | None, form: str) -> str:
 
 
 def report(run: RunView) -> list[str]:
-    context, profile = run.context, run.earlier_profile or run.profile
+    context, profile = run.context, run.diagnosis
     gpus = f"{context.gpus} x {context.gpu_model}, driver {context.driver}" if context.gpus else "no GPU"
     facts = [
         ("job", f"{_job(run)} on {run.node}, {_when(run.started)}, mode {run.mode}, exit {_exit(run)}"),
@@ -106,6 +117,8 @@ def report(run: RunView) -> list[str]:
     if profile and profile.kernels:
         busy, serial = _known(profile.busy_share, "{:.1%}"), _known(profile.serialized_concurrency, "{:.3f}")
         facts.append(("trace", f"{profile.kernels} kernels, busy {busy}, serialized concurrency {serial}"))
+    facts += limits.facts(profile.ceiling if profile else None, run.roofline)
+    facts += [("advice", line) for line in advice.by_cause(profile)[:2]] if profile else []
     for uuid, usage in run.telemetry.items():
         busy, power = _known(usage.get("mean_busy_percent"), "{:.0f}%"), _known(usage.get("mean_power_w"), "{:.0f} W")
         peak = usage.get("peak_memory_bytes")

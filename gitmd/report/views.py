@@ -1,6 +1,7 @@
 """Ledger records joined for reading."""
 
 from gitmd.diagnosis.result import Diagnosis
+from gitmd.diagnosis.roofline import UNWATCHED, Roofline
 from gitmd.ledger.records import Kept, Run, Search, Shape, Trial
 
 
@@ -16,10 +17,15 @@ class ShapeView(Shape):
 
 class RunView(Run):
     earlier_profile: Diagnosis | None
+    roofline: Roofline = UNWATCHED
     verified: Kept | None
     tried: SearchView | None
     live_kept: tuple[Kept, ...]
     live_trials: tuple[Trial, ...]  # made in this run
+
+    @property
+    def diagnosis(self) -> Diagnosis | None:
+        return self.earlier_profile or self.profile
 
     @property
     def verdicts(self) -> tuple[Trial, ...]:

@@ -45,8 +45,16 @@ UUID = np.dtype("V16")
 _EVENT_COLUMNS = {"kind": "u1", "start_ns": "i8", "end_ns": "i8", "name": "u4", "process": "u2", "correlation": "u4"}
 _CALL_COLUMNS = _EVENT_COLUMNS | {"thread": "u4"}
 _ACTIVITY_COLUMNS = _EVENT_COLUMNS | {
-    **{"device": "u2", "stream": "u4", "graph": "u4", "grid": "3u4", "block": "3u2", "shared_bytes": "u4"},
-    **{"registers": "u2", "size_bytes": "u8", "source": "u1", "destination": "u1"},
+    "device": "u2",
+    "stream": "u4",
+    "graph": "u4",
+    "grid": "3u4",
+    "block": "3u2",
+    "shared_bytes": "u4",
+    "registers": "u2",
+    "size_bytes": "u8",
+    "source": "u1",
+    "destination": "u1",
 }
 
 

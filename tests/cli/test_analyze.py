@@ -9,6 +9,7 @@ from click.testing import CliRunner
 from gitmd.cli.main import main
 from tests.fixtures.build import copies, every, kernels, recorded, trace_file
 from tests.support import ROOT
+from tests.trace.samples import pytorch, pytorch_events, saved
 
 
 @pytest.fixture
@@ -89,3 +90,20 @@ def test_the_cause_is_named(gitm, arguments, status, cause):
 def test_help_imports_nothing_heavy():
     code = "import sys, gitmd.cli.main; print({'numpy', 'jinja2'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"
+
+
+def test_a_policys_model_gives_mfu(gitm, monkeypatch):
+    monkeypatch.setenv("GITM_HOME", "home")
+    card = [{"id": 0, "name": "NVIDIA A100-SXM4-80GB"}]
+    saved(Path(), pytorch(list(pytorch_events(20)), deviceProperties=card))
+    Path("model.yaml").write_text("version: 1\nmodel: {flops: 7.8e9}")
+    found = json.loads(gitm("analyze trace --json --policy model.yaml").stdout)["roofline"]
+    assert (found["mfu"]["value"], found["speedup"]["value"]) == pytest.approx((0.25, 4))
+    assert "MFU 25.0%" in gitm("analyze trace --policy model.yaml").stdout
+    assert "MFU" not in gitm("analyze trace").stdout
+
+
+@pytest.mark.parametrize("model", ["{}", "{flops: 0}", "{flops: nan}", "{bytes: many}", "{flops: 1, precision: int3}"])
+def test_a_model_that_says_nothing_usable_is_refused(gitm, model):
+    Path("model.yaml").write_text(f"version: 1\nmodel: {model}")
+    assert "model.yaml" in gitm("analyze embed --policy model.yaml", 2).stderr

@@ -9,6 +9,13 @@ from gitmd.trace.events import CallKind, Kind, Memory, Trace
 from gitmd.trace.native import CALL, CHUNK, HEADER, KERNEL, MAGIC, TRANSFER, VERSION, Chunk, Flag, parse
 from tests.fixtures.build import EPOCH_NS
 
+CALLS = {
+    CallKind.LAUNCH: "cudaLaunchKernel_v7000",
+    CallKind.COPY: "cudaMemcpy_v3020",
+    CallKind.SYNCHRONIZATION: "cudaDeviceSynchronize_v3020",
+    CallKind.ALLOCATION: "cudaMalloc_v3020",
+}
+
 
 class Program:
     """Times are in microseconds. Each call takes the host 5, and work starts 2 after it at the earliest."""
@@ -58,7 +65,7 @@ class Program:
         return self._call(call, self.gpu + 3 if blocking else self.host + 5)
 
     def _call(self, kind, end) -> "Program":
-        self._add(Chunk.CALLS, "call", self.host, end, {"kind": kind, "thread": 1})
+        self._add(Chunk.CALLS, CALLS[kind], self.host, end, {"kind": kind, "thread": 1})
         self.host = end
         return self
 

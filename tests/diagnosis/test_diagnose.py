@@ -160,10 +160,18 @@ def test_waiting_for_a_slower_rank(clock_ns):
 def test_the_ceiling_and_the_headroom_gate(step, speedup, headroom):
     ceiling = analyse([repeat(step).trace()]).pacer.device.ceiling
     assert (ceiling.speedup.value, ceiling.headroom) == (pytest.approx(speedup, rel=0.01), headroom)
-    assert (ceiling.roofline.value, ceiling.flop_utilization.value) == (None, None)
 
 
-def test_lower_precision_is_a_bound_of_its_own():
-    trace = repeat(lambda p, _: p.launch("sgemm", 1600).launch("softmax", 900)).trace()
-    ceiling = analyse([trace]).pacer.device.ceiling
-    assert (ceiling.speedup.value, ceiling.at_lower_precision.value) == pytest.approx((1, 2.5), rel=0.01)
+@pytest.mark.parametrize(
+    ("step", "speedup", "headroom"),
+    [
+        (lambda p, _: p.launch("sgemm", 1600).launch("softmax", 900), 2500 / (100 + 450), True),
+        (lambda p, _: p.launch("gemm_bf16", 1600).launch("softmax", 900), 1, None),
+        (lambda p, _: p.launch("gemm_bf16", 1600), 1, False),
+        (lambda p, _: p.launch("softmax", 900), 2, None),
+    ],
+)
+def test_tolerant_numerics_have_a_ceiling_and_a_gate_of_their_own(step, speedup, headroom):
+    ceiling = analyse([repeat(step).trace()]).steady.ceiling
+    assert (ceiling.speedup.value, ceiling.tolerant.value) == pytest.approx((1, speedup), rel=0.01)
+    assert ceiling.tolerant_headroom is headroom

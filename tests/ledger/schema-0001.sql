@@ -58,6 +58,7 @@ CREATE TABLE runs (
 	profile_source VARCHAR, 
 	profile JSON, 
 	telemetry JSON NOT NULL, 
+	model JSON, 
 	notes JSON NOT NULL, 
 	started DOUBLE NOT NULL, 
 	ended DOUBLE, 
@@ -66,7 +67,7 @@ CREATE TABLE runs (
 	signal INTEGER, 
 	PRIMARY KEY (id)
 );
-INSERT INTO "runs" VALUES('c40cf600ce8f1316',0,'n1','1','0',NULL,'step','on','0486ae0ca9ea48c4','job.py','8e6758c04909f8be','{"gpu_model": null, "driver": null, "program": "b6b12dd93696f5d2", "launcher": "b49c7467d81cc9d8", "variables": {}, "gpus": 0, "cpus": 1, "tasks": 1, "nodes": 1}','30027c1f37466be4',NULL,'6816fb73faeab9c4','{"HOW": "fast"}','{"HOW": true}',2.0000001049429747546e+00,'[]','cb5c16459af2d925',3,2.24887228012084960937e+00,NULL,'{"bottleneck": "unknown", "reason": "The job has no GPU (NVML Shared Library Not Found).", "kernels": null, "span_ns": null, "busy_ns": null, "kernel_time_ns": null, "busy_share": null, "serialized_concurrency": null, "dropped": null, "graphs": null, "causes": null, "iterations": null, "iteration_ns": null, "ceiling_speedup": null, "headroom": null}','{}','[]',1.79819618869663167002e+09,1.7981961909649186134e+09,3.88293286670711931818e-02,0,NULL);
+INSERT INTO "runs" VALUES('c40cf600ce8f1316',0,'n1','1','0',NULL,'step','on','0486ae0ca9ea48c4','job.py','8e6758c04909f8be','{"gpu_model": null, "driver": null, "program": "b6b12dd93696f5d2", "launcher": "b49c7467d81cc9d8", "variables": {}, "gpus": 0, "cpus": 1, "tasks": 1, "nodes": 1}','30027c1f37466be4',NULL,'6816fb73faeab9c4','{"HOW": "fast"}','{"HOW": true}',2.0000001049429747546e+00,'[]','cb5c16459af2d925',3,2.24887228012084960937e+00,NULL,'{"bottleneck": "unknown", "reason": "The job has no GPU (NVML Shared Library Not Found).", "kernels": null, "span_ns": null, "busy_ns": null, "kernel_time_ns": null, "busy_share": null, "serialized_concurrency": null, "dropped": null, "graphs": null, "causes": null, "iterations": null, "iteration_ns": null, "ceiling_speedup": null, "headroom": null}','{}',NULL,'[]',1.79819618869663167002e+09,1.7981961909649186134e+09,3.88293286670711931818e-02,0,NULL);
 CREATE TABLE searches (
 	id VARCHAR NOT NULL, 
 	uid BIGINT NOT NULL, 

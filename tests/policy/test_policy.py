@@ -110,6 +110,7 @@ def test_durations(text, seconds):
 
 def test_the_proof_follows_the_terms_and_not_the_budget():
     assert parse(FULL.replace("10m", "5%")).proof == parse(FULL).proof != parse(FULL.replace("0.001", "0.01")).proof
+    assert parse(FULL + "\nmodel: {flops: 1e12}").proof == parse(FULL).proof
 
 
 @pytest.mark.parametrize(

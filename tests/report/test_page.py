@@ -62,7 +62,7 @@ def test_an_unknown_diagnosis_shows_no_figures():
 
 def test_the_traces_text_is_only_text():
     trace = repeat(lambda p, i: p.launch("k", 900 if i == 20 else 100).sync()).trace()
-    trace = replace(trace, names=(MARKUP, MARKUP), devices=(MARKUP,), warnings=(MARKUP,))
+    trace = replace(trace, names=(MARKUP,) * len(trace.names), devices=(MARKUP,), warnings=(MARKUP,))
     found = analyse([trace, trace])
     page = Page(render(found, MARKUP, [trial("failed", reason=MARKUP[:-1])]))
     assert "script" not in page.tags

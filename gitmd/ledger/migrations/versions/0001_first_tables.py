@@ -64,6 +64,7 @@ def upgrade() -> None:
         sa.Column("profile_source", sa.String(), nullable=True),
         sa.Column("profile", sa.JSON(none_as_null=True), nullable=True),
         sa.Column("telemetry", sa.JSON(), nullable=False),
+        sa.Column("model", sa.JSON(none_as_null=True), nullable=True),
         sa.Column("notes", sa.JSON(), nullable=False),
         sa.Column("started", sa.Double(), nullable=False),
         sa.Column("ended", sa.Double(), nullable=True),
