@@ -74,6 +74,7 @@ bench-gpu:
 	$(PYTHON) -m benchmarks.collector.overhead
 	$(PYTHON) -m benchmarks.weeks
 	$(PYTHON) -m benchmarks.live
+	$(PYTHON) -m benchmarks.ceiling
 
 lint: $(SETUP)
 	.venv/bin/ruff check .
