@@ -152,6 +152,7 @@ class Node:
                 door=arrival.door,
                 mode=arrival.mode,
                 proof=arrival.proof,
+                model=arrival.policy.model,
                 spool=str(spools.create(self._spools, caller.uid)),
                 notes=tuple(notes),
                 **decided,  # type: ignore[arg-type]
