@@ -154,6 +154,7 @@ class Node:
                 mode=arrival.mode,
                 proof=arrival.proof,
                 tolerance=arrival.policy.live_tolerance,
+                model=arrival.policy.model,
                 spool=str(spools.create(self._spools, caller.uid)),
                 notes=tuple(notes),
                 **decided,  # type: ignore[arg-type]
