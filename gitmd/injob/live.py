@@ -18,7 +18,7 @@ from .ranks import Ranks
 from .turns import Turns
 
 BLOCK_S = 0.1
-WARMING_S, WARMING_ITERATIONS = 1.0, 40  # a lever that has not applied after both never will
+WARMING_S = 0.3
 CALIBRATION_BLOCKS = 3
 WORK_TOLERANCE = 0.03
 MAX_SPOILT_BLOCKS = 24
@@ -43,6 +43,7 @@ class LiveGate:
         self._random = random.Random()  # the program's own stream stays untouched
         self.order: Order | None = None  # set from another thread
         self.washes_out = False  # whether a whole block is discarded after each switch, not one iteration
+        self.patience = 12  # iterations in which the lever must apply for the first time
         self.is_kept = self.has_ended = self.was_on = False
         self.excuse = "found nothing to apply to"
         self._applied = self._shown = False
@@ -57,7 +58,7 @@ class LiveGate:
 
     @property
     def tolerance(self) -> float | None:
-        return self.order and self.order.tolerance
+        return order.tolerance if (order := self.order) else None
 
     @property
     def can_afford(self) -> bool:
@@ -86,10 +87,8 @@ class LiveGate:
         had_turn = self._turns.holder is self
         if not self._turns.take(self, order.budget_s):
             self.was_on = False
-        elif not had_turn or self._landmark.is_lost or not self.can_afford:
+        elif not had_turn or self._landmark.is_lost:
             self._start_over()
-            if not self.can_afford:
-                self._turns.release(self)
         elif self._landmark.is_at(iteration.place()):
             try:
                 next(self._steps, None)
@@ -201,8 +200,10 @@ class LiveGate:
         self.was_on, self._applied, started, iterations = True, False, self._clock(), 0
         while not self._applied:
             iterations += 1
-            if iterations > WARMING_ITERATIONS and self._clock() - started > WARMING_S:
-                raise _Refusal("skipped", self.excuse)
+            if iterations > self.patience and self._clock() - started > WARMING_S:
+                if self.can_afford:
+                    raise _Refusal("skipped", self.excuse)
+                self._turns.release(self)  # it starts over when it can be afforded
             yield
 
     def _try(self) -> Steps:

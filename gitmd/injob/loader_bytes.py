@@ -117,8 +117,8 @@ class Packed(pickle.Pickler):
         return self.length - length
 
     def reducer_override(self, value: Any) -> Any:
-        cls: Any = type(value)
-        kind = state._kind(cls)
+        cls = type(value)
+        kind = state.kind_of(cls)
         if kind == "tensor" and hooks.is_ordinary(value) and value.is_cpu and not value.requires_grad:
             return self._reduce_tensor(value)
         if cls is torch.UntypedStorage and self.arrays and value is self.arrays[-1].untyped_storage():
@@ -141,7 +141,7 @@ class Packed(pickle.Pickler):
             return cls, (str(value),)
         if kind == "object" and isinstance(value, tuple) and not cls.__dictoffset__:
             return _tuple, (cls, tuple.__getitem__(value, slice(None)))
-        if kind == "object" and _is_simple(cls):
+        if kind == "object" and cls.__dictoffset__ and state.is_bare(cls):
             base: Any = collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
             items = list(base.items(value)) if isinstance(value, dict) else []
             return _blank, (cls,), (object.__getattribute__(value, "__dict__"), items), None, None, _fill
@@ -165,20 +165,6 @@ class Packed(pickle.Pickler):
         if not self._is_row and (dense is not array or not is_plain):
             raise Unfit("gives a NumPy array that is not plain")
         return _array, (self._add(*span(dense)), array.dtype.str, array.shape, array.strides)
-
-
-def _is_simple(cls: type) -> bool:
-    """All that an instance holds is its attributes and, in a dictionary, its items."""
-    return bool(cls.__dictoffset__) and not any(
-        vars(base).get("__slots__")
-        or "__del__" in vars(base)
-        or (
-            state._is_native(base)
-            and base not in (object, dict, collections.OrderedDict)
-            and base.__name__ != "Generic"
-        )
-        for base in cls.__mro__
-    )
 
 
 def unpack(text: bytes, address: int) -> Any:

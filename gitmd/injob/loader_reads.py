@@ -31,10 +31,9 @@ _CLASSES = {*_MODULES, "builtins", "collections", "_collections", "functools", "
 _CLASSES |= {"array", "typing", "weakref", "_ast", "ast", "_abc"}
 _OTHER_CLASSES = (torch._C.TensorBase, torch.Generator, torch._C.DisableTorchFunctionSubclass, io.IOBase.__base__)
 _FUNCTIONS = {"io.open", "_io.open", "_io.text_encoding", "io.text_encoding", "posix.fspath", "posix._path_normpath"}
-_FUNCTIONS |= {"posix._path_splitroot_ex", "sys.intern", "sys.getfilesystemencoding", "torch._C._get_tracing_state"}
+_FUNCTIONS |= {"posix._path_splitroot_ex", "sys.getfilesystemencoding", "torch._C._get_tracing_state"}
 _FUNCTIONS |= {"torch._C._dynamo.eval_frame.set_eval_frame"}
 _CONVERSIONS = {"item", "tolist", "numpy", "from_numpy", "frombuffer", "requires_grad_"}
-_NUMPYS_FUNCTIONS = ("_ArrayFunctionDispatcher", "cython_function_or_method")
 # Named wherever a line uses both `os` and a file's method. A call to one is still refused.
 _NAMESAKES = {f"posix.{name}" for name in ("open", "read", "readinto", "close", "stat")}
 _FORBIDDEN = {"from_file", "tofile", "dump", "pin_memory", "cuda", "set_printoptions", "__import__"}
@@ -185,7 +184,7 @@ class Snapshot(state.Snapshot):
         if (
             state._is_native(cls)
             and not is_known
-            and state._kind(cls) == "opaque"
+            and state.kind_of(cls) == "opaque"
             and type(cls) is not type(torch.ByteTensor)
         ):
             raise Unfit(f"uses {reads.title(cls)}")
@@ -193,6 +192,6 @@ class Snapshot(state.Snapshot):
 
     def _opaque(self, value: Any) -> None:
         cls = type(value)
-        is_numpys = cls.__name__ in _NUMPYS_FUNCTIONS and _package(value) == "numpy"
+        is_numpys = cls.__name__ == "cython_function_or_method" and _package(value) == "numpy"
         if not is_numpys and cls is not struct.Struct:
             super()._opaque(value)

@@ -6,6 +6,7 @@ Whatever happens to it, the launcher goes on to run the workload.
 import contextlib
 import dataclasses
 import fcntl
+import functools
 import os
 import random
 import shutil
@@ -17,12 +18,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from gitmd.gate import confine
 from gitmd.gate.bench import SandboxBench
 from gitmd.gate.evidence import Blocked, Candidate, Evidence, OutOfBudget, assess
 from gitmd.gate.pairs import Gate
 from gitmd.gate.sandbox import Sandbox
+from gitmd.injob import link
 from gitmd.job import decide, install, wire
 from gitmd.job.plan import Ending, Plan
+from gitmd.levers import live, pool
 from gitmd.levers.lever import Situation
 from gitmd.policy import source
 from gitmd.policy.model import Trial
@@ -54,6 +58,19 @@ def _sweep(home: Path, own: Path) -> None:
         with contextlib.suppress(OSError), open(folder.with_suffix(".lock")) as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             shutil.rmtree(folder)
+
+
+def _loading(environment: Mapping[str, str], settings: Mapping[str, str]) -> dict[str, str]:
+    """What brings the levers that act inside a process into it."""
+    preloads = pool.preloads(install.PRELOAD, settings)
+    if preloads == install.PRELOAD and not live.among(settings):
+        return {}
+    return {
+        "LD_PRELOAD": ":".join(filter(None, (preloads, environment.get("LD_PRELOAD")))),
+        "GITM_RUN_LIVE": link.TRIAL,
+        "GITM_RUN_BOOTSTRAP": install.BOOTSTRAP,
+        "GITM_SPOOL": confine.SPOOL,
+    }
 
 
 def _has_input() -> bool:
@@ -133,10 +150,9 @@ class Tuner:
     def _search(self, work: Path, cache: Path) -> Ending:
         plan, policy, trial = self._plan, self._policy, self._policy.trial or Trial()
         env = self._environment
-        sandbox = Sandbox(
-            os.getcwd(), env, trial.writable, (str(work), str(cache)), trial.max_write, _memory_limit(env)
-        )
         command = decide.trial_command(policy, self._argv)
+        shared, loading = (str(work), str(cache)), functools.partial(_loading, env)
+        sandbox = Sandbox(os.getcwd(), env, trial.writable, shared, trial.max_write, _memory_limit(env), loading)
         bench = SandboxBench(command, policy, sandbox, work, self._deadline, self._tell)
         job = Situation("unknown", frozenset(), plan.cpus, str(cache), plan.capability)
 

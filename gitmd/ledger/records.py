@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from gitmd.diagnosis.result import Diagnosis
+from gitmd.policy.model import Model
 from gitmd.shape.identity import Context
 
 
@@ -56,12 +57,14 @@ class Run(Record):
     applied: dict[str, bool | None] = {}  # what the process showed of each setting; None: it showed nothing
     speedup: float | None = None  # as verified in trials
     live: tuple[str, ...] = ()  # what was kept of live levers, and shown to be on
+    tolerance: float | None = None  # of its live levers; None: identical bytes
     search: str | None = None
     trials: int = 0
     tuning_s: float = 0.0
     profile_source: Literal["trial", "window"] | None = None
     profile: Diagnosis | None = None
     telemetry: dict[str, dict[str, float | None]] = {}
+    model: Model | None = None  # the policy's
     notes: tuple[str, ...] = ()
     ended: float | None = None
     untuned_s: float | None = None  # how long it would have taken with no tuning and no settings

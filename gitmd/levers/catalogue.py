@@ -1,18 +1,20 @@
 """Every lever, in the order in which they are tried."""
 
-from gitmd.levers import allocator, caches, live, malloc, precision, queues, threads
+from gitmd.levers import allocator, caches, live, malloc, pool, precision, queues, threads
 
 LEVERS = {
     lever.name: lever
     for lever in (
         precision.TF32,
+        pool.DEVICE_POOL,
         caches.COMPILE_CACHE,
         malloc.MALLOC,
         threads.HOST_THREADS,
         allocator.ALLOCATOR,
         queues.QUEUES,
         precision.EMULATION,
+        *(lever.in_trials() for lever in live.IN_JOB.values() if lever.name != precision.TF32.name),
     )
 }
-NAMES = (*LEVERS, *live.LIVE_LEVERS)
+NAMES = tuple(LEVERS)
 TUNING_VARIABLES = tuple(sorted({name for lever in LEVERS.values() for name in lever.variables + lever.vetoes}))

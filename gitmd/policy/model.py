@@ -20,6 +20,7 @@ from gitmd.levers.catalogue import NAMES
 from gitmd.policy import units
 
 DEFAULT_RTOL, DEFAULT_ATOL = 1e-3, 1e-5
+DEFAULT_LIVE_TOLERANCE = 0.01
 _RESERVED = re.compile(r"GITM_|SLURM_|CUDA_INJECTION64_PATH$|CUDA_VISIBLE_DEVICES$")
 
 
@@ -135,10 +136,19 @@ class Knob(Section):
 class Levers(Section):
     allow: tuple[LeverName, ...] | None = None
     deny: tuple[Annotated[Text, BeforeValidator(_lower)], ...] = ()  # may name levers of other releases
-    live: bool = False
+    live: bool = True
+    tolerance: Annotated[float, BeforeValidator(units.share), _typed("string", "number")] = DEFAULT_LIVE_TOLERANCE
 
     def permits(self, name: str) -> bool:
         return name not in self.deny and (self.allow is None or name in self.allow)
+
+
+class Model(Section):
+    """The least work that one iteration needs on one GPU."""
+
+    flops: Annotated[float, Field(gt=0, lt=1e30)] | None = None
+    bytes: Annotated[float, Field(gt=0, lt=1e30)] | None = None
+    precision: Annotated[Literal["fp8", "fp16", "bf16", "tf32", "fp32", "fp64"], BeforeValidator(_lower)] = "bf16"
 
 
 class Policy(Section):
@@ -146,6 +156,7 @@ class Policy(Section):
     name: Annotated[Text, StringConstraints(max_length=100), _typed("string", "number")] | None = None
     numerics: Annotated[Literal["exact", "tolerant"], BeforeValidator(_lower)] = "exact"
     budget: Annotated[units.Budget, BeforeValidator(units.budget), _typed("string", "number")] | None = None
+    model: Model | None = None
     min_gain: Annotated[float, BeforeValidator(units.share), _typed("string", "number")] = 0.02
     trial: Trial | None = None
     outputs: Annotated[tuple[Output, ...], Field(max_length=64)] = ()
@@ -155,8 +166,15 @@ class Policy(Section):
     @property
     def proof(self) -> str:
         """Names all that a verdict depends on. Defaults are left out, so that new keys do not change it."""
-        terms = self.model_dump_json(exclude={"budget": True, "trial": {"timeout"}}, exclude_defaults=True)
+        terms = self.model_dump_json(
+            exclude={"budget": True, "model": True, "trial": {"timeout"}}, exclude_defaults=True
+        )
         return hashlib.sha256(terms.encode()).hexdigest()
+
+    @property
+    def live_tolerance(self) -> float | None:
+        """A policy that names its outputs is held to their tolerances, which only a trial can check."""
+        return self.levers.tolerance if self.numerics == "tolerant" and not self.outputs else None
 
     def warnings(self) -> list[str]:
         found = [
