@@ -25,6 +25,7 @@ MAX_LOADERS = 4
 MIN_AHEAD = 3  # batches left in the epoch, for set-up to be worth it
 MAX_LESSONS = 6
 MAX_MISSES = 3  # wrong guesses in a row; two fall at each epoch's end
+PATIENCE = 100  # batches in which to learn, and for the workers to start
 REPAID_BATCHES = 32
 MAX_LOSS_S, SLOW_PAUSE = 0.25, 4096
 
@@ -51,7 +52,7 @@ class Feed:
             return PASS
         try:
             guess = self._follow(iterator, index)
-            batch = self._take(self.crew, index) if self.crew else PASS
+            batch = self._take(self.crew, index) if self.crew and self.crew.is_ready() else PASS
             if batch is not PASS or self.crew or self._pause or not guess:
                 return batch
             if loader_order.is_plain(guess.ahead(MIN_AHEAD)) and self._gate.can_afford and Reads.can_follow():
@@ -159,7 +160,7 @@ class Feed:
 class Lever:
     def __init__(self, gate: LiveGate) -> None:
         self._gate = gate
-        gate.washes_out = True
+        gate.washes_out, gate.patience = True, PATIENCE
         self._feeds: dict[int, tuple[Feed, object]] = {}  # by sampler, which lives as long as its loader
         self.patches = [hooks.Patch(_data._utils.fetch._MapDatasetFetcher, "fetch", [gate], self._fetch)]
 

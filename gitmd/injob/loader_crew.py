@@ -10,6 +10,7 @@ import os
 import pickle
 import select
 import socket
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +21,14 @@ from .loader_worker import MAX_MESSAGE, Worker, signature
 
 DEPTH = 2  # batches ahead, for each worker
 SLACK_BYTES = 16 << 20  # pages that are never written cost nothing
+STARTING_MS = 0  # the program fetches for itself until the last worker has spoken
 PATIENCE_S, PATIENCE_FETCHES = 2.0, 10
+
+
+def _polling(line: socket.socket) -> Any:
+    poll = select.poll()
+    poll.register(line, select.POLLIN)
+    return poll
 
 
 class Crew:
@@ -50,6 +58,7 @@ class Crew:
         )
         for each in (lifeline, *theirs):
             each.close()
+        self._ready_by = time.monotonic() + 5 * PATIENCE_S
 
     def __del__(self, getpid: Any = os.getpid) -> None:
         for each in self._sockets:
@@ -62,6 +71,11 @@ class Crew:
 
     def _slot(self, ticket: int) -> int:
         return ctypes.addressof(self._floor) + mmap.PAGESIZE + ticket % self._slots * self._room
+
+    def is_ready(self) -> bool:
+        if time.monotonic() < self._ready_by and _polling(self._lines[-1]).poll(STARTING_MS):
+            self._ready_by = 0
+        return time.monotonic() >= self._ready_by
 
     def rest(self) -> None:
         self._floor.value += len(self._ordered)
@@ -81,9 +95,8 @@ class Crew:
             self._ordered.append(index[:] if type(index) is list else index)
 
     def _await(self, ticket: int) -> int:
-        line, poll = self._lines[ticket % len(self._lines)], select.poll()
-        poll.register(line, select.POLLIN)
-        while poll.poll(self._patience_ms):
+        line = self._lines[ticket % len(self._lines)]
+        while _polling(line).poll(self._patience_ms):
             try:
                 message = line.recv(1024)
             except ConnectionResetError:  # it left orders unread, and its last words follow

@@ -119,6 +119,7 @@ class Worker(Reads):
             if loader_bytes.overlap(list(map(loader_bytes.span, self._snapshot.arrays)), shared):
                 raise Unfit("holds a small array in shared memory")
             sys.addaudithook(self._audit)
+            self._line.send(pickle.dumps((self._ticket, 0)))
             threads, has_grad, infers = self._settings[:3]
             if torch.get_num_threads() != threads:
                 torch.set_num_threads(threads)
