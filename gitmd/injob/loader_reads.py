@@ -78,13 +78,21 @@ def is_allowed(function: Any) -> bool:
 class Reads(reads.Reads):
     def __init__(self, earlier: reads.Reads | None = None) -> None:
         super().__init__()
+        self._allowed: set[object] = set()
         self.codes = {code: (table, set(lines)) for code, (table, lines) in (earlier.codes if earlier else {}).items()}
 
     def _on_native(self, frame: Any, event: str, function: Any) -> None:
-        if event == "c_call" and frame.f_code in self.codes and not is_allowed(function):
-            caller = frame.f_back if frame.f_globals is vars(torch._ops) else frame
-            if not path_argument(caller):
-                self._give_up(f"calls {reads.title(function)}")
+        if (
+            event != "c_call"
+            or (key := (type(function.__self__), function.__module__, function.__qualname__)) in self._allowed
+        ):
+            return
+        if is_allowed(function):
+            self._allowed.add(key)
+        elif frame.f_code in self.codes and not path_argument(
+            frame.f_back if frame.f_globals is vars(torch._ops) else frame
+        ):
+            self._give_up(f"calls {reads.title(function)}")
 
     def _on_call(self, frame: Any, event: str, _: object) -> Any:
         module, name = frame.f_globals.get("__name__"), frame.f_code.co_name
