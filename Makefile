@@ -11,7 +11,7 @@ CLIENT := spank/wire.c spank/env.c spank/ask.c
 HEADERS := $(wildcard spank/*.h prolog/*.h)
 LINK = mkdir -p $(@D) && $(CC) $(CFLAGS) $(HARDEN) -o $@ $(filter %.c,$^)
 
-.PHONY: all native slurm packages demo test test-gpu lint bench bench-gpu clean
+.PHONY: all native slurm packages demo test test-gpu lint bench bench-cpu bench-gpu clean
 .DEFAULT_GOAL := all
 
 all: packages
@@ -53,7 +53,7 @@ build/gitm: | $(SETUP)
 build/policies:
 	mkdir -p build && ln -sfn ../policies $@
 
-demo test bench: packages-slurm
+demo test bench bench-cpu: packages-slurm
 .PHONY: packages-slurm
 packages-slurm:
 	@deploy/packages.sh build slurm
@@ -67,13 +67,14 @@ test-gpu:
 	@$(MAKE) --no-print-directory -s native slurm
 	$(PYTHON) -m pytest -m gpu
 bench:
+	$(PYTHON) -m benchmarks.speed $(CASES)
+bench-cpu:
 	$(PYTHON) -m benchmarks.launch
 	$(PYTHON) -m benchmarks.gate
 bench-gpu:
 	@$(MAKE) --no-print-directory -s native slurm
 	$(PYTHON) -m benchmarks.collector.overhead
 	$(PYTHON) -m benchmarks.weeks
-	$(PYTHON) -m benchmarks.live
 	$(PYTHON) -m benchmarks.ceiling
 
 lint: $(SETUP)

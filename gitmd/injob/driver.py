@@ -20,14 +20,14 @@ from .turns import Turns
 POLL_S = 0.25
 LEVERS = {
     "scans": ("scans",),
-    "reuse": ("reuse",),
     "loader": ("loader",),
-    "staging": ("staging",),
     "modules": ("graphs", "tf32", "bf16", "channels-last", "attention"),
     "autotune": ("autotune",),
     "optimizers": ("fused-optimizer",),
+    "reuse": ("reuse",),
+    "staging": ("staging",),
 }
-"""By the file that holds them. Its `Lever(*gates)` has `patches`, and `close()` for when they are undone."""
+"""In the order of trying, by the file that holds them. Its `Lever(*gates)` has `patches` and `close()`."""
 
 
 class Driver:

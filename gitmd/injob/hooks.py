@@ -48,7 +48,7 @@ class State:
     @classmethod
     def look_around(cls) -> None:
         cls.threads = _thread._count()
-        others = {each.ident for each in threading.enumerate() if not isinstance(each, threading._DummyThread)} - {_MAIN}
+        others = {each.ident for each in threading.enumerate() if type(each) is not threading._DummyThread} - {_MAIN}
         cls.shares_torch = any(_uses_torch(frame) for ident, frame in sys._current_frames().items() if ident in others)
 
     @classmethod

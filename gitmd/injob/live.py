@@ -40,6 +40,7 @@ class LiveGate:
         """`wait` returns once the device has done all that it was given."""
         self.lever, self._link, self._turns, self._ranks, self._wait = lever, link, turns, ranks, wait
         self._clock = turns.clock
+        turns.order.append(self)
         self._random = random.Random()  # the program's own stream stays untouched
         self.order: Order | None = None  # set from another thread
         self.washes_out = False  # whether a whole block is discarded after each switch, not one iteration

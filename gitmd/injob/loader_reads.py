@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dis
 import functools
 import io
 import logging
@@ -38,7 +37,6 @@ _CONVERSIONS = {"item", "tolist", "numpy", "from_numpy", "frombuffer", "requires
 _NAMESAKES = {f"posix.{name}" for name in ("open", "read", "readinto", "close", "stat")}
 _FORBIDDEN = {"from_file", "tofile", "dump", "pin_memory", "cuda", "set_printoptions", "__import__"}
 _READING = {"read", "readinto", "readline", "readlines", "peek", "seek", "tell", "close", "fileno", "seekable"}
-_GLOBAL = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "STORE_NAME"}
 _QUIET = {"debug", "info", "isEnabledFor", "getEffectiveLevel", "disable", "_acquireLock", "_releaseLock"}
 _PATH_READERS = {("genericpath", name): "path" for name in ("exists", "isfile", "isdir")}
 _PATH_READERS |= {("pathlib", "stat"): "self", ("torchvision.io.image", "read_file"): "path"}
@@ -101,15 +99,7 @@ class Reads(reads.Reads):
         return self._give_up("warns") if name == "_showwarnmsg" else super()._on_call(frame, event, _)
 
     def globals(self) -> list[tuple[dict[str, Any], set[str]]]:
-        """Without a global that only shares an attribute's name, as a loop's `labels` does with `self.labels`."""
-        found = [(vars(warnings), {"filters"})]
-        for code, (table, _) in self.codes.items():
-            names, package = self._named(code, 0), table.get("__package__") or ""
-            spelt = names & {each.argval for each in dis.get_instructions(code) if each.opname in _GLOBAL}
-            modules = [vars(table[name]) for name in spelt if isinstance(table.get(name), types.ModuleType)]
-            modules += [module for name in self._named(code, 1) for module in reads._imported(name, package)]
-            found += [(table, spelt), *((module, names) for module in modules)]
-        return found
+        return [(vars(warnings), {"filters"}), *super().globals()]
 
 
 def settings() -> tuple[Any, ...]:

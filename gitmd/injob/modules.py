@@ -100,7 +100,7 @@ class Lever:
         return bool(
             all(each.device == self._card.device for each in inputs)
             and self._card.is_current()
-            and hooks.is_plain()
+            and (not self._is_nested or hooks.is_plain())
             and hooks.State.is_alone()
             and torch._C._autograd._top_saved_tensors_default_hooks(False) is None
         )
@@ -120,20 +120,20 @@ class Lever:
                 return self._plainly(call)
             if plan and plan.has_failed:
                 raise Unfit("is differentiated twice")
-            if plan and not plan.is_lost and not gate.is_due(id(plan)) and (outputs := plan(parts.tensors)) is not None:
+            if plan and not gate.is_due(id(plan)) and (outputs := plan(parts.tensors)) is not None:
                 for each in self._on:
                     if each is self._graphs or each.lever in names:
                         each.applied()
                 return structure.join(case.outline, outputs)
         if not (gate.can_afford and (case or self._is_worth_a_look(site, kind, gate))):
             return self._plainly(call)
-        with hooks.undisturbed(), gate.one_off():
+        with hooks.undisturbed():
             if is_known:
                 result, seen = call(), None
             else:
                 result, seen = site.observe(self._card, call)
             try:  # the program has its result, whatever comes now
-                with hooks.unheard():
+                with hooks.unheard(), gate.one_off():
                     after = structure.Parts(arguments)
                     if after.outline != parts.outline or list(map(id, after.tensors)) != list(map(id, parts.tensors)):
                         raise Unfit("changes its arguments")

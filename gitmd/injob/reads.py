@@ -72,19 +72,21 @@ def is_pure(function: Any) -> bool:
     return module in _PURE_MODULES or title(function) in _PURE_OTHERS or name in vars(object)
 
 
+_NAMING = frozenset((*dis.hasname, *dis.hasconst))
+_ANY, _GLOBAL, _IMPORTED = range(3)
+
+
 @functools.lru_cache(4096)
-def _lines(code: types.CodeType) -> dict[int | None, tuple[set[str], set[str]]]:
-    """For each line, the names and strings in it, and what it imports."""
-    starts, line = dict(dis.findlinestarts(code)), None
-    found: dict[int | None, tuple[set[str], set[str]]] = collections.defaultdict(lambda: (set(), set()))
+def _lines(code: types.CodeType) -> dict[tuple[int | None, int], set[str]]:
+    """For each line: all of its names and strings, its globals, and what it imports."""
+    starts, line, found = dict(dis.findlinestarts(code)), None, collections.defaultdict(set)
     for instruction in dis.get_instructions(code):
         line = starts.get(instruction.offset, line)
-        if instruction.opcode in _NAMING and isinstance(instruction.argval, str):
-            found[line][instruction.opname == "IMPORT_NAME"].add(instruction.argval)
+        if instruction.opcode in _NAMING and isinstance(name := instruction.argval, str):
+            found[line, _IMPORTED if instruction.opname == "IMPORT_NAME" else _ANY].add(name)
+            if instruction.opname.endswith(("_GLOBAL", "_NAME", "_GLOBALS")):
+                found[line, _GLOBAL].add(name)
     return found
-
-
-_NAMING = frozenset((*dis.hasname, *dis.hasconst))
 
 
 def _imported(name: str, package: str) -> Iterator[dict[str, Any]]:
@@ -148,19 +150,21 @@ class Reads:
 
     def _named(self, code: types.CodeType, part: int) -> set[str]:
         table = _lines(code)
-        return {name for line in (*self.codes[code][1], None) if line in table for name in table[line][part]}
+        return {name for line in (*self.codes[code][1], None) for name in table.get((line, part), ())}
 
     @functools.cached_property
     def names(self) -> set[str]:
-        return {name for code in self.codes for name in self._named(code, 0)}
+        return {name for code in self.codes for name in self._named(code, _ANY)}
 
     def globals(self) -> list[tuple[dict[str, Any], set[str]]]:
         """Namespaces, each with the names by which a function may have read it."""
         found = []
         for code, (table, _) in self.codes.items():
-            names, package = self._named(code, 0), table.get("__package__") or ""
-            imported = [module for name in self._named(code, 1) for module in _imported(name, package)]
-            found += [(each, names) for each in (table, *imported)]
+            spelt, package = self._named(code, _GLOBAL), table.get("__package__") or ""
+            modules = [vars(table[name]) for name in spelt if isinstance(table.get(name), types.ModuleType)]
+            modules += [module for name in self._named(code, _IMPORTED) for module in _imported(name, package)]
+            names = self._named(code, _ANY)
+            found += [(table, spelt), *((module, names) for module in modules)]
         return found
 
     def covers(self, other: Reads) -> bool:

@@ -5,7 +5,9 @@ A copy still returns only when the stream is idle, since programs rely on that w
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import time
 from typing import Any
 
 import torch
@@ -13,72 +15,101 @@ import torch
 from . import hooks, tensors
 from .live import LiveGate
 
-MIN_BYTES = 1 << 19
+MIN_BYTES = 1 << 20
 MAX_BYTES = 1 << 26
+MIN_BYTES_PER_S = 2e9  # slower than the driver's own copy: other processes have taken the cores
+MAX_SLOW_COPIES = 5
+_WRITE_COMBINED = 4  # CU_MEMHOSTALLOC_WRITECOMBINED: the GPU need not fetch the bytes from the cores' caches
 
 
-def _destination(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The device of a call that only moves the tensor and waits for that, or None."""
+def _destination(name: str, args: Any, kwargs: dict[str, Any]) -> int | None:
+    """The current device, if the call only moves the tensor there and waits for that."""
     devices = [*args, *(value for key, value in kwargs.items() if key == "device")]
     if len(devices) > 1 or kwargs.keys() - {"device", "non_blocking"} or kwargs.get("non_blocking"):
         return None
-    device = devices[0] if devices else "cuda" if name == "cuda" else None
-    here = torch.cuda.current_device()
-    names = ("cuda", f"cuda:{here}", str(here))
-    return torch.device("cuda", here) if type(device) in (str, int, torch.device) and str(device) in names else None
+    device, here = devices[0] if devices else "cuda" if name == "cuda" else None, torch._C._cuda_getDevice()
+    is_here = type(device) in (str, int, torch.device) and str(device) in ("cuda", f"cuda:{here}", str(here))
+    return here if is_here else None
+
+
+class _Buffers:
+    def __init__(self, device: int, size: int) -> None:
+        self.device, self.size, self._address = device, size, ctypes.c_void_p()
+        self._driver = ctypes.CDLL("libcuda.so.1")
+        if self._driver.cuMemHostAlloc(ctypes.byref(self._address), ctypes.c_size_t(size), _WRITE_COMBINED):
+            raise hooks.Unfit("got no pinned memory")
+        with torch.inference_mode(False):
+            self._pinned = torch.frombuffer(
+                (ctypes.c_char * size).from_address(self._address.value or 0), dtype=torch.uint8
+            )
+            self._landing = torch.empty(size, dtype=torch.uint8, device=device)
+        self.side = torch.cuda.Stream(device)
+        self.shaped = functools.lru_cache(16)(self._shaped)
+        hooks.wait()  # the landing buffer's memory may still be in use
+
+    def _shaped(self, dtype: Any, shape: Any) -> tuple[Any, ...]:
+        size = shape.numel() * dtype.itemsize
+        with torch.inference_mode(False):
+            return tuple(each[:size].view(dtype).view(shape) for each in (self._pinned, self._landing))
+
+    def free(self) -> None:
+        self._driver.cuMemFreeHost(self._address)
 
 
 class Lever:
     def __init__(self, gate: LiveGate) -> None:
-        self._gate = gate
-        self._pinned: Any = None
-        self._landing: Any = None
-        self._side: Any = None
+        self._gate, self._slow = gate, 0
         self.patches = [
             hooks.Patch(torch.Tensor, name, [gate], functools.partial(self._copy, name)) for name in ("cuda", "to")
         ]
 
     def close(self) -> None:
-        self._pinned = self._landing = None
+        """The buffers stay for the next order: freeing pinned memory waits for the whole GPU."""
 
     def _copy(self, name: str, original: Any, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not (tensor.is_cpu and hooks.is_ordinary(tensor) and MIN_BYTES <= tensor.nbytes <= MAX_BYTES):
+        if not (tensor.is_cpu and hooks.is_ordinary(tensor) and MIN_BYTES <= (size := tensor.nbytes) <= MAX_BYTES):
             return hooks.PASS
         device = _destination(name, args, kwargs) if hooks.DEVICE == "cuda" else None
-        if not device or tensor.requires_grad or not tensor.is_contiguous() or not hooks.is_plain():
+        if device is None or tensor.requires_grad or not tensor.is_contiguous() or not hooks.is_plain():
             return hooks.PASS
-        gate, kind = self._gate, (device, tensor.nbytes.bit_length())
-        if not gate.is_on(tensor.nbytes) or tensor.is_pinned():
+        gate, kind = self._gate, (device, size.bit_length())
+        if not gate.is_on(size) or tensor.is_pinned():
             return hooks.PASS
         if gate.is_due(kind):
             theirs = hooks.as_program(original, tensor, *args, **kwargs)
             with gate.one_off():
-                self._grow(device, 1 << kind[1])
+                self._slow = 0
+                _grow(device, 1 << (size - 1).bit_length())
                 ours = self._staged(tensor, device)
                 gate.checked(kind, None if ours is hooks.PASS else tensors.deviation([ours], [theirs]))
             return theirs
-        return self._staged(tensor, device)
+        return self._staged(tensor, device) if self._slow < MAX_SLOW_COPIES else hooks.PASS
 
-    def _grow(self, device: Any, size: int) -> None:
-        if (self._pinned is None or len(self._pinned) < size) and tensors.has_room(device, 16 * size):
-            with torch.inference_mode(False):
-                self._landing = torch.empty(size, dtype=torch.uint8, device=device)
-                self._pinned = torch.empty(size, dtype=torch.uint8, pin_memory=True)
-            self._side = torch.cuda.Stream(device)
-            hooks.wait()  # the landing buffer's memory may still be in use
-
-    def _staged(self, tensor: Any, device: Any) -> Any:
-        pinned, landing, size = self._pinned, self._landing, tensor.nbytes
-        if pinned is None or landing is None or len(pinned) < size or landing.device != device:
+    def _staged(self, tensor: Any, device: int) -> Any:
+        buffers = _buffers.get(device)
+        if buffers is None or buffers.size < tensor.nbytes:
             return hooks.PASS
-        stream, result = torch.cuda.current_stream(), torch.empty_like(tensor, device=device)
-        source = pinned[:size].view(tensor.dtype).view(tensor.shape).copy_(tensor)
-        try:
-            if not stream.query():
-                with self._side:
-                    source = landing[:size].view(tensor.dtype).view(tensor.shape).copy_(source)
-            result.copy_(source, non_blocking=True)
-        finally:
-            stream.synchronize()
+        source, landing = buffers.shaped(tensor.dtype, tensor.shape)
+        started = time.perf_counter()
+        source.copy_(tensor)
+        is_slow = time.perf_counter() - started > tensor.nbytes / MIN_BYTES_PER_S
+        self._slow = max(0, self._slow + (1 if is_slow else -1))
+        if not torch.cuda.current_stream(device).query():
+            with buffers.side:
+                source = landing.copy_(source)
+        result = torch.empty_like(tensor, device=device).copy_(source)
+        if source is landing:
+            hooks.wait()
         self._gate.applied()
         return result
+
+
+_buffers: dict[int, _Buffers] = {}
+
+
+def _grow(device: int, size: int) -> None:
+    old = _buffers.get(device)
+    if (old is None or old.size < size) and tensors.has_room(torch.device("cuda", device), 16 * size):
+        _buffers[device] = _Buffers(device, size)
+        if old:
+            old.free()

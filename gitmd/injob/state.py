@@ -43,6 +43,8 @@ _HOLDERS = {
 _CONTAINERS = {dict, collections.OrderedDict, collections.defaultdict, list, set, collections.deque}
 _FUNCTIONS = (types.FunctionType, property, classmethod, staticmethod)
 _MISSING = object()
+_BOOKKEEPING = {name for name in vars(torch.nn.Module()) if "hook" in name or "persistent" in name}
+_version = torch._C._dynamo.guards.dict_version if sys.version_info < (3, 13) else None  # then attributes bypass it
 _ROUTINES = (types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType)
 
 
@@ -60,6 +62,8 @@ def _kind_of(cls: Any) -> str:
     library = str(cls.__module__).partition(".")[0]
     bases = {base.__name__ for base in cls.__mro__}
     if issubclass(cls, _CONSTANTS) or library in ("typing", "typing_extensions") or "__members__" in vars(cls):
+        return "constant"
+    if cls.__name__ == "instancemethod":  # of a native class, whose calls are followed
         return "constant"
     if library == "numpy" and bases & {"generic", "dtype", "ufunc", "_ArrayFunctionDispatcher", "ndarray"}:
         return "array" if "ndarray" in bases else "constant"
@@ -93,6 +97,10 @@ def _is_library(name: object) -> bool:
     return package in ("torch", "numpy") or package in sys.stdlib_module_names
 
 
+def _items(tables: list[Any]) -> list[Any]:
+    return [*itertools.chain(*map(dict.keys, tables), *map(dict.values, tables))]
+
+
 def _contents(array: Any) -> bytes:
     if isinstance(array, torch.Tensor):
         array = array.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8).numpy()
@@ -110,6 +118,7 @@ class Snapshot:
         self._visited: dict[int, Any] = {}
         self._named: set[tuple[int, str]] = set()
         self._views: list[Any] = []
+        self._dicts: list[Any] = []
         self._pending: list[Any] = [type(root), *self._attributes(root)]
         self._empty: list[Any] = []
         self._holders: list[Any] = []
@@ -131,6 +140,8 @@ class Snapshot:
         self.containers = set(self._visited)
         del self._seen, self._visited, self._named
         self._sizes, self._values = list(map(len, self._views)), list(self._current())
+        self._items, self._versions = _items(self._dicts), list(map(_version, self._dicts)) if _version else None
+        self._lengths = list(map(dict.__len__, self._dicts))
         self._bytes = list(map(_contents, self._arrays))
         self._addresses = list(map(torch.Tensor.data_ptr, self.tensors))
         self._guards = torch._C._dynamo.guards.TensorGuards(
@@ -146,10 +157,21 @@ class Snapshot:
             [_MISSING],
         )
 
+    def _dicts_hold(self) -> bool:
+        """A version also moves when a value is stored again, or changed and changed back."""
+        versions = list(map(_version, self._dicts)) if _version else None
+        if versions is None or versions != self._versions:
+            items = _items(self._dicts)
+            if list(map(dict.__len__, self._dicts)) != self._lengths or not all(map(operator.is_, items, self._items)):
+                return False
+            self._versions = versions
+        return True
+
     def holds(self) -> bool:
         try:
             return (
                 not any(self._empty)
+                and self._dicts_hold()
                 and list(map(len, self._views)) == self._sizes
                 and all(map(operator.is_, self._current(), self._values))
                 and list(map(torch.Tensor.data_ptr, self.tensors)) == self._addresses
@@ -167,8 +189,8 @@ class Snapshot:
         except AttributeError:
             return ()
         self._visited[id(table)] = table
-        self._views.append(table.values())
-        return list(table.values())
+        self._dicts.append(table)
+        return [value for name, value in table.items() if name not in _BOOKKEEPING or name in self._names]
 
     def _follow(self, table: dict[str, Any], names: Iterable[str]) -> None:
         """Through chains such as `torch.nn.functional.relu`."""
@@ -187,15 +209,20 @@ class Snapshot:
     def _module(self, module: Any) -> None:
         table = vars(module)
         if not _is_library(table.get("__name__")):
-            self._views.append(table.values())
+            self._dicts.append(table)
             self._pending += [table[name] for name in self._names & table.keys()]
 
     def _class(self, cls: type) -> None:
         if not _is_native(cls):
             [table] = gc.get_referents(vars(cls))
-            self._views.append(table.values())
-            self._pending += [v for name, v in table.items() if name in self._names or isinstance(v, _FUNCTIONS)]
+            self._dicts.append(table)
+            self._pending += [v for name, v in table.items() if name in self._names or self._was_run(v)]
             self._pending += cls.__bases__
+
+    def _was_run(self, member: Any) -> bool:
+        """As special methods are, without being named."""
+        function = getattr(member, "fget", getattr(member, "__func__", member)) if type(member) in _FUNCTIONS else None
+        return getattr(function, "__code__", None) in self._seen.codes
 
     def _function(self, function: Any) -> None:
         if function.__globals__.get("__package__") == __package__:
@@ -208,7 +235,7 @@ class Snapshot:
             self._pending += self._attributes(function)
 
     def _builtin(self, function: Any) -> None:
-        if not reads.is_pure(function):
+        if function.__name__ and not reads.is_pure(function):  # a native class's property has no name
             raise Unfit(f"uses {reads.title(function)}")
         if not isinstance(function.__self__, types.ModuleType) and kind_of(type(function.__self__)) != "opaque":
             self._pending.append(function.__self__)
@@ -238,9 +265,10 @@ class Snapshot:
         if type(container) in _CONTAINERS and not container:
             self._empty.append(container)
         elif isinstance(container, dict):
-            base: Any = collections.OrderedDict if isinstance(container, collections.OrderedDict) else dict
-            self._views += [base.keys(container), base.values(container)]
-            self._pending += [*base.keys(container), *base.values(container)]
+            self._dicts.append(container)
+            self._pending += [*dict.keys(container), *dict.values(container)]
+            if isinstance(container, collections.OrderedDict):
+                self._views.append(collections.OrderedDict.keys(container))
         elif type(container) in _CONTAINERS:
             self._views.append(container)
             self._pending += container

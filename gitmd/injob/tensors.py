@@ -92,9 +92,9 @@ class Static:
 
 
 def fill(statics: Sequence[Static], sources: Sequence[Tensor]) -> None:
-    with torch.no_grad():
-        pairs = zip(statics, sources)
-        _copy([each._target for each in statics], [s.as_strided(*d._narrow) if d._repeats else s for d, s in pairs])
+    sources = [each.detach() if each.requires_grad else each for each in sources]
+    pairs = zip(statics, sources)
+    _copy([each._target for each in statics], [s.as_strided(*d._narrow) if d._repeats else s for d, s in pairs])
 
 
 def _copy(targets: list[Tensor], sources: Sequence[Tensor]) -> None:

@@ -7,12 +7,15 @@ from collections.abc import Callable
 SHARE = 0.01  # of the process's life so far
 GRACE_S = 1.0  # to finish what has been begun
 PATIENCE_S = 1.0
+NOTICE_S = 0.03
 
 
 class Turns:
     def __init__(self, clock: Callable[[], float], started: float) -> None:
         self.clock, self._started = clock, started
         self.holder: object = None
+        self.order: list[object] = []  # of all gates, the most promising first
+        self._asked: dict[object, tuple[float, float]] = {}  # first and last
         self.lost_s = 0.0
         self._seen, self._patience_s = started, PATIENCE_S
         self._gains: dict[object, tuple[float, float]] = {}
@@ -26,17 +29,28 @@ class Turns:
         saved_s = sum((now - since) * rate for since, rate in self._gains.values())
         return self.lost_s <= min(budget_s, grace_s + SHARE * (now - self._started) + saved_s)
 
+    def _is_next(self, gate: object, now: float) -> bool:
+        """The first in `order` of those that the program calls, once the others have had time to ask."""
+        since = self._asked[gate][0] if gate in self._asked else now
+        self._asked[gate] = since, now
+        asking = [each for each in self.order if each in self._asked and now - self._asked[each][1] < self._patience_s]
+        return now - since >= NOTICE_S and asking[0] is gate
+
     def take(self, gate: object, budget_s: float) -> bool:
         """A holder that the program no longer calls loses its turn."""
         now = self.clock()
         if self.holder is not gate:
+            if not self._is_next(gate, now):
+                return False
             if (self.holder and now - self._seen < self._patience_s) or not self.can_afford(budget_s, 0):
                 return False
             self._patience_s *= 2 if self.holder else 1
             self.holder = gate
+            del self._asked[gate]
         self._seen = now
         return True
 
     def release(self, gate: object) -> None:
+        self._asked.pop(gate, None)
         if self.holder is gate:
             self.holder = None

@@ -27,6 +27,7 @@ from gitmd.trace import spool
 
 MAX_VERDICTS = 256  # in one search
 MAX_VERDICT_BYTES = 1 << 16
+MIN_JOB_S = 5.0  # a shorter one cannot repay a lever's set-up
 MAX_SEARCHES = 200  # of one shape and context, looked at for a launch
 
 
@@ -73,6 +74,11 @@ class Orders:
         if evidence and assess(evidence, search.min_gain).promising:
             return [(baseline.seconds, candidate.seconds) for baseline, candidate in evidence.pairs]
         return None
+
+    def resume(self, profiled: Run | None) -> bool:
+        """At launch, from an earlier run's diagnosis."""
+        is_short = profiled and profiled.exit_status == 0 and (profiled.untuned_s or 0) < MIN_JOB_S
+        return self.give(profiled.profile.bottleneck if profiled and profiled.profile and not is_short else None)
 
     def give(self, bottleneck: str | None) -> bool:
         """Orders what there is reason to; returns whether there was any."""
@@ -167,10 +173,12 @@ def close(ledger: Ledger, run: Run) -> tuple[list[Kept], list[str]]:
     """The proofs of the levers that a process showed to be on, and notes for the user."""
     collect(ledger, run)
     marks, applied = {path.name for path in spool.entries(Path(run.spool or "/nonexistent"), "")}, []
+    # Trying has a cost, which a short job never earns back; and a job that calls no lever needs no runtime.
+    attempt = link.BEGAN if any(mark.startswith(link.BEGAN) for mark in marks) else link.TRY
     for name in LIVE_LEVERS:
-        search = _search(ledger, run, name) if marks & {link.BEGAN + name, link.ON + name} else None
-        if search and link.BEGAN + name in marks and not search.complete:
-            ledger.update(search, blocks=search.blocks + 1)  # trying has a cost, which a short job never earns back
+        search = _search(ledger, run, name) if marks & {attempt + name, link.ON + name} else None
+        if search and attempt + name in marks and not search.complete:
+            ledger.update(search, blocks=search.blocks + 1)
         if search and link.ON + name in marks:
             applied += ledger.find(Kept, 1, shape=run.shape, search=search.id, state="verified")
     known = f"{runtime.KNOWN_TORCH[0]} to {runtime.KNOWN_TORCH[-1]}"

@@ -174,8 +174,9 @@ class Node:
         profiled = self.ledger.profiled(run.shape, run.context_id) if arrival.mode in ("on", "tune") else None
         orders = live.plan(self.ledger, run, arrival, known)
         windows = injects and decide.wants_windows(run, profiled) and not (orders and orders.used)
-        tries = orders and orders.give(profiled.profile.bottleneck if profiled and profiled.profile else None)
+        tries = orders and orders.resume(profiled)
         orders = orders if orders and (orders.used or tries or windows) else None
+        windows = windows and not (tries and profiled)  # levers may replay graphs
         if orders:
             own |= {"GITM_RUN_LIVE": "on", "GITM_RUN_BOOTSTRAP": install.BOOTSTRAP}
         if arrival.can_preload and (run.settings or orders or arrival.door in ("batch", "python")):

@@ -17,6 +17,7 @@ class Plan(Frozen):
     job_s: float | None  # the workload's longest run
     needs_s: float | None  # the longest that all still to come in the allocation has taken
     spent_s: float
+    job_follows: bool
     folder: str  # the user's own, on this node
     cpus: int
     capability: tuple[int, int] | None

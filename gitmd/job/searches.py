@@ -70,6 +70,7 @@ class Searches:
                 step=run.step,
                 job_s=self._longest_s(self._run),
                 needs_s=self._needs_s(siblings),
+                job_follows=run.door != "tune",
                 spent_s=sum(each.tuning_s for each in siblings),
                 folder=str(self._node.user_folder(run.uid)),
                 cpus=run.context.cpus,

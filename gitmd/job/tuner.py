@@ -157,7 +157,7 @@ class Tuner:
         job = Situation("unknown", frozenset(), plan.cpus, str(cache), plan.capability)
 
         def choices() -> list[candidates.Choice]:
-            return candidates.choose(policy, job, env, decide.argument_obstacle(policy, self._argv))
+            return candidates.choose(policy, job, env, decide.argument_obstacle(policy, self._argv), plan.job_follows)
 
         judged = {evidence.candidate.key for evidence in plan.earlier}
 

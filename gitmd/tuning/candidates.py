@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterator
 from gitmd.gate.evidence import Candidate
 from gitmd.levers.catalogue import LEVERS
 from gitmd.levers.lever import Lever, Situation
+from gitmd.levers.live import IN_JOB
+from gitmd.levers.precision import TF32
 from gitmd.policy.model import Policy
 
 Choice = tuple[Candidate, str | None]
@@ -33,7 +35,21 @@ def _lever(lever: Lever, policy: Policy, job: Situation, user_set: Collection[st
         yield Candidate(levers=(lever.name,), settings=settings), obstacle
 
 
-def choose(policy: Policy, job: Situation, user_set: Collection[str], no_arguments: str | None) -> list[Choice]:
+def _needs_a_trial(lever: Lever, policy: Policy, job_follows: bool) -> bool:
+    """One that the job itself can prove, at no cost in reruns, is left to it."""
+    in_job = IN_JOB.get(lever.name)
+    if not in_job or lever is TF32 or lever.name in (policy.levers.allow or ()):
+        return True
+    is_tolerant = lever.numerics == "tolerant"
+    if not policy.levers.live or in_job.needs in policy.levers.deny or (is_tolerant and policy.numerics == "exact"):
+        return False
+    return not job_follows or in_job.by_trial_only or (is_tolerant and policy.live_tolerance is None)
+
+
+def choose(
+    policy: Policy, job: Situation, user_set: Collection[str], no_arguments: str | None, job_follows: bool = True
+) -> list[Choice]:
     """`no_arguments` says why the job cannot be given argument settings, if it cannot."""
-    levers = (choice for lever in LEVERS.values() for choice in _lever(lever, policy, job, user_set))
+    wanted = (lever for lever in LEVERS.values() if _needs_a_trial(lever, policy, job_follows))
+    levers = (choice for lever in wanted for choice in _lever(lever, policy, job, user_set))
     return [*_knobs(policy, user_set, no_arguments), *levers]

@@ -12,12 +12,12 @@ from gitmd.job import install
 IN_BATCH = {"LD_PRELOAD": install.PRELOAD, "GITM_RUN_BOOTSTRAP": install.BOOTSTRAP}
 
 
-def test_in_job_code_is_python_3_9_and_imports_only_the_standard_library():
+def test_in_job_code_is_python_3_9_and_imports_only_the_standard_library_and_pytorch():
     for path in Path(install.BOOTSTRAP).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text(), feature_version=(3, 9))):
             if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
                 names = [node.module] if isinstance(node, ast.ImportFrom) else [each.name for each in node.names]
-                assert {name.split(".")[0] for name in names} <= sys.stdlib_module_names
+                assert {name.split(".")[0] for name in names} <= {"torch", *sys.stdlib_module_names}
 
 
 def test_a_missing_launcher_costs_nothing_and_their_sitecustomize_still_runs(user):

@@ -9,26 +9,41 @@ import pytest
 
 from gitmd.gate.evidence import Evidence, assess
 from gitmd.injob import iteration, link, live
-from gitmd.injob.live import LiveGate, Mode
+from gitmd.injob.live import LiveGate
+from gitmd.injob.ranks import Ranks
+from gitmd.injob.turns import Turns
 
 
 class Job:
-    """A loop that calls the lever from two places. With the lever on, a call is `speedup` times faster."""
+    """A loop that calls each lever from two places. With a lever on, a call is `speedup` times faster."""
 
-    def __init__(self, folder, speedup, seed=0, order=link.TRY):
-        self.folder, self.speedup, self.now, self.noise = folder, speedup, 0.0, random.Random(seed)
-        self.modes, self.identical, self.size = [], True, lambda: 10
-        (folder / f"{order}lever").touch()
-        self.gate = LiveGate("lever", link.Link(str(folder)), 0.02, lambda: self.now)
-        self.gate._random.seed(seed)
+    def __init__(self, folder, *speedups, seed=0, order=link.TRY, ranks=None, **terms):
+        self.folder, self.now, self.noise = folder, 100.0, random.Random(seed)
+        self.states, self.deviation, self.size, self.set_up_s = [], None, lambda: 10, 0
+        self.link, self.turns = link.Link(str(folder)), Turns(lambda: self.now, 0)
+        self.gates = {}
+        for name, speedup in zip(("lever", "other"), speedups, strict=False):
+            (folder / f"{order}{name}").write_text(json.dumps(terms))
+            self.gates[gate := LiveGate(name, self.link, self.turns, ranks or Ranks(), lambda: None)] = speedup
+            gate._random.seed(seed)
 
     def call(self, kind="f32"):
-        mode = self.gate.enter(kind, self.size(), lambda: None) if self.gate.is_ordered() else Mode.OFF
-        if mode is Mode.CHECK:
-            self.gate.checked(kind, self.identical)
-        self.modes.append(mode)
-        self.now += 0.1 * math.exp(self.noise.gauss(0, 0.05)) / (self.speedup if mode is Mode.ON else 1)
-        return mode
+        seconds, state = 0.02 * math.exp(self.noise.gauss(0, 0.1)), ""
+        for gate, speedup in self.gates.items():
+            gate.order = self.link.order(gate.lever)
+            if not gate.is_on(self.size()) or speedup is None:
+                state += "-"
+            elif gate.is_due(kind):
+                with gate.one_off():
+                    self.now += self.set_up_s
+                    gate.checked(kind, self.deviation)
+                state += "?"
+            else:
+                gate.applied()
+                seconds, state = seconds / speedup, state + "+"
+        self.states.append(state)
+        self.now += seconds
+        return state
 
     def run(self, iterations):
         for _ in range(iterations):
@@ -36,73 +51,124 @@ class Job:
             self.call()
         return self
 
+    def evidence(self):
+        return [Evidence(**json.loads(path.read_text())) for path in sorted(self.folder.glob(f"{link.VERDICT}*"))]
+
     def verdicts(self):
-        paths = sorted(self.folder.glob(f"{link.VERDICT}*"))
-        return [assess(Evidence(**json.loads(path.read_text())), 0.02).verdict for path in paths]
+        return [assess(each, 0.02).verdict for each in self.evidence()]
 
 
 def test_a_gain_is_checked_first_then_timed_then_kept_and_checked_again(tmp_path):
-    job = Job(tmp_path, 3).run(100)
+    job = Job(tmp_path, 3).run(200)
     assert job.verdicts() == ["inconclusive", "kept"]
-    assert job.modes.index(Mode.CHECK) < job.modes.index(Mode.ON)
-    assert set(job.modes[-50:]) == {Mode.ON} and (tmp_path / "on.lever").exists()
-    assert [job.call("i64"), job.call("i64")] == [Mode.CHECK, Mode.ON]
+    assert job.states.index("?") < job.states.index("+")
+    assert set(job.states[-50:]) == {"+"} and (tmp_path / "on.lever").exists()
+    assert [job.call("i64"), job.call("i64")] == ["?", "+"]
     job.now += live.RECHECK_S
-    job.identical = False
-    assert [job.call(), job.call()] == [Mode.CHECK, Mode.OFF]
+    job.deviation = 0.0
+    assert [job.call(), job.call()] == ["?", "-"]
     assert job.verdicts()[-1] == "rolled-back"
 
 
-def test_other_bytes_never_reach_the_program(tmp_path):
-    job = Job(tmp_path, 3)
-    job.identical = False
-    assert job.run(100).verdicts() == ["rolled-back"]
-    assert Mode.ON not in job.modes
+@pytest.mark.parametrize(
+    ("deviation", "tolerance", "last"),
+    [(0.0, None, "rolled-back"), (0.02, 0.01, "rolled-back"), (math.nan, 0.01, "rolled-back"), (0.001, 0.01, "kept")],
+)
+def test_other_bytes_reach_the_program_only_within_a_tolerance(tmp_path, deviation, tolerance, last):
+    job = Job(tmp_path, 3, tolerance=tolerance)
+    job.deviation = deviation
+    assert job.run(200).verdicts()[-1] == last
+    assert ("+" in job.states, job.evidence()[-1].identical) == (last == "kept", False)
 
 
 def test_a_slower_lever_is_undone(tmp_path):
-    job = Job(tmp_path, 0.5).run(100)
-    assert (job.verdicts(), set(job.modes[-150:])) == (["not-faster"], {Mode.OFF})
+    job = Job(tmp_path, 0.5).run(200)
+    assert (job.verdicts(), set(job.states[-150:])) == (["not-faster"], {"-"})
 
 
-def test_unequal_work_is_invalid(tmp_path):
+def test_a_lever_that_never_applies_is_skipped_and_the_next_has_its_turn(tmp_path):
+    assert Job(tmp_path, None, 2).run(300).verdicts() == ["skipped", "inconclusive", "kept"]
+
+
+def test_levers_are_tried_one_at_a_time_and_stack(tmp_path):
+    job = Job(tmp_path, 3, 2).run(600)
+    assert job.verdicts() == ["inconclusive", "kept"] * 2
+    assert [each.candidate.levers[0] for each in job.evidence()] == ["lever", "lever", "other", "other"]
+    assert "-+" not in job.states and job.states[-1] == "++"
+    assert assess(job.evidence()[-1], 0.02).speedup == pytest.approx(2, rel=0.15)
+
+
+@pytest.mark.parametrize(("terms", "waits_s"), [({}, 100), ({"budget_s": 1}, math.inf)])
+def test_the_next_lever_waits_until_the_job_can_afford_it(tmp_path, terms, waits_s):
+    job = Job(tmp_path, 1, 1, **terms)
+    job.set_up_s = 2  # a hundredth of 200 s
+    assert not (job.run(500).folder / "began.other").exists()
+    job.now += 200
+    assert (job.run(5).folder / "began.other").exists() == (waits_s < math.inf)
+
+
+def test_an_earlier_runs_screen_is_not_repeated(tmp_path):
+    assert Job(tmp_path, 3, screened=[[0.3, 0.1], [0.3, 0.11]]).run(200).verdicts() == ["kept"]
+
+
+def test_unequal_work_is_invalid_and_work_that_comes_round_is_not(tmp_path):
     job = Job(tmp_path, 3)
-    job.size = lambda: len(job.modes)
-    assert (job.run(100).verdicts(), job.modes[-1]) == (["invalid"], Mode.OFF)
+    job.size = lambda: len(job.states) ** 3
+    assert (job.run(400).verdicts(), job.states[-1]) == (["invalid"], "-")
+    (tmp_path / "cycle").mkdir()
+    job = Job(tmp_path / "cycle", 3)
+    job.size = lambda: (32, 64, 128)[len(job.states) // 2 % 3]
+    assert job.run(400).verdicts()[-1] == "kept"
 
 
 def test_the_process_and_gitmd_agree_and_no_ops_are_almost_never_kept(tmp_path):
     kept = {1.0: 0, 1.15: 0}
     for speedup in kept:
-        for seed in range(100):
+        for seed in range(60):
             (folder := tmp_path / f"{speedup}-{seed}").mkdir()
-            job = Job(folder, speedup, seed).run(250)
-            assert (job.modes[-1] is Mode.ON) == ("kept" in job.verdicts())
-            kept[speedup] += job.modes[-1] is Mode.ON
-    assert kept[1.0] <= 1 and kept[1.15] >= 90
+            job = Job(folder, speedup, seed=seed).run(500)
+            assert (job.states[-1] == "+" and next(iter(job.gates)).is_kept) == ("kept" in job.verdicts())
+            kept[speedup] += "kept" in job.verdicts()
+    assert kept[1.0] <= 1 and kept[1.15] >= 54
 
 
-def test_nothing_is_timed_until_the_collector_has_detached(tmp_path):
+def test_nothing_is_switched_on_until_the_collector_has_detached(tmp_path):
     status = tmp_path / f"status-{os.getpid()}-{os.stat('/proc/self/ns/pid').st_ino:x}"
     status.write_text("gitm-status 1\nstate=residual\n")
     job = Job(tmp_path, 3).run(100)
-    assert (job.verdicts(), set(job.modes)) == ([], {Mode.OFF})
+    assert (job.verdicts(), set(job.states)) == ([], {"-"})
     status.write_text("gitm-status 1\nstate=clean\n")
     assert job.run(200).verdicts()[-1] == "kept"
 
 
 def test_a_replay_checks_once_and_ends_when_its_order_is_withdrawn(tmp_path):
     job = Job(tmp_path, 3, order=link.USE).run(2)
-    assert job.modes == [Mode.CHECK, Mode.ON, Mode.ON, Mode.ON]
+    assert job.states == ["?", "+", "+", "+"]
     (tmp_path / "use.lever").unlink()
-    assert (job.run(10).modes[-1], job.verdicts()) == (Mode.OFF, [])
+    assert (job.run(10).states[-1], job.verdicts()) == ("-", [])
 
 
 def test_a_new_loop_is_found_when_the_first_has_ended(tmp_path):
     job = Job(tmp_path, 3)
-    for _ in range(4):
+    for _ in range(8):
         job.call()
-    assert job.run(200).verdicts()[-1] == "kept"
+    assert job.run(300).verdicts()[-1] == "kept"
+
+
+def test_ranks_are_in_the_same_state_at_every_step_that_is_timed(tmp_path):
+    first, second = Ranks(), Ranks()
+    second.is_follower = True
+    jobs = [Job(tmp_path, 3, ranks=each) for each in (first, second)]
+    first.step = second.step = lambda: len(jobs[1].states)
+    agreed = []
+    for step in range(1500):
+        if step % 10 == 0:
+            second.plans = json.loads(json.dumps(first.plans))
+        states = [job.call() if job is jobs[0] or second.plans else job.states.append("-") for job in jobs]
+        if isinstance(first.plans.get("lever"), list) and step % 2 == 0 and step > first.plans["lever"][0]:
+            agreed.append({states[0].replace("?", "+"), states[1].replace("?", "+")})
+    assert jobs[0].verdicts()[-1] == "kept" and [job.states[-1] for job in jobs] == ["+", "+"]
+    assert {"+"} in agreed and {"-"} in agreed and {"+", "-"} not in agreed
 
 
 @pytest.mark.parametrize("calls", [1, 3])

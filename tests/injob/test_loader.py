@@ -4,15 +4,12 @@ import json
 import signal
 
 import pytest
-import torch
 
 from demo.cluster import wait_for
 from gitmd.injob import link, loader_room
-from gitmd.job import install
+from tests.injob.runtime import DEVICES, on_the_cpu
 from tests.support import ROOT, User
 
-on_the_cpu = pytest.mark.skipif(torch.backends.cuda.is_built(), reason="a CUDA build starts levers with CUDA")
-DEVICES = [pytest.param("cpu", marks=on_the_cpu), pytest.param("cuda", marks=pytest.mark.gpu)]
 STANDS_BACK = {
     "endless_sampler": "cannot be foreseen",
     "counter": "changes state",
@@ -48,29 +45,19 @@ while True:
 """
 
 
-def with_runtime(folder, order=link.USE):
-    (folder / f"{order}loader").touch()
-    return {
-        "LD_PRELOAD": install.PRELOAD,
-        "GITM_RUN_BOOTSTRAP": install.BOOTSTRAP,
-        "GITM_SPOOL": str(folder),
-        "GITM_RUN_LIVE": "on",
-    }
-
-
-def compare(user, folder, program, device, status=0):
+def compare(user, folder, env, program, device, status=0):
     command = ("python", ROOT / "tests/programs" / program, device)
     plain = User(folder / "plain").start(*command, start_new_session=True)
-    under = user.start(*command, env=with_runtime(folder), start_new_session=True)
+    under = user.start(*command, env=env, start_new_session=True)
     assert under.communicate() == plain.communicate()
     assert under.returncode == plain.returncode == status
     assert [path.read_text() for path in folder.glob(f"{link.VERDICT}*")] == []
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_loaders_meant_to_fool_it_see_the_same(user, tmp_path, device):
-    compare(user, tmp_path, "loaders.py", device)
-    assert (tmp_path / f"{link.ON}loader").exists()
+def test_loaders_meant_to_fool_it_see_the_same(user, spool, ordered, device):
+    compare(user, spool, ordered("use.loader"), "loaders.py", device)
+    assert (spool / f"{link.ON}loader").exists()
     served = json.loads((user.folder / "served.json").read_text())
     assert {name for name, (count, _) in served.items() if not count} == STANDS_BACK.keys(), served
     assert [name for name, reason in STANDS_BACK.items() if reason not in served[name][1]] == [], served
@@ -82,8 +69,8 @@ def test_loaders_meant_to_fool_it_see_the_same(user, tmp_path, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_workers_leave_no_trace_may_fail_and_die_with_the_job(user, tmp_path, device):
-    compare(user, tmp_path, "loader_process.py", device, status=-signal.SIGKILL)
+def test_workers_leave_no_trace_may_fail_and_die_with_the_job(user, spool, ordered, device):
+    compare(user, spool, ordered("use.loader"), "loader_process.py", device, status=-signal.SIGKILL)
     served = dict(map(str.split, (user.folder / "served").read_text().splitlines()))
     assert served.pop("watchful") == "0"
     assert all(int(count) > 20 for count in served.values()), served
@@ -93,17 +80,17 @@ def test_workers_leave_no_trace_may_fail_and_die_with_the_job(user, tmp_path, de
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_image_files_with_deterministic_transforms(user, tmp_path, device):
+def test_image_files_with_deterministic_transforms(user, spool, ordered, device):
     pytest.importorskip("torchvision")
-    compare(user, tmp_path, "loader_images.py", device)
+    compare(user, spool, ordered("use.loader"), "loader_images.py", device)
     jpeg, png, augmented = map(int, (user.folder / "served").read_text().split())
     assert (jpeg > 15, png > 15, augmented) == (True, True, 0)
 
 
 @on_the_cpu
-def test_the_gate_switches_it_on_and_off_and_times_it(user, tmp_path):
-    assert user.run("python", "-c", GATED, env=with_runtime(tmp_path, link.TRY)).stderr == ""
-    evidence = json.loads(min(tmp_path.glob(f"{link.VERDICT}*")).read_text())
+def test_the_gate_switches_it_on_and_off_and_times_it(user, spool, ordered):
+    assert user.run("python", "-c", GATED, env=ordered("try.loader")).stderr == ""
+    evidence = json.loads(min(spool.glob(f"{link.VERDICT}*")).read_text())
     assert evidence["identical"] and evidence["pairs"]
 
 

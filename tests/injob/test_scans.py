@@ -10,11 +10,9 @@ from hypothesis import strategies as st
 
 from demo.cluster import wait_for
 from gitmd.injob import link, scans
-from gitmd.job import install
+from tests.injob.runtime import DEVICES, on_the_cpu
 from tests.support import ROOT
 
-on_the_cpu = pytest.mark.skipif(torch.backends.cuda.is_built(), reason="a CUDA build replaces only the GPU's kernel")
-DEVICES = [pytest.param("cpu", marks=on_the_cpu), pytest.param("cuda", marks=pytest.mark.gpu)]
 LOOP = """
 import os, sys, torch
 x = torch.arange(70_000) % 999
@@ -38,19 +36,10 @@ print(os.wait()[1])
 """
 
 
-def with_runtime(folder):
-    return {
-        "LD_PRELOAD": install.PRELOAD,
-        "GITM_RUN_BOOTSTRAP": install.BOOTSTRAP,
-        "GITM_SPOOL": str(folder),
-        "GITM_RUN_LIVE": "0.02",
-    }
-
-
 @pytest.mark.parametrize("device", ["cpu", DEVICES[1]])
 @given(
     st.lists(
-        st.sampled_from([0.0, -0.0, 1.0, -1.0, 2.0, float("inf"), float("-inf"), float("nan")]), min_size=9, max_size=40
+        st.sampled_from([0.0, -0.0, 1.0, -1.0, 2.0, float("inf"), float("-inf"), float("nan")]), min_size=9, max_size=60
     )
 )
 def test_values_and_indices_are_pytorchs_bit_for_bit(device, values):
@@ -58,54 +47,52 @@ def test_values_and_indices_are_pytorchs_bit_for_bit(device, values):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(scans, "ROW", 4)
         for name in ("cummax", "cummin"):
-            ours, theirs = scans.blocked(torch, name, x), getattr(x, name)(0)
+            ours, theirs = scans.blocked(name, x), getattr(x, name)(0)
             assert ours[1].tolist() == theirs.indices.tolist()
             assert ours[0].view(torch.int32).tolist() == theirs.values.view(torch.int32).tolist()
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_program_meant_to_fool_it_sees_the_same(user, tmp_path, device):
+def test_a_program_meant_to_fool_it_sees_the_same(user, spool, ordered, device):
     shutil.copy(ROOT / "tests/programs/scans.py", user.folder / "fool.py")
-    (tmp_path / f"{link.USE}scans").touch()
-    plain, under = (user.start("python", "fool.py", device, env=env) for env in ({}, with_runtime(tmp_path)))
+    plain, under = (user.start("python", "fool.py", device, env=env) for env in ({}, ordered("use.scans")))
     assert under.communicate() == plain.communicate()
     assert under.returncode == plain.returncode == 0
-    assert (tmp_path / f"{link.ON}scans").exists()
-    assert not list(tmp_path.glob(f"{link.VERDICT}*"))
+    assert (spool / f"{link.ON}scans").exists()
+    assert not list(spool.glob(f"{link.VERDICT}*"))
 
 
 @on_the_cpu
-def test_an_error_of_its_own_does_not_reach_the_program(user, tmp_path):
-    (tmp_path / f"{link.USE}scans").touch()
+def test_an_error_of_its_own_does_not_reach_the_program(user, spool, ordered):
     program = "import sys, torch; sys.modules['_gitm.scans'].ROW = 0; print(int(torch.arange(70_000).cummax(0)[1][-1]))"
-    done = user.run("python", "-c", program, env=with_runtime(tmp_path))
+    done = user.run("python", "-c", program, env=ordered("use.scans"))
     assert (done.stdout, done.stderr) == ("69999\n", "")
-    assert "raised ZeroDivisionError" in next(tmp_path.glob(f"{link.VERDICT}*")).read_text()
+    assert "raised ZeroDivisionError" in next(spool.glob(f"{link.VERDICT}*")).read_text()
 
 
-def test_it_does_nothing_until_pytorch_is_imported_and_nothing_for_an_unknown_release(user, tmp_path):
+def test_it_does_nothing_until_pytorch_is_imported_and_nothing_for_an_unknown_release(user, spool, ordered):
     user.write("torch.py", "__version__ = '9.1.0'")
     program = "import sys; import torch; print(sorted(name for name in sys.modules if name.startswith('_gitm')))"
-    done = user.run("python", "-c", program, env=with_runtime(tmp_path))
+    done = user.run("python", "-c", program, env=ordered("use.scans"))
     assert done.stdout == "['_gitm', '_gitm.runtime']\n"
     assert done.stderr == ""
-    assert user.run("gitm", "run", "python", "-c", program).stdout == "[]\n"
-    assert "know only PyTorch 2.11 to" in user.run("gitm", "run", "--policy", "live", "python", "-c", program).stderr
+    user.write("off.yaml", "version: 1\nlevers: {live: false}")
+    assert user.run("gitm", "run", "--policy", "off.yaml", "python", "-c", program).stdout == "[]\n"
+    assert "know only PyTorch 2.11 to" in user.run("gitm", "run", "python", "-c", program).stderr
 
 
-def test_it_loads_no_module_that_the_program_would_not(user, tmp_path):
+def test_it_loads_no_module_that_the_program_would_not(user, spool, ordered):
     show = "print(sorted(name for name in sys.modules if not name.startswith(('_gitm', 'sitecustomize'))))"
     program = f"import sys; {show}; import torch; {show}"
-    plain, under = (user.start("python", "-c", program, env=env) for env in ({}, with_runtime(tmp_path)))
+    plain, under = (user.start("python", "-c", program, env=env) for env in ({}, ordered("use.scans")))
     assert under.communicate() == plain.communicate()
 
 
 @on_the_cpu
-def test_a_forked_child_works_and_the_programs_own_error_is_not_the_levers(user, tmp_path):
-    (tmp_path / f"{link.USE}scans").touch()
+def test_a_forked_child_works_and_the_programs_own_error_is_not_the_levers(user, spool, ordered):
     user.write("odd.py", ODD)
-    assert user.run("python", "odd.py", env=with_runtime(tmp_path)).stdout == "refused\n0\n"
-    assert not list(tmp_path.glob(f"{link.VERDICT}*"))
+    assert user.run("python", "odd.py", env=ordered("use.scans")).stdout == "refused\n0\n"
+    assert not list(spool.glob(f"{link.VERDICT}*"))
 
 
 @on_the_cpu

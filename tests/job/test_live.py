@@ -13,14 +13,13 @@ from gitmd.job.node import Caller, Node
 from gitmd.job.wire import run_id
 from gitmd.ledger.records import Run
 from gitmd.ledger.store import Ledger
-from gitmd.policy import source
 
 
 class NoGpus:
     gpus, absence = (), "none"
 
 
-@pytest.mark.parametrize(("bottleneck", "ordered"), [("serialized", True), ("compute-bound", False)])
+@pytest.mark.parametrize(("bottleneck", "ordered"), [("serialized", True), ("collective-bound", False)])
 def test_only_a_bottleneck_that_a_lever_treats_orders_it(tmp_path, monkeypatch, bottleneck, ordered):
     monkeypatch.setattr(analysis, "analyse", lambda *_: Diagnosis(bottleneck, "as the test says"))
     monkeypatch.setattr(watch, "SETTLE_S", 0)
@@ -28,10 +27,7 @@ def test_only_a_bottleneck_that_a_lever_treats_orders_it(tmp_path, monkeypatch, 
 
     def start():
         fields = {"token": secrets.token_hex(16), "door": "step", "stage": "shim", "mode": "on", "arg": "./job"}
-        request = {key: [value] for key, value in fields.items()} | {
-            "cpus": ["1"],
-            "policy": [source.read("live").hex()],
-        }
+        request = {key: [value] for key, value in fields.items()} | {"cpus": ["1"]}
         answer = node.start(Caller(os.getuid(), 0), request, lambda **_: {"readable": ["1"]})
         own = dict(entry.split("=", 1) for entry in answer["own"])
         return run_id(fields["token"]), Path(own["GITM_SPOOL"]), "GITM_RUN_LIVE" in own

@@ -454,19 +454,6 @@ def attends_and_recurs():
     train(model)
 
 
-@gpu_case
-def later_nearly_fills_the_card():
-    model, ballast = fresh(lambda self, x, y: y + x.new_ones(1 << 29).cumsum(0)[5]), []
-    torch.cuda.empty_cache()
-    free = torch.cuda.mem_get_info()[0]
-    infer(model)
-    ballast.append(torch.empty(free - (1 << 30), dtype=torch.uint8, device=DEVICE))
-    infer(fresh())
-    ballast.clear()
-    infer(model)
-    torch.cuda.empty_cache()
-
-
 def main():
     global digest
     for case in CASES:

@@ -9,11 +9,11 @@ from gitmd.tuning.candidates import choose
 TORCH = frozenset({"torch", "cuda", "cublas", "threads", "glibc"})
 
 
-def tried(bottleneck, numerics="exact", user_set=(), capability=(9, 0)):
+def tried(bottleneck, numerics="exact", user_set=(), capability=(9, 0), job_follows=True, **keys):
     job = Situation(bottleneck, TORCH, 8, "/cache", capability)
     return {
         each.levers[0]
-        for each, obstacle in choose(Policy(version=1, numerics=numerics), job, user_set, None)
+        for each, obstacle in choose(Policy(version=1, numerics=numerics, **keys), job, user_set, None, job_follows)
         if not obstacle
     }
 
@@ -22,9 +22,9 @@ def tried(bottleneck, numerics="exact", user_set=(), capability=(9, 0)):
     ("situation", "levers"),
     [
         (("compute-bound",), set()),
-        (("compute-bound", "tolerant"), {"tf32", "cublas-emulation"}),
-        (("compute-bound", "tolerant", ["NVIDIA_TF32_OVERRIDE"]), {"cublas-emulation"}),
-        (("compute-bound", "tolerant", [], (7, 0)), set()),
+        (("compute-bound", "tolerant"), {"tf32", "cublas-emulation", "autotune"}),
+        (("compute-bound", "tolerant", ["NVIDIA_TF32_OVERRIDE"]), {"cublas-emulation", "autotune"}),
+        (("compute-bound", "tolerant", [], (7, 0)), {"autotune"}),
         (("unknown", "tolerant"), {"compile-cache", "malloc", "host-threads"}),
         (("launch-bound", "exact", ["CUDA_LAUNCH_BLOCKING", "MKL_NUM_THREADS"]), {"compile-cache"}),
         (("host-bound", "exact", ["PYTORCH_CUDA_ALLOC_CONF"]), {"compile-cache", "malloc", "host-threads"}),
@@ -32,6 +32,14 @@ def tried(bottleneck, numerics="exact", user_set=(), capability=(9, 0)):
 )
 def test_levers_follow_the_diagnosis_and_the_users_word(situation, levers):
     assert tried(*situation) == levers
+
+
+def test_live_levers_get_trials_only_where_the_job_cannot_prove_them():
+    assert tried("launch-bound", job_follows=False) - tried("launch-bound") == {"graphs", "loader", "staging"}
+    assert tried("launch-bound", job_follows=False, levers={"live": False}) == tried("launch-bound")
+    assert tried("compute-bound", levers={"allow": ["graphs"]}) == {"graphs"}
+    checked = tried("launch-bound", "tolerant", outputs=["out.json"]) - tried("launch-bound", "tolerant")
+    assert checked == {"fused-optimizer", "bf16", "channels-last"}
 
 
 @pytest.mark.parametrize("lever", LEVERS.values(), ids=LEVERS)

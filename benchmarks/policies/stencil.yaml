@@ -1,0 +1,5 @@
+version: 1
+trial:
+  command: ./stencil 2000
+  work: 'items=(\d+)'
+  seconds: 'seconds=([\d.]+)'

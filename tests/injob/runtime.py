@@ -1,0 +1,30 @@
+import json
+
+import pytest
+import torch
+
+from gitmd.injob import link
+from tests.support import ROOT, User
+
+on_the_cpu = pytest.mark.skipif(torch.backends.cuda.is_built(), reason="a CUDA build starts levers with CUDA")
+DEVICES = [pytest.param("cpu", marks=on_the_cpu), pytest.param("cuda", marks=pytest.mark.gpu)]
+PROGRAMS = ROOT / "tests/programs"
+COUNTED = ROOT / "tests/injob/counted.py"
+
+
+def verdicts(spool):
+    return [json.loads(path.read_text()) for path in sorted(spool.glob(f"{link.VERDICT}*"))]
+
+
+def shown(spool):
+    return {path.name.removeprefix(link.ON) for path in spool.glob(f"{link.ON}*")}
+
+
+def sees_the_same(user, env, *command, runner=()):
+    """Both at once, in folders of their own."""
+    plain = User(user.folder.parent / "plain").start("python", *command)
+    under = user.start("python", *runner, *command, env=env)
+    (out, err), expected = under.communicate(), plain.communicate()
+    assert under.returncode == plain.returncode == 0, err + expected[1]
+    assert (out, err) == expected
+    return out

@@ -1,0 +1,98 @@
+"""Graphs in real PyTorch, with a stand-in for the card here, and on the GPU under `make test-gpu`."""
+
+import json
+
+import pytest
+
+from tests.injob.runtime import COUNTED, DEVICES, PROGRAMS, sees_the_same, shown, verdicts
+
+REASONS = {
+    "counts_its_calls": "changes its own state",
+    "appends_to_a_list": "changes its own state",
+    "draws_on_the_host": "Random.random",
+    "reads_values_back": "Tensor.item",
+    "prints_and_warns": "print",
+    "takes_a_cache_or_changes_its_input": "passes a Cache",
+    "has_hooks_on_its_weights_and_freezes_some": "has hooks on its weights",
+    "has_an_output_that_gets_no_gradient": "get no gradient",
+    "is_differentiated_twice": "is differentiated twice",
+}
+NEVER = {"has_hooks_on_its_weights_and_freezes_some", "is_differentiated_twice"}
+WHOLE = (
+    *("outputs_kept_across_calls", "three_shapes_and_odd_inputs", "returns_a_cache_object", "empties_the_cache"),
+    *("two_forwards_before_one_backward", "shares_weights_and_inputs_with_the_outside"),
+    *("returns_a_loss_and_later_gets_other_gradients", "weights_replaced_or_changed_in_place"),
+)
+CONVOLUTIONS = """
+import sys, torch
+from torch import nn
+torch.manual_seed(0)
+exec(sys.argv[2])
+layers = [each for _ in range(4) for each in (nn.Conv2d(8, 8, 3, padding=1), nn.ReLU())]
+model = nn.Sequential(*layers, nn.Flatten(2), nn.Linear(256, 64)).to(sys.argv[1])
+x = torch.randn(4, 8, 16, 16, device=sys.argv[1])
+with torch.no_grad():
+    first, *_, last = [model(x) for _ in range(8)]
+assert (first.dtype, first.stride()) == (last.dtype, last.stride()) and not torch.is_autocast_enabled(sys.argv[1])
+print(float((first - last).norm() / first.norm()), torch.backends.cuda.matmul.fp32_precision)
+"""
+
+
+def counted(user):
+    return json.loads((user.folder / "counted.json").read_text())
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_programs_meant_to_fool_it_see_the_same(user, spool, ordered, device):
+    out = sees_the_same(user, ordered("use.graphs"), PROGRAMS / "graphs.py", device, runner=[COUNTED])
+    replays, reasons = counted(user).values()
+    assert {line.split()[0] for line in out.splitlines()} - replays.keys() == NEVER
+    assert [case for case, reason in REASONS.items() if reason not in str(reasons[case])] == [], reasons
+    assert not reasons.keys() & set(WHOLE), reasons
+    assert (shown(spool), verdicts(spool)) == ({"graphs"}, [])
+
+
+@pytest.mark.gpu
+def test_a_job_that_later_fills_the_card_gets_the_graphs_memory_back(user, ordered):
+    plain = user.run("python", PROGRAMS / "full_card.py")
+    assert user.run("python", COUNTED, PROGRAMS / "full_card.py", env=ordered("use.graphs")).stdout == plain.stdout
+    assert counted(user)["replays"]["all"] > 10
+
+
+@pytest.mark.gpu
+def test_a_failed_capture_leaves_the_job_healthy(user):
+    done = user.run("python", PROGRAMS / "failed_capture.py")
+    assert done.stdout.splitlines() == ["failed", "failed", "True True", "True True True", "True False"]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("tolerance", "setting", "on", "verdict"),
+    [
+        (0.05, "", {"bf16", "channels-last"}, None),
+        (1e-9, "", None, "rolled-back"),
+        (0.05, "torch.backends.cuda.matmul.allow_tf32 = False; torch.backends.cudnn.deterministic = True", set(), None),
+    ],
+)
+def test_variants_keep_to_the_tolerance_and_to_the_programs_settings(
+    user, spool, ordered, device, tolerance, setting, on, verdict
+):
+    env = ordered("use.bf16", *["use.channels-last"] * (on is not None), tolerance=tolerance)
+    moved, precision = user.run(
+        "python", COUNTED, user.write("job.py", CONVOLUTIONS), device, setting, env=env
+    ).stdout.split()
+    assert shown(spool) == (on or set())
+    assert 0 < float(moved) < tolerance if on else float(moved) == 0
+    assert precision == ("ieee" if setting else "none")
+    assert [each["refusal"][0] for each in verdicts(spool)] == [verdict] * bool(verdict)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_ranks_train_to_the_same_bytes(user, spool, ordered, device):
+    torchrun = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
+    plain = user.run("python", *torchrun, PROGRAMS / "ranks.py", device)
+    under = user.run("python", *torchrun, COUNTED, PROGRAMS / "ranks.py", device, env=ordered("use.graphs"))
+    assert sorted(under.stdout.split()) == sorted(plain.stdout.split())
+    assert len(set(plain.stdout.split())) == 1
+    assert counted(user)["replays"]["all"] > 10
+    assert (shown(spool), verdicts(spool)) == ({"graphs"}, [])

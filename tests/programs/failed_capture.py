@@ -1,0 +1,29 @@
+"""A capture that fails must leave the streams, the allocator and the random generator as they were."""
+
+import torch
+
+from gitmd.injob import card, hooks
+
+
+def main():
+    torch.manual_seed(0)
+    expected = torch.rand(2, 4, device="cuda")[0].tolist(), torch.rand(4, device="cuda").tolist()
+    torch.manual_seed(0)
+    x, gpu = torch.rand(2, 4, device="cuda"), card.Card()
+    for run in (lambda: [torch.rand_like(x) * x.sum().item()], lambda: [torch.rand_like(x), 1 / 0]):
+        try:
+            with hooks.unheard():
+                gpu.capture([run])
+        except (RuntimeError, ZeroDivisionError):
+            print("failed")
+    print((x[0].tolist(), torch.rand(4, device="cuda").tolist()) == expected, gpu.is_current())
+    before = torch.cuda.memory_reserved()
+    marker, taken, [(graph, [y])] = gpu.capture([lambda: [x.new_ones(1 << 26)[:8].view(2, 4) + x]])
+    graph.replay()
+    print(torch.equal(y, x + 1), taken >= 1 << 28, gpu.holds(marker))
+    torch.cuda.empty_cache()
+    print(torch.cuda.memory_reserved() <= before, gpu.holds(marker))
+
+
+if __name__ == "__main__":
+    main()

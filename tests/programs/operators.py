@@ -1,0 +1,66 @@
+"""Sorts, copies and optimizes in ways meant to fool a replacement, and prints what it can observe."""
+
+import hashlib
+import sys
+
+import torch
+
+DEVICE = sys.argv[1]
+
+
+def see(*tensors):
+    for tensor in tensors:
+        facts = tensor.dtype, tensor.shape, tensor.stride(), tensor.device, tensor.requires_grad, tensor.is_inference()
+        values = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+        print(hashlib.sha256(repr(facts).encode() + values).hexdigest()[:12])
+
+
+def reuse():
+    x = torch.randn(1 << 18, device=DEVICE)
+    changes = (lambda: x.data.neg_(), lambda: torch.from_dlpack(x)[:9].zero_(), lambda: x[:9].fill_(-0.0), lambda: None)
+    for change in changes:
+        for _ in range(3):
+            see(*(result := x.sort(stable=True)), torch.sort(x, stable=True).values)
+            result.values.zero_()
+        change()
+    for descending in (False, False, False, True):
+        see(torch.argsort(x, descending=descending), x.view(2, -1).argsort(1), x.view(2, -1).argsort(0))
+    for _ in range(3):
+        see(x.median())
+        torch.sort(x, out=(out := (x.new_empty(0), x.new_empty(0, dtype=torch.long))))
+        see(*out, *x.clone().requires_grad_().sort())
+
+
+def staging():
+    x, busy, kept = torch.randn(1 << 19), torch.randn(4096, 4096, device=DEVICE), []
+    for step in range(12):
+        late = (busy @ busy)[0].to("cpu", non_blocking=True) if step % 2 else x[:1]
+        kept += [x.cuda(), x.to(DEVICE), x.view(64, -1).to(device=0)]
+        kept.append(late.clone())  # right only because the copies above have waited for the stream
+        x += 1
+        with torch.cuda.stream(side := torch.cuda.Stream()):
+            kept.append(kept[-2] * 2)
+        side.synchronize()
+    see(*kept, x.to(DEVICE, torch.half), x.view(64, -1).T.cuda(), x.cuda(non_blocking=True), x.to(busy), x.to("cpu"))
+    with torch.inference_mode():
+        see(torch.ones(1 << 21).cuda(), torch.ones(1 << 21).cuda())
+    see(torch.ones(1 << 21).cuda(), x.requires_grad_().cuda())
+
+
+def optimizer():
+    model = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.Linear(16, 1)).to(DEVICE)
+    for cls in (torch.optim.AdamW, torch.optim.Adam):
+        adam = cls(model.parameters(), weight_decay=0.1, foreach=True, amsgrad=cls is torch.optim.Adam)
+        schedule = torch.optim.lr_scheduler.StepLR(adam, 3)
+        for _ in range(10):
+            adam.zero_grad()
+            model(torch.randn(4, 16, device=DEVICE)).square().sum().backward()
+            adam.step()
+            schedule.step()
+        print(adam.state_dict()["param_groups"], [state["step"] for state in adam.state.values()])
+    print(*model[0].weight.flatten().tolist())
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    globals()[sys.argv[2]]()
