@@ -19,22 +19,28 @@ from .turns import Turns
 
 POLL_S = 0.25
 LEVERS = {
-    "scans": ("scans",),
-    "loader": ("loader",),
-    "modules": ("graphs", "tf32", "bf16", "channels-last", "attention"),
-    "autotune": ("autotune",),
-    "optimizers": ("fused-optimizer",),
-    "reuse": ("reuse",),
-    "staging": ("staging",),
+    "scans": "scans",
+    "loader": "loader",
+    "graphs": "modules",
+    "staging": "staging",
+    "reuse": "reuse",
+    "tf32": "modules",
+    "bf16": "modules",
+    "channels-last": "modules",
+    "attention": "modules",
+    "fused-optimizer": "optimizers",
+    "autotune": "autotune",
 }
-"""In the order of trying, by the file that holds them. Its `Lever(*gates)` has `patches` and `close()`."""
+"""In the order of trying, each with its file. That file's `Lever(*gates)` has `patches` and `close()`."""
 
 
 class Driver:
     def __init__(self, spool: str, live: str, started: float) -> None:
         self._link, self._ranks = Link(spool, live == TRIAL), Ranks()
-        shared = self._link, Turns(time.perf_counter, started), self._ranks, hooks.wait
-        self._gates = {file: [LiveGate(name, *shared) for name in names] for file, names in LEVERS.items()}
+        self._gates: dict[str, list[LiveGate]] = {}
+        turns = Turns(time.perf_counter, started)
+        for lever, file in LEVERS.items():
+            self._gates.setdefault(file, []).append(LiveGate(lever, self._link, turns, self._ranks, hooks.wait))
         self._installed: dict[str, Any] = {}
         self._polling = _thread.allocate_lock()
 

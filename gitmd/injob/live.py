@@ -43,7 +43,7 @@ class LiveGate:
         turns.order.append(self)
         self._random = random.Random()  # the program's own stream stays untouched
         self.order: Order | None = None  # set from another thread
-        self.washes_out = False  # whether a whole block is discarded after each switch, not one iteration
+        self.washes_out = False  # whether a block is discarded after each switch
         self.patience = 12  # iterations in which the lever must apply for the first time
         self.is_kept = self.has_ended = self.was_on = False
         self.excuse = "found nothing to apply to"
@@ -159,11 +159,9 @@ class LiveGate:
         while not self._ranks.begins(self.lever, on):
             self.was_on = self._ranks.is_on(self.lever)
             yield
-        if self.was_on != on:
-            self.was_on, self._work = on, 0
+        washes_out, self.was_on, self._work = self.washes_out and self.was_on != on, on, 0
+        while washes_out and self._work < work:
             yield
-            while self.washes_out and self._work < work:
-                yield
         self._wait()
         started, self._work, one_offs = self._clock(), 0, self._one_offs
         yield

@@ -50,6 +50,15 @@ def _order(folder: Path, kind: str, name: str, **terms: object) -> None:
     spool.put(folder, kind + name, json.dumps({key: value for key, value in terms.items() if value is not None}))
 
 
+def _screen(ledger: Ledger, search: Search, **where: str) -> list[tuple[float, float]] | None:
+    """The pairs of a promising screen whose run ended before the confirmation."""
+    trial = ledger.latest(Trial, search=search.id, **where)
+    evidence = Evidence(**trial.evidence) if trial and trial.stage == "screen" else None
+    if evidence and assess(evidence, search.min_gain).promising:
+        return [(baseline.seconds, candidate.seconds) for baseline, candidate in evidence.pairs]
+    return None
+
+
 def withdraw(folder: Path, levers: Sequence[str]) -> None:
     for name in levers:
         for order in (link.TRY, link.USE):
@@ -66,14 +75,6 @@ class Orders:
     policy: Policy
     used: tuple[str, ...]
     open: tuple[str, ...]
-
-    def _screened(self, search: Search) -> list[tuple[float, float]] | None:
-        """An earlier run's promising screen, if that run ended before the confirmation."""
-        trial = self.ledger.latest(Trial, search=search.id)
-        evidence = Evidence(**trial.evidence) if trial and trial.stage == "screen" else None
-        if evidence and assess(evidence, search.min_gain).promising:
-            return [(baseline.seconds, candidate.seconds) for baseline, candidate in evidence.pairs]
-        return None
 
     def resume(self, profiled: Run | None) -> bool:
         """At launch, from an earlier run's diagnosis."""
@@ -95,7 +96,7 @@ class Orders:
                 elif search.min_gain != policy.min_gain:
                     self.ledger.update(search, min_gain=policy.min_gain)
                 if not (search and search.complete):
-                    screened = search and self._screened(search)
+                    screened = search and _screen(self.ledger, search)
                     _order(folder, link.TRY, name, **terms, tolerance=_tolerance(run, name), screened=screened)
         return bool(tried)
 
@@ -177,7 +178,7 @@ def close(ledger: Ledger, run: Run) -> tuple[list[Kept], list[str]]:
     attempt = link.BEGAN if any(mark.startswith(link.BEGAN) for mark in marks) else link.TRY
     for name in LIVE_LEVERS:
         search = _search(ledger, run, name) if marks & {attempt + name, link.ON + name} else None
-        if search and attempt + name in marks and not search.complete:
+        if search and attempt + name in marks and not (search.complete or _screen(ledger, search, run=run.id)):
             ledger.update(search, blocks=search.blocks + 1)
         if search and link.ON + name in marks:
             applied += ledger.find(Kept, 1, shape=run.shape, search=search.id, state="verified")

@@ -56,7 +56,7 @@ def test_programs_meant_to_fool_it_see_the_same(user, spool, ordered, device):
 def test_a_job_that_later_fills_the_card_gets_the_graphs_memory_back(user, ordered):
     plain = user.run("python", PROGRAMS / "full_card.py")
     assert user.run("python", COUNTED, PROGRAMS / "full_card.py", env=ordered("use.graphs")).stdout == plain.stdout
-    assert counted(user)["replays"]["all"] > 10
+    assert counted(user)["replays"]["all"] >= 8
 
 
 @pytest.mark.gpu

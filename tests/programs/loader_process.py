@@ -30,8 +30,8 @@ def workers():
     found = []
     for process in pathlib.Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            pid, name, state, _, group = (process / "stat").read_text().split()[:5]
-            found += [int(pid)] if (name, int(group)) == ("(gitm-loader)", os.getpgrp()) and state != "Z" else []
+            if rest := (process / "stat").read_text().partition("(gitm-loader)")[2].split():
+                found += [int(process.name)] if int(rest[2]) == os.getpgrp() and rest[0] != "Z" else []
     return sorted(found)
 
 
