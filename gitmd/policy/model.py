@@ -143,6 +143,29 @@ class Levers(Section):
         return name not in self.deny and (self.allow is None or name in self.allow)
 
 
+class Shape(Section):
+    mask: Annotated[tuple[str, ...], Field(max_length=64)] = ()
+    mask_values: Annotated[tuple[Value, ...], Field(max_length=16)] = ()
+    keep: Annotated[tuple[str, ...], Field(max_length=64)] = ()
+    files: Annotated[tuple[Text, ...], Field(max_length=16)] = ()
+    variables: Annotated[tuple[str, ...], Field(max_length=64)] = ()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for name in (*self.mask, *self.keep):
+            if not re.fullmatch(r"[-+]{0,2}[A-Za-z_][A-Za-z0-9_.-]{0,127}=?", name):
+                raise ValueError(f"{name[:40]!r} should look like --tag, tag= or TAG; wildcards go in 'mask_values'")
+        for name in self.variables:
+            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,127}", name) or name.startswith("GITM_"):
+                raise ValueError(f"{name[:40]!r} is not the name of a variable of the job's")
+        for name in set(self.mask) & {*self.keep, *self.variables}:
+            raise ValueError(f"{name} cannot both be masked and count")
+        for path in self.files:
+            if re.search(r"[*?\[].*/|\*\*|/$", path):
+                raise ValueError(f"{path[:80]!r} should name files, with wildcards in its last part only: conf/*.yaml")
+        return self
+
+
 class Policy(Section):
     version: Annotated[Literal[1], BeforeValidator(lambda value: 1 if value == "1" else value)]
     name: Annotated[Text, StringConstraints(max_length=100), _typed("string", "number")] | None = None
@@ -153,6 +176,7 @@ class Policy(Section):
     outputs: Annotated[tuple[Output, ...], Field(max_length=64)] = ()
     knobs: Annotated[tuple[Knob, ...], Field(max_length=16)] = ()
     levers: Levers = Levers()
+    shape: Shape = Shape()
 
     @property
     def proof(self) -> str:
