@@ -7,7 +7,7 @@ NATIVE := gitmd/native
 CFLAGS ?= -O2 -g
 HARDEN := -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Werror -U_FORTIFY_SOURCE -D_FORTIFY_SOURCE=2 -fstack-protector-strong \
           -fvisibility=hidden -fPIC -Wl,-z,relro,-z,now,-z,noexecstack
-CLIENT := spank/wire.c spank/env.c spank/ask.c
+CLIENT := spank/wire.c spank/env.c spank/ask.c spank/digest.c spank/packages.c
 HEADERS := $(wildcard spank/*.h prolog/*.h)
 LINK = mkdir -p $(@D) && $(CC) $(CFLAGS) $(HARDEN) -o $@ $(filter %.c,$^)
 

@@ -1,6 +1,5 @@
 #include "ask.h"
 
-#include <fcntl.h>
 #include <limits.h>
 #include <sched.h>
 #include <stdarg.h>
@@ -11,9 +10,10 @@
 #include <unistd.h>
 
 #include "env.h"
+#include "facts.h"
 
-#define MAX_ROUNDS 4
-#define MAX_HASHED_BYTES (1 << 20)
+#define MAX_ROUNDS 6
+#define MAX_READ_BYTES (2 << 20) /* for one question */
 
 bool token_make(char token[TOKEN_LENGTH + 1]) {
     unsigned char bytes[TOKEN_LENGTH / 2];
@@ -54,24 +54,6 @@ unsigned long long fnv(unsigned long long hash, const void *bytes, size_t size) 
     return hash;
 }
 
-/* A large binary is known by its size and date, so that no launch waits for it to be read. */
-static void add_digest(struct message *m, const char *path) {
-    struct stat s;
-    int fd = -1;
-    if (stat(path, &s) || !S_ISREG(s.st_mode)) {
-        message_add(m, "digest=");
-    } else if (s.st_size > MAX_HASHED_BYTES || (fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)) < 0) {
-        message_add(m, "digest=%lld@%lld", (long long)s.st_size, (long long)s.st_mtime);
-    } else {
-        unsigned char block[16384];
-        unsigned long long hash = FNV_START;
-        for (ssize_t got, total = 0; total <= s.st_size && (got = read(fd, block, sizeof block)) > 0; total += got)
-            hash = fnv(hash, block, got);
-        message_add(m, "digest=%016llx", hash);
-        close(fd);
-    }
-}
-
 /* Whoever can write a compile cache can run code as its reader, so the folder must be this user's alone. */
 static bool make_private(const char *path) {
     struct stat s;
@@ -83,11 +65,14 @@ static bool make_private(const char *path) {
 static struct message reply_to(const struct message *question) {
     struct message m = {0};
     char path[PATH_MAX];
+    long budget = MAX_READ_BYTES;
     message_add(&m, "op=facts");
     FOR_FIELD(name, question, "env")
         if (env_get(name)) message_add(&m, "env=%s=%s", name, env_get(name));
-    FOR_FIELD(file, question, "file") add_digest(&m, file);
-    FOR_FIELD(name, question, "program") add_digest(&m, program_find(name, path, sizeof path) ? path : "");
+    FOR_FIELD(file, question, "file") digest_file(&m, file, &budget);
+    FOR_FIELD(name, question, "program") digest_file(&m, program_find(name, path, sizeof path) ? path : "", &budget);
+    FOR_FIELD(pattern, question, "pattern") digest_pattern(&m, pattern, &budget);
+    FOR_FIELD(program, question, "python") packages_list(&m, program, question);
     FOR_FIELD(folder, question, "private") message_add(&m, "private=%d", make_private(folder));
     FOR_FIELD(file, question, "readable") message_add(&m, "readable=%d", !access(file, R_OK));
     return m;

@@ -2,15 +2,17 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gitmd.job import install
+from gitmd.job.facts import Ask as Ask
+from gitmd.job.facts import Facts
 from gitmd.job.wire import Message, WireError, field
 from gitmd.levers.catalogue import TUNING_VARIABLES
 from gitmd.policy import source
 from gitmd.policy.model import Policy
-from gitmd.shape import command, identity, masking
+from gitmd.shape import command, identity, labels
 from gitmd.telemetry import devices
 
 MODES = ("profile", "on", "replay", "tune")
@@ -19,23 +21,13 @@ STAGES = ("shim", "shim-only", "launcher", "tuned")
 MAX_ARGUMENTS = 100_000
 
 _RANK_COUNTS = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "WORLD_SIZE")
-_CONTAINER_OPTIONS = (
-    "SLURM_CONTAINER",
-    "SLURM_SPANK__SLURM_SPANK_OPTION_pyxis_container_image",
-    "SLURM_SPANK__SLURM_SPANK_OPTION_pyxis_container_name",
-)
 _VARIABLES = (
     *("SLURM_JOB_ID", "SLURM_ARRAY_JOB_ID", "SLURM_JOB_NAME", "SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS"),
     *("SLURM_STEP_NUM_NODES", "SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE", "SLURM_GITM_ALONE"),
     *("SLURM_GITM_POLICY_SHARED", "ENVIRONMENT", "CUDA_INJECTION64_PATH"),
     *_RANK_COUNTS,
-    *_CONTAINER_OPTIONS,
     *devices.VARIABLES,
-    *TUNING_VARIABLES,
 )
-
-Ask = Callable[..., Message]
-"""Puts a question (env, file, program, private or readable, each a list) to the process that is starting."""
 
 
 @dataclass(frozen=True)
@@ -75,11 +67,6 @@ def _count(variables: Mapping[str, str], *names: str) -> int:
     return max(int(_digits(variables.get(name)) or 0) for name in names)
 
 
-def _entry_files(workload: command.Workload) -> Message:
-    on_path = [workload.entry] if workload.kind in ("program", "shell") else []
-    return {"file": identity.entry_files(workload), "program": on_path}
-
-
 def receive(request: Message, ask: Ask, uid: int, hasher: identity.Hasher, gpus: Sequence[devices.Gpu]) -> Arrival:
     token, door, stage, mode = (field(request, key) for key in ("token", "door", "stage", "mode"))
     argv = request.get("arg", [])
@@ -91,14 +78,11 @@ def receive(request: Message, ask: Ask, uid: int, hasher: identity.Hasher, gpus:
     workload = command.Workload("shell", argv[0], tuple(argv[1:])) if door == "batch" else command.unwrap(argv)
 
     tuning = (*TUNING_VARIABLES, *(knob.env for knob in policy.knobs if knob.env))
-    names = [*_VARIABLES, *tuning, *identity.references(workload)]
-    said = ask(env=names, readable=[install.PRELOAD], **(files := _entry_files(workload)))
-    variables = {name: value for name, _, value in (entry.partition("=") for entry in said.get("env", []))}
-    workload = identity.expand(workload, variables)
-    digests = (said if _entry_files(workload) == files else ask(**_entry_files(workload))).get("digest", [])
+    facts = Facts(ask, workload, policy.shape, is_batch=door == "batch")
+    facts.gather(_VARIABLES, tuning)
+    workload, variables, mask = facts.workload, facts.variables, facts.mask
 
     job_id = _digits(variables.get("SLURM_JOB_ID"))
-    ids = {variables[name] for name in ("SLURM_JOB_ID", "SLURM_ARRAY_JOB_ID") if name in variables}
     in_script = door in ("batch", "python") or "SLURM_STEP_ID" not in variables
     steps = {} if in_script else variables  # a script may have inherited these from the step that submitted it
     if door == "batch":
@@ -109,21 +93,26 @@ def receive(request: Message, ask: Ask, uid: int, hasher: identity.Hasher, gpus:
         _count(variables, "SLURM_CPUS_ON_NODE"),
         int(field(request, "cpus")),
     )
+    family = hasher.family(uid, policy.name, workload, mask, facts.chosen)
+    if workload.wrapping and workload.kind == "program" and not facts.program:
+        family = replace(family, entry=command.UNNAMED)  # a guess that is no file may be an argument
+    packages = {} if facts.in_container else facts.packages  # the node's Python is not the job's
+    launcher = mask.arguments(workload.wrapping) + facts.container
     context = identity.Context(
         gpu_model=", ".join(sorted({gpu.model for gpu in mine})) or None,
         driver=mine[0].driver if mine else None,
-        program=hasher([digest for digest in digests if digest][:1]),
-        launcher=hasher(masking.normalise(workload.wrapping, ids)),
-        variables={name: hasher(masking.mask_text(variables[name], ids)) for name in tuning if name in variables},
+        program=hasher(facts.program),
+        launcher=hasher(launcher),
+        variables={name: hasher(mask.text(variables[name])) for name in tuning if name in variables},
         gpus=len(mine),
         cpus=min(filter(None, cpus), default=os.cpu_count() or 1),
         tasks=max(1, _count(steps, "SLURM_STEP_NUM_TASKS"), _count(variables, *_RANK_COUNTS)),
         nodes=max(1, _count(steps, "SLURM_STEP_NUM_NODES")),
+        files={label: hasher(uid, digests) for label, digests in facts.files.items()},
+        frameworks=packages | {name: hasher(uid, loaded) for name, loaded in facts.modules.items()},
+        terms=family.terms,
+        launcher_terms=hasher.terms(uid, labels.distinct(labels.shown(launcher)), launcher),
     )
-    family = hasher.family(uid, policy.name, workload, ids)
-    if workload.wrapping and workload.kind == "program" and not any(digests):
-        family = replace(family, entry=command.UNNAMED)  # a guess that is no file may be an argument
-    contained = workload.in_container or any(name in variables for name in _CONTAINER_OPTIONS)
     return Arrival(
         token=token,
         parent=field(request, "parent"),
@@ -139,8 +128,8 @@ def receive(request: Message, ask: Ask, uid: int, hasher: identity.Hasher, gpus:
         step=job_id and ("batch" if in_script else _digits(variables["SLURM_STEP_ID"])),
         family=family,
         context=context,
-        context_id=hasher(vars(context)),
+        context_id=hasher(context.conditions),
         gpus=mine,
         awaited=field(request, "awaited") == "1",
-        can_preload=field(said, "readable") == "1" and not contained and not re.search(r"[:\s]", install.PRELOAD),
+        can_preload=facts.sees_preload and not facts.in_container and not re.search(r"[:\s]", install.PRELOAD),
     )

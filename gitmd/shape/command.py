@@ -7,20 +7,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from gitmd.shape import shell
+from gitmd.shape import launchers, shell
 
 MAX_NESTING = 8
 UNNAMED = "(command)"
 
 _PYTHON = re.compile(r"(python|pypy)[\d.]*t?")
 _SHELLS = {"bash", "sh", "dash", "zsh", "ksh"}
-_CONTAINERS = {"apptainer", "singularity", "enroot", "ch-run", "shifter", "docker", "podman", "podman-hpc"}
-_LAUNCHERS = {
-    *_CONTAINERS,
-    *("env", "exec", "time", "nice", "nohup", "timeout", "stdbuf", "numactl", "taskset", "mpirun", "mpiexec"),
-    *("torchrun", "accelerate", "deepspeed", "horovodrun", "torch.distributed.run", "torch.distributed.launch"),
-}
-_RUNNERS = {"conda", "mamba", "micromamba", "uv", "poetry", "pixi"}  # launchers only before `run`
+_RUNNERS = {"conda", "mamba", "micromamba", "uv", "poetry", "pixi"}
 _CHORES = {
     *_SHELLS,
     *_RUNNERS,
@@ -29,8 +23,7 @@ _CHORES = {
     *("rsync", "tee", "grep", "printenv", "env", "id", "pwd", "which", "nproc", "nvidia-smi", "git", "wget", "curl"),
     *("pip", "pip3", "venv", "virtualenv", "scontrol", "squeue", "sinfo", "sbatch", "srun", "gitm", "gitmd"),
 }
-_ASSIGNMENT = re.compile(r"\w+=")
-_NOT_A_COMMAND = re.compile(r"-|\w+=|[\d.,-]+[smhd]?$|(run|exec|launch|start)$|\w+://|.*\.(sif|sqsh|simg)$")
+_BARE_REFERENCE = re.compile(r"\$\w+|\$\{\w+\}")
 
 
 @dataclass(frozen=True)
@@ -40,6 +33,8 @@ class Workload:
     args: tuple[str, ...]
     wrapping: tuple[str, ...] = ()  # the launchers' words, and a shell string's other commands
     in_container: bool = False
+    interpreter: str | None = None  # a Python, or a launcher that runs the entry in its own
+    unquoted: frozenset[str] = frozenset()  # references that a shell will split into words
 
     @property
     def name(self) -> str:
@@ -55,20 +50,6 @@ class Workload:
 
 def _name(word: str) -> str:
     return os.path.basename(word)
-
-
-def _launched(argv: Sequence[str]) -> int | None:
-    """Where the command after a launcher's options starts. A wrong guess is safe: every word still counts somewhere."""
-    for index in range(1, len(argv)):
-        word, before = argv[index], argv[index - 1]
-        if word.startswith("-") or _ASSIGNMENT.match(word):
-            continue
-        if _PYTHON.fullmatch(_name(word)) or _name(word) in _SHELLS | _LAUNCHERS or word.endswith((".py", ".sh")):
-            return index
-        is_value = before.startswith("-") and "=" not in before and before not in ("--", "-m", "--module")
-        if not _NOT_A_COMMAND.match(word) and (not is_value or word.startswith("./")):
-            return index
-    return None
 
 
 def _shell_string(argv: Sequence[str]) -> int | None:
@@ -93,13 +74,33 @@ def _interpreted(argv: Sequence[str], depth: int) -> Workload:
         if not is_shell and rest and re.fullmatch(r"-[A-Za-z]*?[mc]", word):
             if word.endswith("c"):
                 return Workload("code", "python", rest)
-            return unwrap(rest, depth + 1) if rest[0] in _LAUNCHERS else Workload("module", rest[0], rest[1:])
+            is_launcher = rest[0] in launchers.LAUNCHERS
+            return unwrap(rest, depth + 1) if is_launcher else Workload("module", rest[0], rest[1:])
         index += 2 if word in ("-X", "-W") or (is_shell and word.endswith("o")) else 1
     if index >= len(argv):
         return Workload("program", argv[0], tuple(argv[1:]))
-    if _name(argv[index]) in _LAUNCHERS | _RUNNERS:  # its #! line has been applied
+    if _name(argv[index]) in launchers.LAUNCHERS:  # its #! line has been applied
         return unwrap(argv[index:], depth + 1)
     return Workload("shell" if is_shell else "script", argv[index], tuple(argv[index + 1 :]))
+
+
+def _launched(launcher: launchers.Launcher, argv: Sequence[str], depth: int) -> Workload:
+    assigns = launchers.ASSIGNMENT.match(argv[0])
+    if (at := launcher.command_at(argv)) is None:
+        entry, args = ("export", argv) if assigns else (argv[0], argv[1:])
+        return Workload("program", entry, tuple(args), in_container=launcher.is_container)
+    inner, head = unwrap(argv[at:], depth + 1), argv[0] if assigns else _name(argv[0])
+    words = tuple(word for word in (head, *argv[1:at]) if word not in ("exec", "env", "time", "nohup"))
+    kind = "module" if launcher.runs_module(argv[1:at]) else inner.kind
+    if kind == "program" and inner.entry.endswith(".py") and head not in ("env", "exec"):
+        kind = "script"
+    return replace(
+        inner,
+        kind=kind,
+        wrapping=words + inner.wrapping,
+        in_container=inner.in_container or launcher.is_container,
+        interpreter=inner.interpreter or (argv[0] if launcher.is_python else None),
+    )
 
 
 def unwrap(argv: Sequence[str], depth: int = 0) -> Workload:
@@ -113,21 +114,14 @@ def unwrap(argv: Sequence[str], depth: int = 0) -> Workload:
         main = _main_command(commands, depth)
         inner = unwrap([word.text for word in main], depth + 1)
         others = tuple(word.text for words in commands if words is not main for word in words)
-        return replace(inner, wrapping=(*others, *argv[at + 1 :], *inner.wrapping))
-    if _PYTHON.fullmatch(name) or name in _SHELLS:
+        unquoted = frozenset(w.text for w in main if _BARE_REFERENCE.fullmatch(argv[at], w.start, w.end))
+        return replace(inner, wrapping=(*others, *argv[at + 1 :], *inner.wrapping), unquoted=unquoted | inner.unquoted)
+    if name in _SHELLS:
         return _interpreted(argv, depth)
-    if name in _LAUNCHERS or _ASSIGNMENT.match(argv[0]) or (name in _RUNNERS and "run" in argv[1:2]):
-        if (at := _launched(argv)) is not None:
-            inner = unwrap(argv[at:], depth + 1)
-            head = argv[0] if _ASSIGNMENT.match(argv[0]) else name
-            words = tuple(word for word in (head, *argv[1:at]) if word not in ("exec", "env", "time", "nohup"))
-            kind = "module" if argv[at - 1] in ("-m", "--module") else inner.kind
-            if kind == "program" and inner.entry.endswith(".py") and name not in ("env", "exec"):
-                kind = "script"
-            contained = inner.in_container or name in _CONTAINERS
-            return replace(inner, kind=kind, wrapping=words + inner.wrapping, in_container=contained)
-        if _ASSIGNMENT.match(argv[0]):
-            return Workload("program", "export", tuple(argv))
+    if _PYTHON.fullmatch(name):
+        return replace(_interpreted(argv, depth), interpreter=argv[0])
+    if launcher := launchers.find(argv[0]):
+        return _launched(launcher, argv, depth)
     return Workload("shell" if name.endswith(".sh") else "program", argv[0], tuple(argv[1:]))
 
 

@@ -1,20 +1,21 @@
 """A job's family (which job it is) and context (what a verdict for it depends on). Values become keyed hashes."""
 
+import functools
 import hashlib
 import hmac
-import itertools
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
+from gitmd.shape import labels
 from gitmd.shape.command import Workload
-from gitmd.shape.masking import mask_text, normalise
+from gitmd.shape.masking import Mask, Pair
 
 MAX_OPTIONS = 64
-MAX_VARIABLES = 256
-_SECRET = re.compile(r"token|secret|passw|key", re.IGNORECASE)
-_REFERENCE = re.compile(r"\$(?:([A-Za-z_]\w{0,127})|\{([A-Za-z_]\w{0,127})[^{}]{0,256}\})", re.ASCII)
+MAX_TERMS = 128  # of one kind; the last stands for all that follow
+LAYOUT = ("gpus", "cpus", "tasks", "nodes")
+_SHELL_TOKEN = re.compile(r"[;&|()<>`\n]|[^\s;&|()<>`]+")
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Family:
     id: str
     entry: str
     options: tuple[str, ...]
+    terms: str = ""
 
 
 @dataclass(frozen=True)
@@ -35,44 +37,23 @@ class Context:
     cpus: int
     tasks: int
     nodes: int
+    files: Mapping[str, str] = field(default_factory=dict)
+    frameworks: Mapping[str, str] = field(default_factory=dict)
+    # These two only explain: the family's and the launcher's parts, as `label:hash` joined by commas.
+    terms: str = field(default="", compare=False)
+    launcher_terms: str = field(default="", compare=False)
+
+    @property
+    def conditions(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if not name.endswith("terms")}
 
     def changes(self, before: "Context", any_layout: bool = False) -> list[str]:
-        ignored = ("gpus", "cpus", "tasks", "nodes") if any_layout else ()
-        return [name for name, value in vars(self).items() if value != getattr(before, name) and name not in ignored]
+        ignored = LAYOUT if any_layout else ()
+        return [n for n, value in self.conditions.items() if value != getattr(before, n) and n not in ignored]
 
 
-def _varies_by_rank(name: str) -> bool:
-    return name.startswith("SLURM") and name != "SLURM_ARRAY_TASK_ID"
-
-
-def references(workload: Workload) -> list[str]:
-    """Variables that a shell has yet to expand: the same text may be another job."""
-    text = "\0".join((workload.entry, *workload.args, *workload.wrapping))
-    names = {match[1] or match[2] for match in _REFERENCE.finditer(text)}
-    return sorted(name for name in names if not _varies_by_rank(name))[:MAX_VARIABLES]
-
-
-def expand(workload: Workload, environment: Mapping[str, str]) -> Workload:
-    def value(match: re.Match[str]) -> str:
-        name = match[1] or match[2]
-        return match[0] if _varies_by_rank(name) else environment.get(name, match[0])[:4096]
-
-    def each(words: Sequence[str]) -> tuple[str, ...]:
-        return tuple(_REFERENCE.sub(value, word, count=MAX_VARIABLES) for word in words)
-
-    return replace(
-        workload, entry=each([workload.entry])[0], args=each(workload.args), wrapping=each(workload.wrapping)
-    )
-
-
-def entry_files(workload: Workload) -> list[str]:
-    """Where the entry point's text may be, as seen from the working directory. A program is looked up on PATH too."""
-    paths = [workload.entry]
-    if workload.kind == "module":
-        stem = workload.entry.replace(".", "/")
-        paths = [f"{stem}.py", f"{stem}/__main__.py"]
-    words = workload.wrapping
-    return paths + [f"{words[i + 1]}/{path}" for i in range(len(words) - 1) if words[i] == "cd" for path in paths][:8]
+def parse_terms(terms: str) -> dict[str, str]:
+    return {label: value for label, _, value in (term.rpartition(":") for term in terms.split(",") if term)}
 
 
 @dataclass(frozen=True)
@@ -82,15 +63,28 @@ class Hasher:
     def __call__(self, *parts: object) -> str:
         return hmac.new(self.key, json.dumps(parts, sort_keys=True).encode(), hashlib.sha256).hexdigest()[:16]
 
-    def family(self, uid: int, policy_name: str | None, workload: Workload, job_ids: Collection[str]) -> Family:
-        args = normalise(workload.args, job_ids)
-        # One dash may run straight into a value, as in -pSECRET, and a secret may start with dashes.
-        shown = (
-            name
-            for (before, value), (name, _) in itertools.pairwise([(None, ""), *args])
-            if value or not _SECRET.search(before or "")
-        )
-        names = (name if name.startswith("--") else name[:2] for name in shown if name and name.startswith("-"))
-        options = tuple(dict.fromkeys(name[:40] for name in names))[:MAX_OPTIONS]
-        entry = mask_text(workload.entry.rpartition("/")[2], job_ids)
-        return Family(self(uid, policy_name, entry, args), mask_text(workload.name, job_ids), options)
+    def terms(self, uid: int, names: Sequence[str], pairs: Sequence[Pair]) -> str:
+        """Salted with the user, so that nobody can test a guess at another's value by submitting it."""
+        named = list[tuple[str, object]](zip(names, pairs, strict=True))
+        if len(named) > MAX_TERMS:
+            named[MAX_TERMS - 1 :] = [("the remaining words", named[MAX_TERMS - 1 :])]
+        keyed = functools.partial(hashlib.blake2b, key=self.key[:64], salt=uid.to_bytes(8, "big"), digest_size=4)
+        return ",".join(f"{name}:{keyed(ascii(value).encode()).hexdigest()}" for name, value in named)
+
+    def family(
+        self, uid: int, policy_name: str | None, workload: Workload, mask: Mask, chosen: Mapping[str, str] | None = None
+    ) -> Family:
+        """`chosen`: the variables that choose the work."""
+        is_code = workload.kind == "code"
+        is_shell_code = is_code and workload.entry != "python"
+        args = mask.arguments(_SHELL_TOKEN.findall(" ".join(workload.args)) if is_shell_code else workload.args)
+        variables: list[Pair] = [
+            (f"${name}", mask.value(name, value)) for name, value in sorted((chosen or {}).items())
+        ]
+        entry = mask.text(workload.entry.rpartition("/")[2])
+        # In code, what looks like an option may be part of a quoted value.
+        shown = [None] * len(args) if is_code else labels.shown(args)
+        options = tuple(dict.fromkeys(name for name in shown if name and name.startswith("-")))[:MAX_OPTIONS]
+        names = [*(name or "" for name, _ in variables), *labels.distinct(shown)]
+        terms = self.terms(uid, names, variables + args)
+        return Family(self(uid, policy_name, entry, args + variables), mask.text(workload.name), options, terms)

@@ -1,29 +1,63 @@
 """Hides what differs between two submissions of one job. In doubt a word stays: a miss is safer than a false match."""
 
+import contextlib
+import datetime
+import fnmatch
+import functools
 import re
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 
+from gitmd.policy.model import DEFAULT, Shape
+from gitmd.shape.launchers import IMAGE_SUFFIXES
+from gitmd.shape.nodes import Nodes
+
+MASKED = "<masked>"
+MAX_WORD = 4096  # a longer one meets no wildcard
+CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".jsonnet", ".py", ".sh", ".mdp", ".namd")
+Pair = tuple[str | None, str | None]
+
+_DAY = r"(20[2-9]\d)([-_/.]?)(0[1-9]|1[0-2])\2(0[1-9]|[12]\d|3[01])"
 _DATE = re.compile(
-    r"(?<!\d)20[2-9]\d(?:([-_/.]?)(?:0[1-9]|1[0-2])\1(?:0[1-9]|[12]\d|3[01])"
-    r"(?:[-_T ]?(?:[01]\d|2[0-3])([-_:.]?)[0-5]\d(?:\2[0-5]\d)?Z?)?|-?W[0-5]\d)(?!\d)"
+    rf"(?<!\d)(?:{_DAY}(?:[-_T /]?(?:[01]\d|2[0-3])([-_:.]?)[0-5]\d(?:\5[0-5]\d)?Z?)?|20[2-9]\d-?W[0-5]\d)(?!\d)"
+    r"|(?<=[-_/])1[7-9]\d{8}(?![\dA-Za-z])|\b[A-Z][a-z]{2} [A-Z][a-z]{2} [ \d]\d \d\d:\d\d:\d\d [A-Z]{3,4} 20\d\d"
 )
-_ADDRESS = re.compile(r"(?<![\w./])\d{1,3}(?:\.\d{1,3}){3}(?::\d+)?(?![\w.])|(?<=tcp://)[\w.-]+:\d+")
-_NUMBER = re.compile(r"[-+]?\d*\.?\d+(?:e[-+]?\d+)?")
+_ADDRESS = re.compile(
+    r"(?:(?<![\w./-])|(?<=://))(?:\d{1,3}(?:\.\d{1,3}){3}(?::\d+)?|localhost:\d+)(?![\w.])|(?<=tcp://)[\w.-]+:\d+"
+)
+_RANDOM = re.compile(r"\btmp\.[A-Za-z\d]{10}\b|[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}")
+_PROGRESS = re.compile(r"(?<![A-Za-z])(?:epoch[-_=]?\d+|(?:checkpoint|ckpt|step|iter)[-_=]?\d{3,})(?![A-Za-z\d])")
+_DIGITS = re.compile(r"(?<![A-Za-z\d])(?<!\d\.)\d+(?![A-Za-z\d])")
+_DIGIT = re.compile(r"\d")
+_NUMBER = re.compile(r"[-+]?(?:\d+(?:\.\d+)?|\.\d+)(?:e[-+]?\d+)?")
+_NO_PATH = re.compile(r"[-+\d.,e \[\]]*|true|false", re.IGNORECASE)
 _OPTION = re.compile(r"(--?[A-Za-z][\w.-]*)(?:=(.*))?|\+{0,2}([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
-# Matched against the end of an option's name, with its separators as single dashes.
-_ALWAYS = re.compile(
-    r"(?:^|-)(?:seed|random-state|port|host(?:name|s|file)?|addr(?:ess)?|endpoint|ip|(?:job|run|rdzv|wandb|exp)-?id"
-    r"|(?:node|machine)-rank|date|timestamp)$"
+_NO_VALUE = re.compile(r"--?[A-Za-z]|--$")
+# These are matched against an option's name in lower case, with its separators as single dashes.
+_CREDENTIAL = re.compile(
+    r"(?:^|-)(?:secret|passw(?:or)?d|credentials?|(?:api|access|secret|private|license)-?key(?:-id)?)$"
+    r"|(?:^|(?:hf|hub|api|auth|access|session|github)-)token$"
 )
-_PATHS = re.compile(
-    r"(?:^|-)(?:out|output|outfile|resume(?:-from)?(?:-checkpoint)?|(?:run|exp|experiment|job)-?name"
-    r"|(?:out|outputs?|logs?|logging|save|results?|run|work|tmp|default-root)-?(?:dir|path|file|folder|prefix|to)"
-    r"|(?:checkpoint|ckpt)-?dir)$|^(?:o|log)$"
-)
-_COUNTS = re.compile(r"^(?:n|num|max|min|no|use|per)-|-per-")
+_KINDS = {
+    "kept": re.compile(r"^(?:n|num|max|min|no|use|per)-|-per-"),
+    "always": re.compile(
+        r"(?:^|-)(?:seed|random-state|port|host(?:name|s|file)?|machinefile|addr(?:ess)?|endpoint|ip|date|timestamp"
+        r"|(?:job|run|rdzv|wandb|exp)-?id|(?:node|machine)-rank|wandb-(?:name|group|notes)"
+        r"|time-?limit|wall-?time|exit-duration-in-mins|maxh|trainer-max-time)$|" + _CREDENTIAL.pattern
+    ),
+    "resume": re.compile(r"(?:^|-)resume(?:-from)?(?:-checkpoint)?$"),
+    "path": re.compile(
+        r"(?:^|-)(?:out|output|outfile|(?:run|exp|experiment|job)-?name|(?:checkpoint|ckpt)-?dir"
+        r"|(?:out|outputs?|logs?|logging|tensorboard|save|results?|run|work|tmp|default-root)"
+        r"-?(?:dir|path|file|folder|prefix|to))$"
+    ),
+    "maybe path": re.compile(r"^(?:o|log)$"),
+    "version": re.compile(r"(?:^|-)(?:model(?:-name(?:-or-path)?|-id)?|image|revision|version)$"),
+}
+_START, _END = (re.compile(rf"(?:^|-)(?:{names})(?:-|$)") for names in ("start|begin|from|since", "end|until|to"))
 
 
-def pairs(args: Sequence[str]) -> Iterator[tuple[str | None, str | None]]:
+def pairs(args: Sequence[str]) -> Iterator[Pair]:
     """(option, value); a positional argument has no option, and a switch no value."""
     index = 0
     while index < len(args):
@@ -32,29 +66,99 @@ def pairs(args: Sequence[str]) -> Iterator[tuple[str | None, str | None]]:
             yield None, args[index - 1]
         elif match[3]:
             yield match[3] + "=", match[4]
-        elif match[2] is None and index < len(args) and not re.match(r"--?[A-Za-z]|--$", args[index]):
+        elif match[2] is None and index < len(args) and not _NO_VALUE.match(args[index]):
             yield match[1], args[index]
             index += 1
         else:
             yield match[1], match[2]
 
 
-def mask_text(text: str, job_ids: Collection[str]) -> str:
-    """A bare number is a size until shown otherwise, unless it is the job's id and too long to be chance."""
-    if _NUMBER.fullmatch(text):
-        return "<job>" if text in job_ids and len(text) >= 5 else text
-    text = _ADDRESS.sub("<host>", _DATE.sub("<date>", text))
-    return re.sub(r"(?<![A-Za-z\d.])\d+(?![A-Za-z\d])", lambda m: "<job>" if m[0] in job_ids else m[0], text)
+def plain_name(option: str | None) -> str:
+    return _plain_name((option or "")[-200:])
 
 
-def normalise(args: Sequence[str], job_ids: Collection[str]) -> list[tuple[str | None, str | None]]:
-    result = []
-    for option, value in pairs(args):
-        name = re.sub(r"[-_.=]+", "-", option or "").strip("-")
-        name = name if name == "O" else name.lower()
-        if value is not None:
-            is_path = _PATHS.search(name) and not _NUMBER.fullmatch(value)
-            masked = not _COUNTS.search(name) and (_ALWAYS.search(name) or is_path)
-            value = "<masked>" if masked else mask_text(value, job_ids)
-        result.append((option, value))
-    return result
+@functools.lru_cache(maxsize=4096)
+def _plain_name(option: str) -> str:
+    name = re.sub(r"[-_.=+]+", "-", option).strip("-")
+    return name if option == "-O" else name.lower()
+
+
+@functools.lru_cache(maxsize=4096)
+def _kind(name: str) -> str | None:
+    return next((kind for kind, pattern in _KINDS.items() if pattern.search(name)), None)
+
+
+def is_credential(name: str) -> bool:
+    return bool(_CREDENTIAL.search(plain_name(name)))
+
+
+def _span(given: Sequence[Pair]) -> list[Pair]:
+    """A range of dates is an amount of work. Its length counts to within a factor of two."""
+    days = {}
+    for option, value in given:
+        if value and value.startswith("20") and (day := re.match(_DAY, value)):
+            with contextlib.suppress(ValueError):
+                number = datetime.date(int(day[1]), int(day[3]), int(day[4])).toordinal()
+                days |= {edge: number for edge in (_START, _END) if edge.search(plain_name(option))}
+    return [("days=", str((days[_END] - days[_START]).bit_length()))] if len(days) == 2 else []
+
+
+@dataclass(frozen=True)
+class Mask:
+    job_ids: Collection[str] = ()
+    nodes: Nodes | None = None
+    rules: Shape = DEFAULT.shape
+
+    def text(self, text: str, dates: bool = True) -> str:
+        """A bare number is a size until shown otherwise, unless it is the job's id and too long to be chance."""
+        if _NUMBER.fullmatch(text):
+            return "<job>" if text in self.job_ids and len(text) >= 5 else text
+        text = _RANDOM.sub("<random>", text)
+        if not _DIGIT.search(text):
+            return text
+        text = _ADDRESS.sub("<host>", self.nodes.masked(text) if self.nodes else text)
+        if dates and not text.endswith(IMAGE_SUFFIXES) and "docker://" not in text:
+            text = _DATE.sub("<date>", text)
+        if "/" in text or "." in text:
+            text = _PROGRESS.sub("<step>", text)
+        return _DIGITS.sub(lambda number: "<job>" if number[0] in self.job_ids else number[0], text)
+
+    @functools.cached_property
+    def _named(self) -> dict[str, str]:
+        said = {plain_name(name): "always" for name in self.rules.mask}
+        return said | {plain_name(name): "exact" for name in (*self.rules.keep, *self.rules.variables)}
+
+    def kind(self, option: str | None) -> str | None:
+        name = plain_name(option)
+        return self._named.get(name) or _kind(name)
+
+    def hides(self, option: str | None, value: str) -> bool:
+        kind = self.kind(option)
+        if kind in ("always", "exact"):
+            return kind == "always"
+        if len(value) <= MAX_WORD and any(fnmatch.fnmatchcase(value, pattern) for pattern in self.rules.mask_values):
+            return True
+        if kind not in ("path", "resume", "maybe path") or _NO_PATH.fullmatch(value):
+            return False
+        if kind == "resume":  # it may be a switch, with the configuration after it
+            return not value.endswith((*CONFIG_SUFFIXES, ".json"))
+        return kind == "path" or "/" in value or "." in value
+
+    def value(self, option: str | None, value: str) -> str:
+        if self.hides(option, value):
+            return MASKED
+        if (kind := self.kind(option)) == "exact":
+            return value
+        key, equals, rest = value.partition("=")  # as in --set seed=3
+        if equals and key.replace(".", "_").isidentifier() and not set(rest) & set(",; \n"):
+            if self.hides(key, rest):
+                return f"{key}={MASKED}"
+            if self.kind(key) == "exact":
+                return value
+        return self.text(value, dates=kind != "version")
+
+    def arguments(self, args: Sequence[str]) -> list[Pair]:
+        given = list(pairs(args))
+        masked = [(option, value and self.value(option, value)) for option, value in given]
+        # A first run has nothing to resume from.
+        return [pair for pair in masked if pair[1] != MASKED or self.kind(pair[0]) != "resume"] + _span(given)

@@ -4,22 +4,23 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gitmd.shape import identity
+from gitmd.shape import identity, variables
 from gitmd.shape.command import unwrap, with_arguments
-from gitmd.shape.masking import normalise
+from gitmd.shape.masking import Mask
 
 HASHER = identity.Hasher(b"key")
 
 
 def family(command, job="4711", uid=1000, name=None, **environment):
-    return HASHER.family(uid, name, identity.expand(unwrap(shlex.split(command)), environment), {job}).id
+    mask = Mask({job})
+    return HASHER.family(uid, name, variables.expand(unwrap(shlex.split(command)), environment, mask), mask).id
 
 
 @pytest.mark.parametrize(
     ("this_week", "next_week"),
     [
         ("--seed 1 --out a.json", "--seed 22 --out b/c.json"),
-        ("--data_seed=1 -o a --output_dir x", "--data_seed=2 -o b --output_dir y"),
+        ("--data_seed=1 -o a.h5 --output_dir x", "--data_seed=2 -o b.h5 --output_dir y"),
         ("--data in/2026-12-25/x.h5", "--data in/2027-01-01/x.h5"),
         ("--tag run_20261225_093000", "--tag run_20270101_101500"),
         ("--date 20261225 --week 2026-W52", "--date 20270101 --week 2026-W53"),
@@ -79,6 +80,16 @@ def test_user_policy_name_and_variables_in_a_shell_string_tell_jobs_apart():
         "accelerate launch --multi_gpu --config_file a.yaml {}",
         "mpirun -np 4 --bind-to none -x A python {}",
         "conda run -n env python {}",
+        "micromamba run --clean-env -n python3 python {}",
+        "uv run --frozen --python python3.12 {}",
+        "python -m accelerate.commands.launch --config_file ./a.yaml --same_network {}",
+        "deepspeed --num_gpus 8 --no_local_rank {}",
+        "mpirun --mca btl tcp -genv A b --oversubscribe {}",
+        "taskset -c 0-3 nice -10 stdbuf -oL {}",
+        "docker run --rm -it --gpus all python:3.12 python {}",
+        "enroot start --rw -m /a:/b name python {}",
+        "ch-run -w -b /a image -- python {}",
+        "torchrun --a-switch-of-next-year {}",
         "timeout 2h numactl --cpunodebind=0 python {}",
         "apptainer exec --nv -B /data image.sif python {}",
         "bash -lc 'module load cuda && cd $HOME; A=1 python {} > log.$(date +%F) 2>&1; echo done'",
@@ -94,7 +105,7 @@ def test_launchers_are_unwrapped_and_knobs_go_inside(launcher):
 
 def test_what_a_launcher_is_told_still_counts():
     def context(command):
-        return normalise(unwrap(shlex.split(command)).wrapping, {"1"})
+        return Mask().arguments(unwrap(shlex.split(command)).wrapping)
 
     assert context("torchrun --nproc 2 --master_port 1 t.py") == context("torchrun --nproc 2 --master_port 2 t.py")
     assert context("torchrun --nproc 2 t.py") != context("torchrun --nproc 8 t.py")
@@ -138,6 +149,6 @@ WORDS = [
 
 @given(st.lists(st.sampled_from(WORDS) | st.text(max_size=8), min_size=1, max_size=7))
 def test_any_command_has_a_shape_and_keeps_its_program(argv):
-    assert HASHER.family(0, None, unwrap(argv), {"1"}).entry
+    assert HASHER.family(0, None, unwrap(argv), Mask({"1"})).entry
     edited = with_arguments(argv, {"--size": "1"})
     assert edited is None or edited[0] == argv[0]

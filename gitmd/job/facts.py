@@ -1,0 +1,127 @@
+"""Asks a starting process for what only it may read. A plain command takes one question."""
+
+from collections.abc import Callable, Collection
+
+from gitmd.job import install
+from gitmd.job.wire import Message, WireError, field
+from gitmd.policy.model import Shape
+from gitmd.shape import files, frameworks, variables
+from gitmd.shape.command import Workload
+from gitmd.shape.masking import Mask, Pair
+from gitmd.shape.nodes import Nodes
+
+MAX_QUESTIONS = 5  # the client answers six, and one is about the cache folder
+
+_PYXIS_IMAGE = "SLURM_SPANK__SLURM_SPANK_OPTION_pyxis_container_image"
+_CONTAINER_OPTIONS = {
+    "SLURM_CONTAINER": "--container",
+    _PYXIS_IMAGE: "--container-image",
+    "SLURM_SPANK__SLURM_SPANK_OPTION_pyxis_container_name": "--container-name",
+}
+_JOB_IDS = ("SLURM_JOB_ID", "SLURM_ARRAY_JOB_ID")
+_VARIABLES = (*_JOB_IDS, "SLURM_JOB_NODELIST", "LOADEDMODULES", *_CONTAINER_OPTIONS, *frameworks.CONDA_VARIABLES)
+_DIGESTED = ("file", "program", "pattern")  # in the order of the client's answers
+
+Ask = Callable[..., Message]
+"""Puts a question (env, file, program, pattern, python, package, private or readable, each a list) to the process."""
+
+
+class Facts:
+    def __init__(self, ask: Ask, workload: Workload, rules: Shape, is_batch: bool) -> None:
+        self._ask, self._written, self._is_batch = ask, workload, is_batch
+        self._asked: set[tuple[str, str]] = set()
+        self._digests: dict[tuple[str, str], str] = {}
+        self._configs: dict[str, str] = {}
+        self.workload, self.mask = workload, Mask(rules=rules)
+        self.variables: dict[str, str] = {}
+        self.chosen: dict[str, str] = {}  # the variables that choose the work
+        self.packages: dict[str, str] = {}
+        self.sees_preload = False
+
+    def gather(self, names: Collection[str], tuning: Collection[str]) -> None:
+        """An answer may lead to more: a variable names a script, which names a variable, which names a file."""
+        rules, read = self.mask.rules, variables.computed_with(self._written)
+        telling = variables.telling(read.difference(tuning), self.mask)
+        env = [*names, *tuning, *_VARIABLES, *variables.references(self._written), *telling]
+        wanted = {"env": env, "readable": [install.PRELOAD], **self._paths()}
+        for _ in range(MAX_QUESTIONS):
+            if (said := self._put(wanted)) is None:
+                break
+            before = self.workload, self.chosen
+            ids = {self.variables[name] for name in _JOB_IDS if name in self.variables}
+            self.mask = Mask(ids, Nodes(self.variables.get("SLURM_JOB_NODELIST", "")), rules)
+            self.workload = variables.expand(self._written, self.variables, self.mask)
+            read.update(said.get("reads", ()))
+            telling = variables.telling(read.difference(tuning), self.mask)
+            self.chosen = {name: self.variables[name] for name in telling if name in self.variables}
+            is_settled = before == (self.workload, self.chosen) and not (self.workload.wrapping or self.container)
+            wanted = {"env": telling, **({} if is_settled else self._paths())}
+
+    def _put(self, wanted: dict[str, list[str]]) -> Message | None:
+        new = [pair for pair in dict.fromkeys((k, v) for k in wanted for v in wanted[k]) if pair not in self._asked]
+        if not new:
+            return None
+        self._asked.update(new)
+        question: Message = {}
+        for kind, name in new:
+            question.setdefault(kind, []).append(name)
+        said = self._ask(**question, package=frameworks.PREFIXES if "python" in question else ())
+        self.variables |= {name: value for name, _, value in (entry.partition("=") for entry in said.get("env", ()))}
+        digested = [(kind, path) for kind in _DIGESTED for path in question.get(kind, ())]
+        self._digests.update(zip(digested, said.get("digest", ()), strict=False))
+        self.packages = frameworks.versions(said.get("package", ())) or self.packages
+        self.sees_preload |= field(said, "readable") == "1"
+        if "many" in said.get("digest", ()):
+            raise WireError(
+                "a pattern in the policy's shape.files matches over 256 files, or its folder has over 20,000"
+            )
+        return said
+
+    def _images(self) -> list[str]:
+        return [self.variables[_PYXIS_IMAGE]] if _PYXIS_IMAGE in self.variables else files.images(self.workload)
+
+    def _paths(self) -> dict[str, list[str]]:
+        workload = self.workload
+        self._configs = files.configs(workload, self.chosen, self.mask)
+        others = (
+            place for path in (*self._configs.values(), *self._images()) for place in files.places(workload, path)
+        )
+        has_python = not (self._is_batch or workload.is_chore or self.in_container)
+        return {
+            "file": [*files.entry(workload), *others],
+            "program": [workload.entry] if workload.kind in ("program", "shell") else [],
+            "pattern": list(self.mask.rules.files),
+            "python": frameworks.pythons(workload, self.variables) if has_python else [],
+        }
+
+    def _found(self, kind: str, paths: list[str]) -> list[str]:
+        return list(dict.fromkeys(filter(None, (self._digests.get((kind, path)) for path in paths))))
+
+    @property
+    def container(self) -> list[Pair]:
+        """Slurm's container options, as a launcher's."""
+        given = ((option, self.variables.get(name)) for name, option in _CONTAINER_OPTIONS.items())
+        return [(option, self.mask.text(value, dates=False)) for option, value in given if value is not None]
+
+    @property
+    def in_container(self) -> bool:
+        return self.workload.in_container or bool(self.container)
+
+    @property
+    def program(self) -> list[str]:
+        return self._found("file", files.entry(self.workload)) or self._found("program", [self.workload.entry])
+
+    @property
+    def files(self) -> dict[str, list[str]]:
+        """Digests by label. An image goes by its size alone, since jobs copy it to the node."""
+        workload = self.workload
+        found = {label: self._found("file", files.places(workload, path)) for label, path in self._configs.items()}
+        for path in self._images():
+            found["image"] = [digest.partition("@")[0] for digest in self._found("file", files.places(workload, path))]
+        for number, pattern in enumerate(self.mask.rules.files, 1):
+            found[f"shape.files #{number}"] = self._found("pattern", [pattern])
+        return {label: digests for label, digests in found.items() if digests}
+
+    @property
+    def modules(self) -> dict[str, list[str]]:
+        return frameworks.modules(self.variables.get("LOADEDMODULES", ""))

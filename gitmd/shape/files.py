@@ -1,0 +1,63 @@
+"""Where the files that a verdict depends on may be. Only the job's own process looks at them."""
+
+import itertools
+import re
+from collections.abc import Mapping
+
+from gitmd.shape import labels, masking
+from gitmd.shape.command import Workload
+from gitmd.shape.launchers import IMAGE_SUFFIXES
+
+MAX_CONFIGS = 16
+MAX_FOLDERS = 4
+
+_CONFIG_NAME = re.compile(r"conf|cfg|deepspeed|param|recipe|setting|hyp", re.IGNORECASE)
+_CONFIG_OPTION = re.compile(r"(?:^|-)(?:config|conf|cfg|flagfile)(?:-?(?:file|path))?$")
+_INPUT_DECK = re.compile(r"in\.\w+|.*\.(?:in|inp|lmp)")
+
+
+def places(workload: Workload, path: str) -> list[str]:
+    """As seen from the working directory, and after each `cd`."""
+    folders = (folder for word, folder in itertools.pairwise(workload.wrapping) if word == "cd")
+    moved = () if path.startswith("/") else itertools.islice(folders, MAX_FOLDERS)
+    return [path, *(f"{folder}/{path}" for folder in moved)]
+
+
+def entry(workload: Workload) -> list[str]:
+    stem = workload.entry.replace(".", "/")
+    paths = [f"{stem}.py", f"{stem}/__main__.py"] if workload.kind == "module" else [workload.entry]
+    return [place for path in paths for place in places(workload, path)]
+
+
+def _is_config(option: str | None, path: str, is_alone: bool) -> bool:
+    """JSON is as often data, which may change every week."""
+    name = path.rpartition("/")[2]
+    if name.endswith(".json"):
+        return is_alone or bool(_CONFIG_NAME.search(f"{option} {path}"))
+    is_named = option is not None and _CONFIG_OPTION.search(masking.plain_name(option))
+    return bool(name.endswith(masking.CONFIG_SUFFIXES) or is_named or _INPUT_DECK.fullmatch(name))
+
+
+def configs(workload: Workload, chosen: Mapping[str, str], mask: masking.Mask) -> dict[str, str]:
+    """Paths by label. Outputs are masked, and so are not among them."""
+    found = {}
+    for prefix, pairs in (
+        ("", list(masking.pairs(workload.args))),
+        ("launcher ", list(masking.pairs(workload.wrapping))),
+        ("$", list[masking.Pair](chosen.items())),
+    ):
+        wanted = [
+            (index, value.removeprefix("@"))
+            for index, (option, value) in enumerate(pairs)
+            if value and len(value) < masking.MAX_WORD
+            if _is_config(option, value, len(pairs) == 1 and not option) and not mask.hides(option, value)
+        ]
+        if wanted:
+            names = list(chosen) if prefix == "$" else labels.distinct(labels.shown(pairs))
+            found |= {prefix + names[index]: path for index, path in wanted}
+    return dict(itertools.islice(found.items(), MAX_CONFIGS))
+
+
+def images(workload: Workload) -> list[str]:
+    words = (*workload.wrapping, *workload.args) if workload.in_container else ()
+    return [word for word in words if word.endswith(IMAGE_SUFFIXES)][:1]

@@ -1,0 +1,80 @@
+"""The variables that say which job this is: those in a shell string, and those that the job's files name."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from gitmd.shape import masking
+from gitmd.shape.command import Workload, unwrap
+
+MAX_VARIABLES = 256
+MAX_VALUE = 32768
+
+_REFERENCE = re.compile(r"\$(?:([A-Za-z_]\w{0,127})|\{([A-Za-z_]\w{0,127})([^{}]{0,256})\})", re.ASCII)
+_ARITHMETIC = re.compile(r"\$\(\(.{0,256}?\)\)")
+_TELLING = ("SLURM_ARRAY_TASK_ID", "SLURM_ARRAY_TASK_COUNT", "SLURM_JOB_NAME")
+# They describe the rank, the node, the session or a tracker.
+_AMBIENT = re.compile(
+    r"(?:SLURM|SBATCH|SRUN|GITM_|OMPI_|PMIX?_|TORCHELASTIC_|SSH_|XDG_|LC_|WANDB_|MLFLOW_|COMET_|CONDA_|BASH|LMOD_).*"
+    r"|(?:\w+_)?(?:WORLD_SIZE|VISIBLE_DEVICES|HOME|CACHE|CACHE_DIR|TMPDIR|SCRATCH|PROXY)|(?:LOCAL_|NODE_|GROUP_)?RANK"
+    r"|(?:LD_LIBRARY_|PYTHON|MODULE)?PATH|LD_PRELOAD|CUDA_INJECTION64_PATH|VIRTUAL_ENV|LOADEDMODULES|ENVIRONMENT"
+    r"|USER|LOGNAME|HOSTNAMES?|(?:OLD)?PWD|SHELL|SHLVL|TERM|LANG|TZ|TMP|TEMP|DISPLAY|COLUMNS|LINES|PS1|https?_proxy"
+)
+
+
+def _varies_by_rank(name: str) -> bool:
+    return name.startswith("SLURM") and name not in _TELLING
+
+
+def _text(workload: Workload) -> str:
+    return "\0".join((workload.entry, *workload.args, *workload.wrapping))
+
+
+def references(workload: Workload) -> list[str]:
+    """Variables that a shell has yet to expand: the same text may be another job."""
+    names = {match[1] or match[2] for match in _REFERENCE.finditer(_text(workload))}
+    return sorted(name for name in names if not _varies_by_rank(name))[:MAX_VARIABLES]
+
+
+def computed_with(workload: Workload) -> set[str]:
+    """Names in a shell's arithmetic, which gitm does not evaluate."""
+    return {name for term in _ARITHMETIC.findall(_text(workload)) for name in re.findall(r"[A-Za-z_]\w*", term)}
+
+
+def telling(names: Iterable[str], mask: masking.Mask) -> list[str]:
+    """Those that may choose the work, and all that the policy names."""
+    chosen = {name for name in names if name in _TELLING or not _AMBIENT.fullmatch(name)}
+    found = sorted(name for name in chosen if mask.kind(name) != "always" and not masking.is_credential(name))
+    return list(dict.fromkeys((*mask.rules.variables, *found[:MAX_VARIABLES])))
+
+
+def expand(workload: Workload, environment: Mapping[str, str], mask: masking.Mask) -> Workload:
+    room = 16 * MAX_VALUE  # beyond it, a value counts where it first appears
+
+    def value(match: re.Match[str]) -> str:
+        nonlocal room
+        name, operator = match[1] or match[2], match[3] or ""
+        if _varies_by_rank(name) or name not in environment or room < 0:
+            return match[0]
+        if name in mask.rules.mask:
+            return masking.MASKED
+        room -= len(environment[name])
+        return environment[name][:MAX_VALUE] + ("" if operator[:2] in (":-", ":?", ":=") else operator)
+
+    def each(words: Sequence[str]) -> list[str]:
+        filled = ((word, _REFERENCE.sub(value, word, count=MAX_VARIABLES)) for word in words)
+        return [part for word, text in filled for part in (text.split() if word in workload.unquoted else [text])]
+
+    if "$" not in _text(workload):
+        return workload
+    head, args, wrapping = each([workload.entry]) or [""], each(workload.args), tuple(each(workload.wrapping))
+    interpreter = workload.interpreter and _REFERENCE.sub(value, workload.interpreter)
+    if workload.entry not in workload.unquoted or workload.kind != "program":
+        return replace(workload, entry=head[0], args=(*head[1:], *args), wrapping=wrapping, interpreter=interpreter)
+    inner = unwrap([*head, *args])  # as in `$LAUNCHER $CMD`
+    return replace(
+        inner,
+        wrapping=wrapping + inner.wrapping,
+        in_container=workload.in_container or inner.in_container,
+        interpreter=inner.interpreter or interpreter,
+    )

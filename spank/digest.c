@@ -1,0 +1,115 @@
+#include <ctype.h>
+#include <dirent.h>
+#include <fcntl.h>
+#include <fnmatch.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "ask.h"
+#include "env.h"
+#include "facts.h"
+
+#define MAX_HASHED_BYTES (1 << 20)
+#define MAX_MATCHES 256
+#define MAX_LOOKUPS 512 /* distinct names in one file */
+#define NAME_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_"
+
+/* $NAME, ${NAME}, ${oc.env:NAME}, a quoted name in capitals, or any quoted name soon after "env". */
+static bool may_be_variable(const char *text, const char *name, size_t length) {
+    size_t before = name - text, near = before < 16 ? before : 16;
+    if (name[-1] == '$' || (before > 1 && !memcmp(name - 2, "${", 2))) return true;
+    if (name[-1] == ':') return before > 3 && !memcmp(name - 4, "env", 3);
+    if (name[-1] == '{' || name[length] != name[-1]) return false;
+    for (size_t i = 0; i < length; i++)
+        if (islower((unsigned char)name[i])) return memmem(name - near, near, "env", 3);
+    return true;
+}
+
+static void add_reads(struct message *m, const char *text) {
+    unsigned long long seen[2 * MAX_LOOKUPS] = {0};
+    char name[ENV_NAME_MAX];
+    int lookups = 0;
+    for (const char *at = text; lookups < MAX_LOOKUPS && (at = strpbrk(at, "$'\"{:"));) {
+        if (!isalpha((unsigned char)*++at)) continue;
+        size_t length = strspn(at, NAME_CHARACTERS);
+        if (length >= sizeof name || !may_be_variable(text, at, length)) continue;
+        unsigned long long hash = fnv(FNV_START, at, length), slot = hash % (2 * MAX_LOOKUPS);
+        while (seen[slot] && seen[slot] != hash) slot = (slot + 1) % (2 * MAX_LOOKUPS);
+        if (seen[slot]) continue;
+        seen[slot] = hash;
+        lookups++;
+        snprintf(name, sizeof name, "%.*s", (int)length, at);
+        if (env_get(name)) message_add(m, "reads=%s", name);
+    }
+    /* Often bare, in arithmetic; and a job array is too common to leave to the limit above. */
+    if (strstr(text, "SLURM_ARRAY_TASK_ID")) message_add(m, "reads=SLURM_ARRAY_TASK_ID");
+}
+
+/* Without #SBATCH lines, whose effects are in the context, and without the job's id, which a generated file may hold. */
+static unsigned long long hash_text(const char *text, const char *end) {
+    const char *job = env_get("SLURM_JOB_ID") ?: "";
+    size_t length = strlen(job);
+    unsigned long long hash = FNV_START;
+    for (const char *next, *id; text < end; text = next) {
+        next = strchrnul(text, '\n');
+        next += next < end;
+        if (!strncmp(text, "#SBATCH", 7)) continue;
+        for (; length >= 5 && (id = memmem(text, next - text, job, length)); text = id + length)
+            hash = fnv(fnv(hash, text, id - text), "", 1);
+        hash = fnv(hash, text, next - text);
+    }
+    return hash;
+}
+
+/* A large file is known by its size and date, so that no launch waits for it to be read. */
+static void describe(struct message *m, const char *path, long *budget, char digest[48]) {
+    struct stat s;
+    *digest = 0;
+    if (stat(path, &s) || !S_ISREG(s.st_mode)) return;
+    snprintf(digest, 48, "%lld@%lld", (long long)s.st_size, (long long)s.st_mtime);
+    if (s.st_size > MAX_HASHED_BYTES || s.st_size > *budget) return;
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (fd < 0) return;
+    char *text = malloc(s.st_size + 1);
+    ssize_t size = 0;
+    for (ssize_t got; text && size < s.st_size && (got = read(fd, text + size, s.st_size - size)) > 0;) size += got;
+    close(fd);
+    if (!text) return;
+    text[size] = 0;
+    *budget -= size;
+    bool is_text = !memchr(text, 0, size);
+    snprintf(digest, 48, "%016llx", is_text ? hash_text(text, text + size) : fnv(FNV_START, text, size));
+    if (is_text) add_reads(m, text);
+    free(text);
+}
+
+void digest_file(struct message *m, const char *path, long *budget) {
+    char digest[48];
+    describe(m, path, budget, digest);
+    message_add(m, "digest=%s", digest);
+}
+
+void digest_pattern(struct message *m, const char *pattern, long *budget) {
+    const char *slash = strrchr(pattern, '/'), *last = slash ? slash + 1 : pattern;
+    if (!strpbrk(last, "*?[")) return digest_file(m, pattern, budget);
+    char path[PATH_MAX], digest[48];
+    int stem = last - pattern, listed = 0, matches = 0;
+    unsigned long long sum = 0; /* the same in any order */
+    snprintf(path, sizeof path, "%.*s.", stem, pattern);
+    DIR *folder = opendir(path);
+    for (struct dirent *entry; folder && (entry = readdir(folder));) {
+        if (++listed > MAX_LISTED) break;
+        if (fnmatch(last, entry->d_name, FNM_PERIOD)) continue;
+        if (++matches > MAX_MATCHES) break;
+        snprintf(path, sizeof path, "%.*s%s", stem, pattern, entry->d_name);
+        describe(m, path, budget, digest);
+        sum += fnv(fnv(FNV_START, entry->d_name, strlen(entry->d_name) + 1), digest, strlen(digest));
+    }
+    if (folder) closedir(folder);
+    if (listed > MAX_LISTED || matches > MAX_MATCHES) message_add(m, "digest=many");
+    else message_add(m, "digest=%.0llx", sum);
+}

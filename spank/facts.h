@@ -1,0 +1,14 @@
+/* What gitmd may ask about the user's files. All of it runs as the user, and reads a bounded amount. */
+#pragma once
+#include "wire.h"
+
+#define MAX_LISTED 20000 /* entries read from folders, for one pattern or one Python */
+
+/* Each adds one `digest` field, and a `reads` field for each variable that is set and that the text names.
+ * `budget` is the bytes that may still be read. */
+void digest_file(struct message *m, const char *path, long *budget);
+/* Wildcards may be in the last part of `pattern`. The digest is `many` beyond the limits. */
+void digest_pattern(struct message *m, const char *pattern, long *budget);
+/* Adds `package=NAME-VERSION` for the Python behind `program`, and for its packages that start as the question's
+ * `package` fields do. Adds nothing if `program` is neither a Python nor a script of one. */
+void packages_list(struct message *m, const char *program, const struct message *question);
