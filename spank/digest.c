@@ -15,8 +15,10 @@
 
 #define MAX_HASHED_BYTES (1 << 20)
 #define MAX_MATCHES 256
+#define MAX_NAMED 8
 #define MAX_LOOKUPS 512 /* distinct names in one file */
-#define NAME_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_"
+#define CAPITALS "ABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_"
+#define NAME_CHARACTERS CAPITALS "abcdefghijklmnopqrstuvwxyz"
 
 /* $NAME, ${NAME}, ${oc.env:NAME}, a quoted name in capitals, or any quoted name soon after "env". */
 static bool may_be_variable(const char *text, const char *name, size_t length) {
@@ -49,7 +51,35 @@ static void add_reads(struct message *m, const char *text) {
     if (strstr(text, "SLURM_ARRAY_TASK_ID")) message_add(m, "reads=SLURM_ARRAY_TASK_ID");
 }
 
-/* Without #SBATCH lines, whose effects are in the context, and without the job's id, which a generated file may hold. */
+/* A binary's strings that are all capitals. */
+static void add_native_reads(struct message *m, const char *text, const char *end) {
+    int lookups = 0;
+    for (const char *at = text; at < end && lookups < MAX_LOOKUPS; at++) {
+        if (!*at) continue;
+        size_t length = strlen(at);
+        if (length > 3 && isupper((unsigned char)*at) && strspn(at, CAPITALS) == length && ++lookups && env_get(at))
+            message_add(m, "reads=%s", at);
+        at += length;
+    }
+}
+
+static bool ends(const char *word, size_t length, const char *suffix) {
+    return length > strlen(suffix) && !memcmp(word + length - strlen(suffix), suffix, strlen(suffix));
+}
+
+/* The scripts and configurations that a wrapper names. */
+static void add_names(struct message *m, const char *text) {
+    const char *gaps = " \t\r\n\"'=;&|<>()";
+    for (int count = 0; count < MAX_NAMED && *(text += strspn(text, gaps));) {
+        size_t n = strcspn(text, *text == '#' ? "\n" : gaps);
+        bool is_config = ends(text, n, ".yaml") || ends(text, n, ".yml") || ends(text, n, ".toml");
+        if ((is_config || ends(text, n, ".py")) && *text != '#' && n < PATH_MAX && !memchr(text, '$', n) && ++count)
+            message_add(m, "names=%.*s", (int)n, text);
+        text += n;
+    }
+}
+
+/* Without #SBATCH lines, whose effects are in the context, and the job's id, which a generated file may hold. */
 static unsigned long long hash_text(const char *text, const char *end) {
     const char *job = env_get("SLURM_JOB_ID") ?: "";
     size_t length = strlen(job);
@@ -84,6 +114,8 @@ static void describe(struct message *m, const char *path, long *budget, char dig
     bool is_text = !memchr(text, 0, size);
     snprintf(digest, 48, "%016llx", is_text ? hash_text(text, text + size) : fnv(FNV_START, text, size));
     if (is_text) add_reads(m, text);
+    else if (!strncmp(text, "\177ELF", 4)) add_native_reads(m, text, text + size);
+    if (is_text && ends(path, strlen(path), ".sh")) add_names(m, text);
     free(text);
 }
 

@@ -4,8 +4,8 @@
 
 #define MAX_LISTED 20000 /* entries read from folders, for one pattern or one Python */
 
-/* Each adds one `digest` field, and a `reads` field for each variable that is set and that the text names.
- * `budget` is the bytes that may still be read. */
+/* Each adds one `digest` field, a `reads` field for each variable that is set and that the file names, and a `names`
+ * field for each script or configuration that a shell script names. `budget` is the bytes that may still be read. */
 void digest_file(struct message *m, const char *path, long *budget);
 /* Wildcards may be in the last part of `pattern`. The digest is `many` beyond the limits. */
 void digest_pattern(struct message *m, const char *pattern, long *budget);

@@ -100,7 +100,8 @@ void packages_list(struct message *m, const char *program, const struct message 
     if (!*venv || strcasestr(venv, "include-system-site-packages = true")) {
         list_under(&l, base, "lib", minor, "site");
         list_under(&l, base, "local/lib", minor, "dist");
-        if (env_get("HOME") && !env_get("PYTHONNOUSERSITE")) list_under(&l, env_get("HOME"), ".local/lib", minor, "site");
+        const char *home = env_get("PYTHONNOUSERSITE") ? NULL : env_get("HOME");
+        if (home) list_under(&l, home, ".local/lib", minor, "site");
     }
     const char *search = env_get("PYTHONPATH") ?: "";
     for (int i = 0; *search && i < MAX_PATH_ENTRIES; i++) {

@@ -31,7 +31,9 @@ class Facts:
         self._ask, self._written, self._is_batch = ask, workload, is_batch
         self._asked: set[tuple[str, str]] = set()
         self._digests: dict[tuple[str, str], str] = {}
-        self._configs: dict[str, str] = {}
+        self._named: list[str] = []  # by a wrapper script
+        self._hashed: dict[str, list[str]] = {}
+        self._sized: dict[str, list[str]] = {}
         self.workload, self.mask = workload, Mask(rules=rules)
         self.variables: dict[str, str] = {}
         self.chosen: dict[str, str] = {}  # the variables that choose the work
@@ -40,21 +42,23 @@ class Facts:
 
     def gather(self, names: Collection[str], tuning: Collection[str]) -> None:
         """An answer may lead to more: a variable names a script, which names a variable, which names a file."""
-        rules, read = self.mask.rules, variables.computed_with(self._written)
+        rules, read = self.mask.rules, {*variables.OF_FRAMEWORKS, *variables.computed_with(self._written)}
         telling = variables.telling(read.difference(tuning), self.mask)
         env = [*names, *tuning, *_VARIABLES, *variables.references(self._written), *telling]
         wanted = {"env": env, "readable": [install.PRELOAD], **self._paths()}
         for _ in range(MAX_QUESTIONS):
             if (said := self._put(wanted)) is None:
                 break
-            before = self.workload, self.chosen
+            before = self.workload, self.chosen, self._named
+            self._named = self._named if self._is_batch else (self._named + said.get("names", []))[: files.MAX_CONFIGS]
             ids = {self.variables[name] for name in _JOB_IDS if name in self.variables}
             self.mask = Mask(ids, Nodes(self.variables.get("SLURM_JOB_NODELIST", "")), rules)
             self.workload = variables.expand(self._written, self.variables, self.mask)
             read.update(said.get("reads", ()))
             telling = variables.telling(read.difference(tuning), self.mask)
             self.chosen = {name: self.variables[name] for name in telling if name in self.variables}
-            is_settled = before == (self.workload, self.chosen) and not (self.workload.wrapping or self.container)
+            is_plain = not (self.workload.wrapping or self.container)
+            is_settled = is_plain and before == (self.workload, self.chosen, self._named)
             wanted = {"env": telling, **({} if is_settled else self._paths())}
 
     def _put(self, wanted: dict[str, list[str]]) -> Message | None:
@@ -77,15 +81,15 @@ class Facts:
             )
         return said
 
-    def _images(self) -> list[str]:
-        return [self.variables[_PYXIS_IMAGE]] if _PYXIS_IMAGE in self.variables else files.images(self.workload)
-
     def _paths(self) -> dict[str, list[str]]:
         workload = self.workload
-        self._configs = files.configs(workload, self.chosen, self.mask)
-        others = (
-            place for path in (*self._configs.values(), *self._images()) for place in files.places(workload, path)
+        hashed = files.configs(workload, self.chosen, self.mask) | {"a file that the script names": self._named}
+        sized = files.sized(workload) | ({"image": [image]} if (image := self.variables.get(_PYXIS_IMAGE)) else {})
+        self._hashed, self._sized = (
+            {label: [place for path in paths for place in files.places(workload, path)] for label, paths in by.items()}
+            for by in (hashed, sized)
         )
+        others = (path for paths in (*self._hashed.values(), *self._sized.values()) for path in paths)
         has_python = not (self._is_batch or workload.is_chore or self.in_container)
         return {
             "file": [*files.entry(workload), *others],
@@ -113,11 +117,10 @@ class Facts:
 
     @property
     def files(self) -> dict[str, list[str]]:
-        """Digests by label. An image goes by its size alone, since jobs copy it to the node."""
-        workload = self.workload
-        found = {label: self._found("file", files.places(workload, path)) for label, path in self._configs.items()}
-        for path in self._images():
-            found["image"] = [digest.partition("@")[0] for digest in self._found("file", files.places(workload, path))]
+        """Digests by label. That of a large file is SIZE@DATE."""
+        found = {label: self._found("file", paths) for label, paths in self._hashed.items()}
+        for label, paths in self._sized.items():
+            found[label] = [digest.partition("@")[0] for digest in self._found("file", paths)]
         for number, pattern in enumerate(self.mask.rules.files, 1):
             found[f"shape.files #{number}"] = self._found("pattern", [pattern])
         return {label: digests for label, digests in found.items() if digests}

@@ -90,7 +90,8 @@ def _launched(launcher: launchers.Launcher, argv: Sequence[str], depth: int) -> 
         entry, args = ("export", argv) if assigns else (argv[0], argv[1:])
         return Workload("program", entry, tuple(args), in_container=launcher.is_container)
     inner, head = unwrap(argv[at:], depth + 1), argv[0] if assigns else _name(argv[0])
-    words = tuple(word for word in (head, *argv[1:at]) if word not in ("exec", "env", "time", "nohup"))
+    told = () if head == "timeout" else (head, *argv[1:at])  # it follows the time limit
+    words = tuple(word for word in told if word not in ("exec", "env", "time", "nohup"))
     kind = "module" if launcher.runs_module(argv[1:at]) else inner.kind
     if kind == "program" and inner.entry.endswith(".py") and head not in ("env", "exec"):
         kind = "script"

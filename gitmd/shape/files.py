@@ -1,6 +1,7 @@
 """Where the files that a verdict depends on may be. Only the job's own process looks at them."""
 
 import itertools
+import os
 import re
 from collections.abc import Mapping
 
@@ -38,12 +39,20 @@ def _is_config(option: str | None, path: str, is_alone: bool) -> bool:
     return bool(name.endswith(masking.CONFIG_SUFFIXES) or is_named or _INPUT_DECK.fullmatch(name))
 
 
-def configs(workload: Workload, chosen: Mapping[str, str], mask: masking.Mask) -> dict[str, str]:
-    """Paths by label. Outputs are masked, and so are not among them."""
-    found = {}
+def _hydra(workload: Workload, given: dict[str | None, str | None]) -> list[str]:
+    name, folder = given.get("--config-name") or given.get("-cn"), given.get("--config-path") or given.get("-cp")
+    folders = [folder] if folder else ["conf", "config", "configs"]
+    beside = os.path.dirname(workload.entry)
+    return [os.path.join(beside, each, name.removesuffix(".yaml") + ".yaml") for each in folders] if name else []
+
+
+def configs(workload: Workload, chosen: Mapping[str, str], mask: masking.Mask) -> dict[str, list[str]]:
+    """Possible paths by label. Outputs are masked, and so are not among them."""
+    found: dict[str, list[str]] = {}
+    wrapping = [word.lstrip("< ") for word in workload.wrapping]
     for prefix, pairs in (
         ("", list(masking.pairs(workload.args))),
-        ("launcher ", list(masking.pairs(workload.wrapping))),
+        ("launcher ", list(masking.pairs(wrapping))),
         ("$", list[masking.Pair](chosen.items())),
     ):
         wanted = [
@@ -54,10 +63,14 @@ def configs(workload: Workload, chosen: Mapping[str, str], mask: masking.Mask) -
         ]
         if wanted:
             names = list(chosen) if prefix == "$" else labels.distinct(labels.shown(pairs))
-            found |= {prefix + names[index]: path for index, path in wanted}
+            found |= {prefix + names[index]: [path] for index, path in wanted}
+        if not prefix and (paths := _hydra(workload, dict(pairs))) and mask.kind("--config-name") != "always":
+            found["--config-name"] = paths
     return dict(itertools.islice(found.items(), MAX_CONFIGS))
 
 
-def images(workload: Workload) -> list[str]:
-    words = (*workload.wrapping, *workload.args) if workload.in_container else ()
-    return [word for word in words if word.endswith(IMAGE_SUFFIXES)][:1]
+def sized(workload: Workload) -> dict[str, list[str]]:
+    """Files that jobs copy or make anew, and whose size tells enough: an image, a molecular system."""
+    words = (*workload.wrapping, *workload.args)
+    kinds = {"image": IMAGE_SUFFIXES, "system": (".tpr", ".prmtop", ".parm7")}
+    return {label: [word for word in words if word.endswith(suffixes)][:1] for label, suffixes in kinds.items()}

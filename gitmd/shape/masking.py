@@ -19,7 +19,8 @@ Pair = tuple[str | None, str | None]
 
 _DAY = r"(20[2-9]\d)([-_/.]?)(0[1-9]|1[0-2])\2(0[1-9]|[12]\d|3[01])"
 _DATE = re.compile(
-    rf"(?<!\d)(?:{_DAY}(?:[-_T /]?(?:[01]\d|2[0-3])([-_:.]?)[0-5]\d(?:\5[0-5]\d)?Z?)?|20[2-9]\d-?W[0-5]\d)(?!\d)"
+    rf"(?<![\d:])(?:{_DAY}(?:[-_T /]?(?:[01]\d|2[0-3])([-_:.]?)[0-5]\d(?:\5[0-5]\d)?Z?)?|20[2-9]\d-?W[0-5]\d)(?!\d)"
+    r"|(?<![\w:.-])(?:[0-3]\d[-.][0-3]\d[-.]20[23]\d|20[23]\d-(?:0[1-9]|1[0-2]))(?![\w-])"
     r"|(?<=[-_/])1[7-9]\d{8}(?![\dA-Za-z])|\b[A-Z][a-z]{2} [A-Z][a-z]{2} [ \d]\d \d\d:\d\d:\d\d [A-Z]{3,4} 20\d\d"
 )
 _ADDRESS = re.compile(
@@ -30,7 +31,9 @@ _PROGRESS = re.compile(r"(?<![A-Za-z])(?:epoch[-_=]?\d+|(?:checkpoint|ckpt|step|
 _DIGITS = re.compile(r"(?<![A-Za-z\d])(?<!\d\.)\d+(?![A-Za-z\d])")
 _DIGIT = re.compile(r"\d")
 _NUMBER = re.compile(r"[-+]?(?:\d+(?:\.\d+)?|\.\d+)(?:e[-+]?\d+)?")
-_NO_PATH = re.compile(r"[-+\d.,e \[\]]*|true|false", re.IGNORECASE)
+_NO_PATH = re.compile(
+    r"[-+\d.,e \[\]]*|true|false|none|png|jpe?g|exr|mp4|jsonl?|csv|te?xt|npy|hdf5|parquet", re.IGNORECASE
+)
 _OPTION = re.compile(r"(--?[A-Za-z][\w.-]*)(?:=(.*))?|\+{0,2}([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
 _NO_VALUE = re.compile(r"--?[A-Za-z]|--$")
 # These are matched against an option's name in lower case, with its separators as single dashes.
@@ -41,14 +44,15 @@ _CREDENTIAL = re.compile(
 _KINDS = {
     "kept": re.compile(r"^(?:n|num|max|min|no|use|per)-|-per-"),
     "always": re.compile(
-        r"(?:^|-)(?:seed|random-state|port|host(?:name|s|file)?|machinefile|addr(?:ess)?|endpoint|ip|date|timestamp"
+        r"(?:^|-)(?:seed|random-state|port|host(?:name|file)|machinefile|addr(?:ess)?|endpoint|ip|date|timestamp"
         r"|(?:job|run|rdzv|wandb|exp)-?id|(?:node|machine)-rank|wandb-(?:name|group|notes)"
         r"|time-?limit|wall-?time|exit-duration-in-mins|maxh|trainer-max-time)$|" + _CREDENTIAL.pattern
     ),
+    "list": re.compile(r"(?:^|-)(?:hosts?|visible-devices|gpu-ids)$"),
     "resume": re.compile(r"(?:^|-)resume(?:-from)?(?:-checkpoint)?$"),
     "path": re.compile(
         r"(?:^|-)(?:out|output|outfile|(?:run|exp|experiment|job)-?name|(?:checkpoint|ckpt)-?dir"
-        r"|(?:out|outputs?|logs?|logging|tensorboard|save|results?|run|work|tmp|default-root)"
+        r"|(?:out|outputs?|logs?|logging|tensorboard|save|results?|run|exp|work|tmp|default-root)"
         r"-?(?:dir|path|file|folder|prefix|to))$"
     ),
     "maybe path": re.compile(r"^(?:o|log)$"),
@@ -79,7 +83,7 @@ def plain_name(option: str | None) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def _plain_name(option: str) -> str:
-    name = re.sub(r"[-_.=+]+", "-", option).strip("-")
+    name = re.sub(r"[-_.=+]+|(?<=[a-z])(?=[A-Z])", "-", option).strip("-")
     return name if option == "-O" else name.lower()
 
 
@@ -94,7 +98,7 @@ def is_credential(name: str) -> bool:
 
 def _span(given: Sequence[Pair]) -> list[Pair]:
     """A range of dates is an amount of work. Its length counts to within a factor of two."""
-    days = {}
+    days: dict[re.Pattern[str], int] = {}
     for option, value in given:
         if value and value.startswith("20") and (day := re.match(_DAY, value)):
             with contextlib.suppress(ValueError):
@@ -149,6 +153,8 @@ class Mask:
             return MASKED
         if (kind := self.kind(option)) == "exact":
             return value
+        if kind == "list":  # how many, and with how many slots
+            return re.sub(r":\d{4,}|(?<![^,])[^,:]+", lambda match: "" if match[0][0] == ":" else MASKED, value)
         key, equals, rest = value.partition("=")  # as in --set seed=3
         if equals and key.replace(".", "_").isidentifier() and not set(rest) & set(",; \n"):
             if self.hides(key, rest):
