@@ -72,7 +72,8 @@ static struct message reply_to(const struct message *question) {
     FOR_FIELD(file, question, "file") digest_file(&m, file, &budget);
     FOR_FIELD(name, question, "program") digest_file(&m, program_find(name, path, sizeof path) ? path : "", &budget);
     FOR_FIELD(pattern, question, "pattern") digest_pattern(&m, pattern, &budget);
-    FOR_FIELD(program, question, "python") packages_list(&m, program, question);
+    FOR_FIELD(program, question, "python")
+        packages_list(&m, program, message_next(question, "packages", NULL) ?: "");
     FOR_FIELD(folder, question, "private") message_add(&m, "private=%d", make_private(folder));
     FOR_FIELD(file, question, "readable") message_add(&m, "readable=%d", !access(file, R_OK));
     return m;

@@ -9,6 +9,6 @@
 void digest_file(struct message *m, const char *path, long *budget);
 /* Wildcards may be in the last part of `pattern`. The digest is `many` beyond the limits. */
 void digest_pattern(struct message *m, const char *pattern, long *budget);
-/* Adds `package=NAME-VERSION` for the Python behind `program`, and for its packages that start as the question's
- * `package` fields do. Adds nothing if `program` is neither a Python nor a script of one. */
-void packages_list(struct message *m, const char *program, const struct message *question);
+/* Adds `package=NAME-VERSION` for the Python behind `program`, and for its packages that start with one of
+ * `prefixes`, which spaces separate. Adds nothing if `program` is neither a Python nor a script of one. */
+void packages_list(struct message *m, const char *program, const char *prefixes);

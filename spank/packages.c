@@ -82,8 +82,8 @@ static int probe_minor(const char *prefix) {
     return 0;
 }
 
-void packages_list(struct message *m, const char *program, const struct message *question) {
-    char prefix[PATH_MAX], base[PATH_MAX], path[PATH_MAX + 64], venv[1024];
+void packages_list(struct message *m, const char *program, const char *prefixes) {
+    char prefix[PATH_MAX], base[PATH_MAX], path[PATH_MAX + 64], venv[1024], wanted[2048];
     int minor = 0;
     if (!find_python(program, prefix) || !realpath(prefix, base)) return;
     cut_to_prefix(prefix);
@@ -92,8 +92,8 @@ void packages_list(struct message *m, const char *program, const struct message 
     message_add(m, "package=python-3.%d", minor);
 
     struct listing l = {.answer = m, .left = MAX_LISTED};
-    FOR_FIELD(start, question, "package")
-        if (l.count < MAX_PREFIXES) l.prefixes[l.count++] = start;
+    snprintf(wanted, sizeof wanted, "%s", prefixes);
+    for (char *rest = wanted; rest && l.count < MAX_PREFIXES;) l.prefixes[l.count++] = strsep(&rest, " ");
     snprintf(path, sizeof path, "%s/pyvenv.cfg", prefix);
     read_start(path, venv, sizeof venv);
     if (*venv) list_under(&l, prefix, "lib", minor, "site");

@@ -1,5 +1,6 @@
 """Turns a launch request into a shape, by asking the caller for the few facts that only it may read."""
 
+import functools
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -60,11 +61,18 @@ class Arrival:
 
 
 def _digits(text: str | None) -> str | None:
-    return text if text and re.fullmatch(r"[0-9]{1,10}", text) else None
+    return text if text and len(text) <= 10 and text.isascii() and text.isdigit() else None
 
 
 def _count(variables: Mapping[str, str], *names: str) -> int:
     return max(int(_digits(variables.get(name)) or 0) for name in names)
+
+
+@functools.lru_cache(maxsize=64)
+def _terms(text: str, hasher: identity.Hasher) -> tuple[Policy, str, tuple[str, ...]]:
+    """The policy, the name of its proof, and the variables that it may tune."""
+    policy = source.from_hex(text)
+    return policy, hasher(policy.proof), (*TUNING_VARIABLES, *(knob.env for knob in policy.knobs if knob.env))
 
 
 def receive(request: Message, ask: Ask, uid: int, hasher: identity.Hasher, gpus: Sequence[devices.Gpu]) -> Arrival:
@@ -74,10 +82,9 @@ def receive(request: Message, ask: Ask, uid: int, hasher: identity.Hasher, gpus:
         raise WireError("the request has no valid token, door, stage and mode")
     if not 0 < len(argv) <= MAX_ARGUMENTS:
         raise WireError(f"a command needs 1 to {MAX_ARGUMENTS} words")
-    policy = source.from_hex(field(request, "policy"))
+    policy, proof, tuning = _terms(field(request, "policy"), hasher)
     workload = command.Workload("shell", argv[0], tuple(argv[1:])) if door == "batch" else command.unwrap(argv)
 
-    tuning = (*TUNING_VARIABLES, *(knob.env for knob in policy.knobs if knob.env))
     facts = Facts(ask, workload, policy.shape, is_batch=door == "batch")
     facts.gather(_VARIABLES, tuning)
     workload, variables, mask = facts.workload, facts.variables, facts.mask
@@ -97,7 +104,7 @@ def receive(request: Message, ask: Ask, uid: int, hasher: identity.Hasher, gpus:
     if workload.wrapping and workload.kind == "program" and not facts.program:
         family = replace(family, entry=command.UNNAMED)  # a guess that is no file may be an argument
     packages = {} if facts.in_container else facts.packages  # the node's Python is not the job's
-    launcher = mask.arguments(workload.wrapping) + facts.container
+    launcher = (mask.arguments(workload.wrapping) if workload.wrapping else []) + facts.container
     context = identity.Context(
         gpu_model=", ".join(sorted({gpu.model for gpu in mine})) or None,
         driver=mine[0].driver if mine else None,
@@ -105,13 +112,13 @@ def receive(request: Message, ask: Ask, uid: int, hasher: identity.Hasher, gpus:
         launcher=hasher(launcher),
         variables={name: hasher(mask.text(variables[name])) for name in tuning if name in variables},
         gpus=len(mine),
-        cpus=min(filter(None, cpus), default=os.cpu_count() or 1),
+        cpus=min(filter(None, cpus), default=0) or os.cpu_count() or 1,
         tasks=max(1, _count(steps, "SLURM_STEP_NUM_TASKS"), _count(variables, *_RANK_COUNTS)),
         nodes=max(1, _count(steps, "SLURM_STEP_NUM_NODES")),
         files={label: hasher(uid, digests) for label, digests in facts.files.items()},
         frameworks=packages | {name: hasher(uid, loaded) for name, loaded in facts.modules.items()},
         terms=family.terms,
-        launcher_terms=hasher.terms(uid, labels.distinct(labels.shown(launcher)), launcher),
+        launcher_terms=hasher.terms(uid, labels.distinct(labels.shown(launcher)), launcher) if launcher else "",
     )
     return Arrival(
         token=token,
@@ -120,7 +127,7 @@ def receive(request: Message, ask: Ask, uid: int, hasher: identity.Hasher, gpus:
         stage=stage,
         mode=mode,
         policy=policy,
-        proof=hasher(policy.proof),
+        proof=proof,
         argv=argv,
         workload=workload,
         variables=variables,

@@ -1,5 +1,6 @@
 """Asks a starting process for what only it may read. A plain command takes one question."""
 
+import collections
 from collections.abc import Callable, Collection
 
 from gitmd.job import install
@@ -23,13 +24,13 @@ _VARIABLES = (*_JOB_IDS, "SLURM_JOB_NODELIST", "LOADEDMODULES", *_CONTAINER_OPTI
 _DIGESTED = ("file", "program", "pattern")  # in the order of the client's answers
 
 Ask = Callable[..., Message]
-"""Puts a question (env, file, program, pattern, python, package, private or readable, each a list) to the process."""
+"""Puts a question (env, file, program, pattern, python, packages, private or readable, each a list) to the process."""
 
 
 class Facts:
     def __init__(self, ask: Ask, workload: Workload, rules: Shape, is_batch: bool) -> None:
         self._ask, self._written, self._is_batch = ask, workload, is_batch
-        self._asked: set[tuple[str, str]] = set()
+        self._asked = collections.defaultdict[str, set[str]](set)
         self._digests: dict[tuple[str, str], str] = {}
         self._named: list[str] = []  # by a wrapper script
         self._hashed: dict[str, list[str]] = {}
@@ -42,10 +43,13 @@ class Facts:
 
     def gather(self, names: Collection[str], tuning: Collection[str]) -> None:
         """An answer may lead to more: a variable names a script, which names a variable, which names a file."""
-        rules, read = self.mask.rules, {*variables.OF_FRAMEWORKS, *variables.computed_with(self._written)}
-        telling = variables.telling(read.difference(tuning), self.mask)
-        env = [*names, *tuning, *_VARIABLES, *variables.references(self._written), *telling]
-        wanted = {"env": env, "readable": [install.PRELOAD], **self._paths()}
+        rules = self.mask.rules
+        telling = [*rules.variables, *sorted(variables.OF_FRAMEWORKS.difference(tuning, rules.mask))]
+        env = [*names, *tuning, *_VARIABLES]
+        if variables.has_references(self._written):
+            telling += variables.telling(variables.computed_with(self._written).difference(tuning), self.mask)
+            env += variables.references(self._written)
+        wanted = {"env": env + telling, "readable": [install.PRELOAD], **self._paths()}
         for _ in range(MAX_QUESTIONS):
             if (said := self._put(wanted)) is None:
                 break
@@ -54,26 +58,27 @@ class Facts:
             ids = {self.variables[name] for name in _JOB_IDS if name in self.variables}
             self.mask = Mask(ids, Nodes(self.variables.get("SLURM_JOB_NODELIST", "")), rules)
             self.workload = variables.expand(self._written, self.variables, self.mask)
-            read.update(said.get("reads", ()))
-            telling = variables.telling(read.difference(tuning), self.mask)
+            read = variables.telling(set(said["reads"]).difference(tuning), self.mask) if "reads" in said else []
+            telling += read
             self.chosen = {name: self.variables[name] for name in telling if name in self.variables}
-            is_plain = not (self.workload.wrapping or self.container)
+            is_plain = not (self.workload.wrapping or _PYXIS_IMAGE in self.variables)
             is_settled = is_plain and before == (self.workload, self.chosen, self._named)
-            wanted = {"env": telling, **({} if is_settled else self._paths())}
+            wanted = {"env": read, **({} if is_settled else self._paths())}
 
-    def _put(self, wanted: dict[str, list[str]]) -> Message | None:
-        new = [pair for pair in dict.fromkeys((k, v) for k in wanted for v in wanted[k]) if pair not in self._asked]
-        if not new:
-            return None
-        self._asked.update(new)
+    def _put(self, wanted: Message) -> Message | None:
+        """Asks for what has not been asked for yet."""
         question: Message = {}
-        for kind, name in new:
-            question.setdefault(kind, []).append(name)
-        said = self._ask(**question, package=frameworks.PREFIXES if "python" in question else ())
+        for kind, names in wanted.items():
+            if names and (new := [name for name in dict.fromkeys(names) if name not in self._asked[kind]]):
+                question[kind] = new
+                self._asked[kind].update(new)
+        if not question:
+            return None
+        said = self._ask(**question, packages=[frameworks.PREFIXES] if "python" in question else [])
         self.variables |= {name: value for name, _, value in (entry.partition("=") for entry in said.get("env", ()))}
         digested = [(kind, path) for kind in _DIGESTED for path in question.get(kind, ())]
         self._digests.update(zip(digested, said.get("digest", ()), strict=False))
-        self.packages = frameworks.versions(said.get("package", ())) or self.packages
+        self.packages = frameworks.versions(said["package"]) if "package" in said else self.packages
         self.sees_preload |= field(said, "readable") == "1"
         if "many" in said.get("digest", ()):
             raise WireError(
@@ -86,7 +91,7 @@ class Facts:
         hashed = files.configs(workload, self.chosen, self.mask) | {"a file that the script names": self._named}
         sized = files.sized(workload) | ({"image": [image]} if (image := self.variables.get(_PYXIS_IMAGE)) else {})
         self._hashed, self._sized = (
-            {label: [place for path in paths for place in files.places(workload, path)] for label, paths in by.items()}
+            {name: [at for p in paths for at in files.places(workload, p)] for name, paths in by.items() if paths}
             for by in (hashed, sized)
         )
         others = (path for paths in (*self._hashed.values(), *self._sized.values()) for path in paths)
@@ -127,4 +132,4 @@ class Facts:
 
     @property
     def modules(self) -> dict[str, list[str]]:
-        return frameworks.modules(self.variables.get("LOADEDMODULES", ""))
+        return frameworks.modules(loaded) if (loaded := self.variables.get("LOADEDMODULES")) else {}

@@ -55,6 +55,8 @@ def configs(workload: Workload, chosen: Mapping[str, str], mask: masking.Mask) -
         ("launcher ", list(masking.pairs(wrapping))),
         ("$", list[masking.Pair](chosen.items())),
     ):
+        if not pairs:
+            continue
         wanted = [
             (index, value.removeprefix("@"))
             for index, (option, value) in enumerate(pairs)

@@ -9,10 +9,9 @@ from gitmd.shape.command import Workload
 
 MAX_PACKAGES = 64
 PREFIXES = (
-    *("torch-", "torchvision-", "triton-", "pytorch_triton", "jax-", "jaxlib-", "jax_cuda", "tensorflow-", "keras-"),
-    *("cupy", "numba-", "numpy-", "onnxruntime", "tensorrt-", "vllm-", "sglang-", "transformers-", "diffusers-"),
-    *("accelerate-", "deepspeed-", "lightning-", "pytorch_lightning-", "flash_attn", "xformers-", "openmm-"),
-    *("transformer_engine-", "nvidia_cublas", "nvidia_cudnn_cu", "nvidia_nccl", "nvidia_cuda_runtime"),
+    "torch- torchvision- triton- pytorch_triton jax- jaxlib- jax_cuda tensorflow- keras- cupy numba- numpy- "
+    "onnxruntime tensorrt- vllm- sglang- transformers- diffusers- accelerate- deepspeed- lightning- pytorch_lightning- "
+    "flash_attn xformers- openmm- transformer_engine- nvidia_cublas nvidia_cudnn_cu nvidia_nccl nvidia_cuda_runtime"
 )
 CONDA_VARIABLES = ("HOME", "CONDA_EXE", "MAMBA_ROOT_PREFIX")
 

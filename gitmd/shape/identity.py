@@ -15,6 +15,7 @@ from gitmd.shape.masking import Mask, Pair
 MAX_OPTIONS = 64
 MAX_TERMS = 128  # of one kind; the last stands for all that follow
 LAYOUT = ("gpus", "cpus", "tasks", "nodes")
+_JSON = json.JSONEncoder(sort_keys=True, check_circular=False)
 _SHELL_TOKEN = re.compile(r"[;&|()<>`\n]|[^\s;&|()<>`]+")
 
 
@@ -61,7 +62,7 @@ class Hasher:
     key: bytes
 
     def __call__(self, *parts: object) -> str:
-        return hmac.new(self.key, json.dumps(parts, sort_keys=True).encode(), hashlib.sha256).hexdigest()[:16]
+        return hmac.digest(self.key, _JSON.encode(parts).encode(), "sha256")[:8].hex()
 
     def terms(self, uid: int, names: Sequence[str], pairs: Sequence[Pair]) -> str:
         """Salted with the user, so that nobody can test a guess at another's value by submitting it."""

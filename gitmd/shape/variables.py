@@ -10,10 +10,10 @@ from gitmd.shape.command import Workload, unwrap
 MAX_VARIABLES = 256
 MAX_VALUE = 32768
 # A framework reads these itself, so no file of the job's need name them.
-OF_FRAMEWORKS = (
+OF_FRAMEWORKS = {
     *("JAX_ENABLE_X64", "JAX_PLATFORMS", "JAX_DISABLE_JIT", "JAX_DEFAULT_MATMUL_PRECISION", "KERAS_BACKEND"),
     *("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE", "ACCELERATE_MIXED_PRECISION", "VLLM_ATTENTION_BACKEND"),
-)
+}
 
 _REFERENCE = re.compile(r"\$(?:([A-Za-z_]\w{0,127})|\{([A-Za-z_]\w{0,127})([^{}]{0,256})\})", re.ASCII)
 _ARITHMETIC = re.compile(r"\$\(\(.{0,256}?\)\)")
@@ -36,6 +36,10 @@ def _text(workload: Workload) -> str:
     return "\0".join((workload.entry, *workload.args, *workload.wrapping))
 
 
+def has_references(workload: Workload) -> bool:
+    return "$" in _text(workload)
+
+
 def references(workload: Workload) -> list[str]:
     """Variables that a shell has yet to expand: the same text may be another job."""
     names = {match[1] or match[2] for match in _REFERENCE.finditer(_text(workload))}
@@ -48,10 +52,9 @@ def computed_with(workload: Workload) -> set[str]:
 
 
 def telling(names: Iterable[str], mask: masking.Mask) -> list[str]:
-    """Those that may choose the work, and all that the policy names."""
-    chosen = {name for name in names if name in _TELLING or not _AMBIENT.fullmatch(name)}
-    found = sorted(name for name in chosen if mask.kind(name) != "always" and not masking.is_credential(name))
-    return list(dict.fromkeys((*mask.rules.variables, *found[:MAX_VARIABLES])))
+    """Those that may choose the work."""
+    chosen = (name for name in names if name in _TELLING or not _AMBIENT.fullmatch(name))
+    return sorted(n for n in chosen if mask.kind(n) != "always" and not masking.is_credential(n))[:MAX_VARIABLES]
 
 
 def expand(workload: Workload, environment: Mapping[str, str], mask: masking.Mask) -> Workload:
@@ -71,7 +74,7 @@ def expand(workload: Workload, environment: Mapping[str, str], mask: masking.Mas
         filled = ((word, _REFERENCE.sub(value, word, count=MAX_VARIABLES)) for word in words)
         return [part for word, text in filled for part in (text.split() if word in workload.unquoted else [text])]
 
-    if "$" not in _text(workload):
+    if not has_references(workload):
         return workload
     head, args, wrapping = each([workload.entry]) or [""], each(workload.args), tuple(each(workload.wrapping))
     interpreter = workload.interpreter and _REFERENCE.sub(value, workload.interpreter)
