@@ -48,7 +48,7 @@ def _hydra(workload: Workload, given: dict[str | None, str | None]) -> list[str]
 
 def configs(workload: Workload, chosen: Mapping[str, str], mask: masking.Mask) -> dict[str, list[str]]:
     """Possible paths by label. Outputs are masked, and so are not among them."""
-    found: dict[str, list[str]] = {}
+    found = {"INCAR": ["INCAR"]} if workload.name.startswith("vasp") else {}
     wrapping = [word.lstrip("< ") for word in workload.wrapping]
     for prefix, pairs in (
         ("", list(masking.pairs(workload.args))),

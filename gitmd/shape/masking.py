@@ -28,6 +28,11 @@ _ADDRESS = re.compile(
 )
 _RANDOM = re.compile(r"\btmp\.[A-Za-z\d]{10}\b|[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}")
 _PROGRESS = re.compile(r"(?<![A-Za-z])(?:epoch[-_=]?\d+|(?:checkpoint|ckpt|step|iter)[-_=]?\d{3,})(?![A-Za-z\d])")
+_CHECKPOINT = re.compile(
+    r"(?:last|latest|best|final|auto|true|checkpoints?|ckpt|epoch|step|iter|global|model|state|snapshot|[-_.=\d])++"
+    r"(?:pth?|pth\.tar|bin|h5|pkl|safetensors)?",
+    re.IGNORECASE,
+)
 _DIGITS = re.compile(r"(?<![A-Za-z\d])(?<!\d\.)\d+(?![A-Za-z\d])")
 _DIGIT = re.compile(r"\d")
 _NUMBER = re.compile(r"[-+]?(?:\d+(?:\.\d+)?|\.\d+)(?:e[-+]?\d+)?")
@@ -44,7 +49,7 @@ _CREDENTIAL = re.compile(
 _KINDS = {
     "kept": re.compile(r"^(?:n|num|max|min|no|use|per)-|-per-"),
     "always": re.compile(
-        r"(?:^|-)(?:seed|random-state|port|host(?:name|file)|machinefile|addr(?:ess)?|endpoint|ip|date|timestamp"
+        r"(?:^|-)(?:seed(?:-everything)?|random-state|port|host(?:name|file)|machinefile|addr(?:ess)?|endpoint|ip|date|timestamp"
         r"|(?:job|run|rdzv|wandb|exp)-?id|(?:node|machine)-rank|wandb-(?:name|group|notes)"
         r"|time-?limit|wall-?time|exit-duration-in-mins|maxh|trainer-max-time)$|" + _CREDENTIAL.pattern
     ),
@@ -142,10 +147,10 @@ class Mask:
             return kind == "always"
         if len(value) <= MAX_WORD and any(fnmatch.fnmatchcase(value, pattern) for pattern in self.rules.mask_values):
             return True
-        if kind not in ("path", "resume", "maybe path") or _NO_PATH.fullmatch(value):
+        if kind == "resume":  # any other name may be another model's, or a configuration after a switch
+            return bool(_CHECKPOINT.fullmatch(value.rstrip("/").rpartition("/")[2]))
+        if kind not in ("path", "maybe path") or _NO_PATH.fullmatch(value):
             return False
-        if kind == "resume":  # it may be a switch, with the configuration after it
-            return not value.endswith((*CONFIG_SUFFIXES, ".json"))
         return kind == "path" or "/" in value or "." in value
 
     def value(self, option: str | None, value: str) -> str:
@@ -166,5 +171,8 @@ class Mask:
     def arguments(self, args: Sequence[str]) -> list[Pair]:
         given = list(pairs(args))
         masked = [(option, value and self.value(option, value)) for option, value in given]
+        for index in range(1, len(given)):  # as in -var seed 3
+            if given[index][0] is None and given[index - 1][1] in ("seed", "SEED") and self.kind("seed") == "always":
+                masked[index] = (None, re.sub(r"^\d+$", MASKED, given[index][1] or ""))
         # A first run has nothing to resume from.
         return [pair for pair in masked if pair[1] != MASKED or self.kind(pair[0]) != "resume"] + _span(given)

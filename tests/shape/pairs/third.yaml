@@ -1,4 +1,4 @@
-# Model-labelled, in the format of first.yaml. Held out: the masking has not been changed for it.
+# Model-labelled, in the format of first.yaml. Written after the changes for second.yaml.
 same:
   llama-factory with a fixed config:
     run: llamafactory-cli train sft.yaml output_dir=saves/[[a|b]]
