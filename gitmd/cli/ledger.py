@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from gitmd.cli.common import json_option, print_json, print_lines, query, write_file
+from gitmd.cli.why import why
 
 limit_option = click.option(
     "--limit", type=click.IntRange(1, 10_000), default=1000, help="The newest N (default 1000)."
@@ -58,6 +59,9 @@ def _page(rows: list[Any]) -> str:
 @click.group()
 def ledger() -> None:
     """Read what gitm remembers. Users see their own records."""
+
+
+ledger.add_command(why)
 
 
 @ledger.command()

@@ -2,6 +2,7 @@
 
 from typing import Any, TypeVar
 
+from gitmd.job import why
 from gitmd.job.node import Caller
 from gitmd.job.wire import WireError
 from gitmd.ledger.records import Allocation, Kept, Record, Run, Search, Shape, Trial
@@ -76,6 +77,9 @@ class Queries:
                 f"no job or run {job} of yours is in this ledger" if job else "no run of yours is in this ledger"
             )
         return [self.view(run) for run in self._telling(runs)]
+
+    def why(self, job: str) -> object:
+        return why.why(self._ledger, self._mine, job)
 
     def show(self, id: str) -> dict[str, object]:
         for shape in self.shapes(1, id):

@@ -27,7 +27,7 @@ from gitmd.report import summary
 PATIENCE_S = 5.0
 BACKLOG = 1024
 MAX_WORKERS = 256
-_QUERIES = ("runs", "shapes", "trials", "show", "report")
+_QUERIES = ("runs", "shapes", "trials", "show", "report", "why")
 _DIAGNOSIS = TypeAdapter(Diagnosis)
 
 log = logging.getLogger(__name__)

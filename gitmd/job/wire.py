@@ -36,7 +36,7 @@ def field(message: Message, key: str) -> str:
 
 def send(connection: socket.socket, op: str, **fields: Iterable[str]) -> None:
     pairs = [("op", op), *((key, value) for key, values in fields.items() for value in values)]
-    payload = b"".join(os.fsencode(f"{key}={value}".replace("\0", "")) + b"\0" for key, value in pairs)
+    payload = os.fsencode("".join([f"{key}={value}".replace("\0", "") + "\0" for key, value in pairs]))
     connection.sendall(_HEADER.pack(b"GITM", VERSION, len(payload)) + payload)
 
 
