@@ -28,7 +28,7 @@ from gitmd.telemetry.peaks import PeakFile
 PATIENCE_S = 5.0
 BACKLOG = 1024
 MAX_WORKERS = 256
-_QUERIES = ("runs", "shapes", "trials", "show", "report")
+_QUERIES = ("runs", "shapes", "trials", "show", "report", "why")
 _DIAGNOSIS = TypeAdapter(Diagnosis)
 
 MakeWay = Callable[[bool], None]

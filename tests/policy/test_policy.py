@@ -21,7 +21,7 @@ outputs:
 knobs:
   - {arg: --batch-size, values: [1, 2, 4, 8, 16, 32, 64, 128, 256]}
   - {env: CHUNK, values: [010, on, 1e3, 1.10]}
-levers: {deny: [bf16]}
+levers: {deny: [fp4]}
 """
 
 
@@ -33,7 +33,7 @@ def test_every_key_is_read_and_knob_values_stay_as_typed():
     policy = parse(FULL)
     assert (policy.budget.seconds, policy.min_gain, policy.outputs[0].tolerance) == (600, 0.02, (0.001, 0))
     assert policy.knobs[1].values == ("010", "on", "1e3", "1.10")
-    assert "no lever 'bf16'" in policy.warnings()[0]
+    assert "no lever 'fp4'" in policy.warnings()[0]
 
 
 @pytest.mark.parametrize(
