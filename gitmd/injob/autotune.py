@@ -4,17 +4,25 @@ from __future__ import annotations
 
 import torch
 
-from . import hooks
 from .live import LiveGate
+from .patch import Patch
 
 
 class Lever:
     def __init__(self, gate: LiveGate) -> None:
-        self.patches: list[hooks.Patch] = []
-        self._was_on = torch._C._get_cudnn_benchmark()
-        is_set = torch._C._get_cudnn_deterministic() or torch._C._get_deterministic_algorithms()
-        if gate.tolerance is not None and not is_set:
+        self.patches: list[Patch] = []
+        self._is_ours = gate.tolerance is not None and not torch._C._get_cudnn_benchmark()
+        if self._is_ours:
             torch._C._set_cudnn_benchmark(True)
+        self.watch()
+
+    def watch(self) -> None:
+        """What the program sets later stands too."""
+        self._is_ours &= torch._C._get_cudnn_benchmark()
+        if torch._C._get_cudnn_deterministic() or torch._C._get_deterministic_algorithms():
+            self.close()
 
     def close(self) -> None:
-        torch._C._set_cudnn_benchmark(self._was_on)
+        if self._is_ours:
+            torch._C._set_cudnn_benchmark(False)
+        self._is_ours = False

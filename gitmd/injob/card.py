@@ -70,7 +70,8 @@ class Card:
             yield
         finally:
             _C._cuda_set_sync_debug_mode(0)
-            filters.remove(entry)
+            with contextlib.suppress(ValueError):  # the program has reset them
+                filters.remove(entry)
             found += ["waits for the GPU"] * syncs.count
 
     def has_room(self) -> bool:

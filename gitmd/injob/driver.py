@@ -11,13 +11,14 @@ import signal
 import time
 from typing import Any
 
-from . import hooks
+from . import hooks, patch
 from .link import TRIAL, Link, Order
 from .live import LiveGate
 from .ranks import Ranks
 from .turns import Turns
 
 POLL_S = 0.25
+UNASKED_S = 120.0  # a lever that the job has not called by then is taken out again
 LEVERS = {
     "scans": "scans",
     "loader": "loader",
@@ -42,6 +43,7 @@ class Driver:
         for lever, file in LEVERS.items():
             self._gates.setdefault(file, []).append(LiveGate(lever, self._link, turns, self._ranks, hooks.wait))
         self._installed: dict[str, Any] = {}
+        self._ordered_at: dict[LiveGate, float] = {}
         self._polling = _thread.allocate_lock()
 
     def start(self) -> None:
@@ -59,28 +61,24 @@ class Driver:
             time.sleep(POLL_S)
             with self._polling:
                 try:
-                    self._ranks.exchange()
                     self._poll()
                 except Exception:
                     hooks.State.leave()
                     return
 
-    def _order(self, lever: str) -> Order | None:
+    def _order(self, gate: LiveGate) -> Order | None:
         """Ranks that gave other bytes at different steps would drift apart, so they get exact levers only."""
-        ranks = self._ranks
-        if ranks.follows(lever):
-            return Order() if ranks.plans[lever] else None
-        order = self._link.order(lever)
-        if order is None and lever in ranks.plans:
-            ranks.announce(lever, False)
-        if order and ranks.are_several:
-            return None if ranks.is_follower and not order.proved else dataclasses.replace(order, tolerance=None)
-        return order
+        order = None if hooks.State.has_left else self._link.order(gate.lever)
+        is_unasked, now = order and not (order.proved or gate.was_asked), time.monotonic()
+        if is_unasked and now - self._ordered_at.setdefault(gate, now) > UNASKED_S:
+            return None
+        return dataclasses.replace(order, tolerance=None) if order and self._ranks.are_several else order
 
     def _poll(self) -> None:
+        self._ranks.look()
         for file, gates in self._gates.items():
             for gate in gates:
-                gate.order = None if hooks.State.has_left else self._order(gate.lever)
+                gate.order = self._order(gate)
             try:
                 self._fit(file, gates)
             except Exception as error:
@@ -93,13 +91,15 @@ class Driver:
     def _fit(self, file: str, gates: list[LiveGate]) -> None:
         is_wanted = any(gate.is_wanted for gate in gates)
         if is_wanted and file not in self._installed:
-            if file != "loader" and hooks.has_compiled():
+            if file != "loader" and patch.has_compiled():
                 raise hooks.Unfit("the program uses torch.compile")
             lever = self._installed[file] = importlib.import_module(f"{__package__}.{file}").Lever(*gates)
-            for patch in lever.patches:
-                patch.apply()
+            for each in lever.patches:
+                each.apply()
         elif not is_wanted and file in self._installed:
             lever = self._installed.pop(file)
-            for patch in lever.patches:
-                patch.undo()
+            for each in lever.patches:
+                each.undo()
             lever.close()
+        elif is_wanted and hasattr(self._installed[file], "watch"):
+            self._installed[file].watch()

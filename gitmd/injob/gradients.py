@@ -6,6 +6,7 @@ inside the call and outside it.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import operator
@@ -14,6 +15,7 @@ from typing import Any
 
 import torch
 
+from . import hooks, tensors
 from .hooks import Unfit
 
 _HOOKS = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -22,6 +24,38 @@ _HOOKS = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 def are_hooked(weights: Sequence[Any]) -> bool:
     """A graph delivers all gradients at once, so the program's hooks would run in another order."""
     return any(itertools.chain.from_iterable(map(_HOOKS, weights)))
+
+
+class Seeds:
+    """The gradients that reach a call's outputs in the program's own backward pass. Their layout chooses kernels."""
+
+    def __init__(self, outputs: Sequence[Any], weights: Sequence[Any]) -> None:
+        self.found: dict[int, Any] = {}
+        self._weights = [each for each in weights if not each.is_inference()]
+        self._versions, self._passes = [each._version for each in self._weights], set[int]()
+        self._obstacle: str | None = None
+        for index, output in enumerate(outputs):
+            if output.grad_fn is not None:
+                output.grad_fn.register_prehook(functools.partial(self._note, index, output.output_nr))
+
+    def _note(self, index: int, place: int, gradients: Sequence[Any]) -> None:
+        self._passes.add(torch._C._current_graph_task_id())
+        if torch.is_grad_enabled():
+            self._obstacle = "is differentiated twice"
+        elif any(each._version != was for each, was in zip(self._weights, self._versions) if each.is_floating_point()):
+            self._obstacle = "has its weights changed before its backward pass"
+        elif (gradient := gradients[place]) is not None and hooks.is_ordinary(gradient):
+            with contextlib.suppress(RuntimeError, Unfit):
+                self.found[index] = tensors.Static(gradient).tensor
+
+    def whole(self, tracked: Sequence[int]) -> dict[int, Any]:
+        """Empty if no backward pass has come."""
+        self._weights = []
+        if self._obstacle:
+            raise Unfit(self._obstacle)
+        if self.found and (set(tracked) != self.found.keys() or min(len(tracked), len(self._passes)) > 1):
+            raise Unfit("has outputs that get no gradient, or get them in separate passes")
+        return self.found
 
 
 def per_use(
@@ -36,7 +70,8 @@ def per_use(
         found.extend((index, gradients[place]) for place, index in uses if gradients[place] is not None)
 
     pending = [output.grad_fn for output in outputs if output.requires_grad]
-    nodes, handles, used = set(), [], set[int]()
+    nodes, handles, used = set(), [], list[int]()
+    tips = {(output.grad_fn, output.output_nr) for output in outputs if output.requires_grad}
     while pending:
         node = pending.pop()
         if node is None or node in nodes:
@@ -45,12 +80,14 @@ def per_use(
             raise Unfit("has a backward pass in Python, or a gradient for a tensor of its own")
         nodes.add(node)
         following = node.next_functions
+        if not tips.isdisjoint(following):  # the program may ask for that output's gradient, or hook it
+            raise Unfit("returns a tensor that another of its outputs is made from")
         pending += [edge[0] for edge in following if edge not in ends]
         if uses := [(place, ends[edge]) for place, edge in enumerate(following) if edge in ends]:
             handles.append(node.register_hook(functools.partial(collect, uses)))
-            used.update(index for _, index in uses)
+            used += [index for _, index in uses]
     seeded = [(output, seed) for output, seed in zip(outputs, seeds) if seed is not None]
-    wanted = [sources[index] for index in sorted(used)]
+    wanted = [sources[index] for index in sorted(set(used))]
     try:
         # Not `torch.autograd.grad`, whose check of the seeds imports SymPy.
         torch.autograd.graph._engine_run_backward(
@@ -59,6 +96,6 @@ def per_use(
     finally:
         for handle in handles:
             handle.remove()
-    if is_whole and used != {index for index, _ in found}:
-        raise Unfit("has weights that get no gradient")
+    if is_whole and len(used) != len(found):
+        raise Unfit("has inputs or weights that get no gradient")
     return found

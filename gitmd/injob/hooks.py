@@ -1,4 +1,4 @@
-"""How a lever stands in for a part of PyTorch without the program noticing."""
+"""What a lever must know of the process that it acts in, and how it works there without the program noticing."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import _signal  # type: ignore[import-not-found]
 import _thread
 import contextlib
 import ctypes
-import functools
 import gc
 import sys
 import threading
@@ -16,13 +15,10 @@ from typing import Any
 
 import torch
 
-from .live import LiveGate
-
 _C = torch._C
-_MISSING = object()
 _IGNORE = ("ignore", None, Warning, None, 0)
 _SIGNALS = [int(number) for number in _signal.valid_signals()]
-_MAIN = threading.main_thread().ident
+MAIN = threading.main_thread().ident
 _ON_CUDA = torch.backends.cuda.is_built()
 _libc = ctypes.CDLL(None)
 
@@ -48,7 +44,7 @@ class State:
     @classmethod
     def look_around(cls) -> None:
         cls.threads = _thread._count()
-        others = {each.ident for each in threading.enumerate() if type(each) is not threading._DummyThread} - {_MAIN}
+        others = {each.ident for each in threading.enumerate() if type(each) is not threading._DummyThread} - {MAIN}
         cls.shares_torch = any(_uses_torch(frame) for ident, frame in sys._current_frames().items() if ident in others)
 
     @classmethod
@@ -70,8 +66,10 @@ def _uses_torch(frame: Any) -> bool:
 
 
 def wait() -> None:
-    if DEVICE == "cuda":
-        torch.cuda.current_stream().synchronize()
+    """Never on a device that the job has not used, where that would make a context."""
+    for index in range(torch.cuda.device_count()):
+        if _C._cuda_hasPrimaryContext(index):
+            torch.cuda.current_stream(index).synchronize()
 
 
 def stream() -> int:
@@ -165,82 +163,10 @@ def unheard() -> Iterator[None]:
     try:
         yield
     finally:
-        filters.remove(_IGNORE)
-
-
-def has_compiled() -> bool:
-    """Replacing what compiled code has guards on would make it compile again."""
-    return bool(getattr(getattr(sys.modules.get("torch._dynamo.convert_frame"), "input_codes", None), "seen", None))
-
-
-def _is_compiled() -> bool:
-    return torch.compiler.is_compiling() or _C._dynamo.eval_frame.get_eval_frame_callback() is not None
-
-
-class Patch:
-    """Puts `lever(original, *args, **kwargs)` in front of an attribute, on the main thread.
-
-    The lever returns PASS for the original to run. An error of its own ends its gates, and the original runs.
-    """
-
-    def __init__(self, owner: Any, name: str, gates: list[LiveGate], lever: Callable[..., Any]) -> None:
-        self._owner, self._name, self._gates, self._lever = owner, name, gates, lever
-        self._before: Any = _MISSING
-        self._stand_in: Any = None
-        self.is_paused = False
-
-    def apply(self) -> None:
-        original, lever = getattr(self._owner, self._name), self._lever
-        is_operator = not hasattr(original, "__code__")
-
-        @functools.wraps(original)
-        def stand_in(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_dynamo_compiling() or self.is_paused or State.has_left or State.is_inside:
-                return original(*args, **kwargs)
-            if is_operator and _C._has_torch_function(args):
-                self.undo()  # a tensor subclass may ask whether it was called for `torch.name`
-            elif _thread.get_ident() == _MAIN and not _is_compiled():
-                try:
-                    if (result := lever(original, *args, **kwargs)) is not PASS:
-                        return result
-                except Exception as error:
-                    if not self._absorbs(error):
-                        raise
-            return original(*args, **kwargs)
-
-        if builtin := torch.jit._builtins._find_builtin(original):
-            torch.jit._builtins._register_builtin(stand_in, builtin)
-            _registered.append(stand_in)
-        self._before, self._stand_in = vars(self._owner).get(self._name, _MISSING), stand_in
-        setattr(self._owner, self._name, stand_in)
-
-    def _absorbs(self, error: Exception) -> bool:
-        if not is_ours(error) or _passed_through_original(error):
-            return False
-        for gate in self._gates:
-            if gate.was_on or len(self._gates) == 1:
-                gate.refuse("failed", describe(error))
-        return True
-
-    def undo(self) -> None:
-        """If the program has since put its own in front, ours stays behind it, switched off."""
-        if vars(self._owner).get(self._name) is self._stand_in:
-            if self._before is _MISSING:
-                delattr(self._owner, self._name)
-            else:
-                setattr(self._owner, self._name, self._before)
-
-
-_registered: list[Any] = []  # TorchScript knows them by address
+        with contextlib.suppress(ValueError):
+            filters.remove(_IGNORE)
 
 
 def as_program(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """For a lever that makes the program's own call itself: what this raises reaches the program."""
     return original(*args, **kwargs)
-
-
-def _passed_through_original(error: BaseException) -> bool:
-    trace = error.__traceback__
-    while trace and trace.tb_frame.f_code is not as_program.__code__:
-        trace = trace.tb_next
-    return trace is not None

@@ -25,6 +25,7 @@ class Order:
     min_gain: float = 0.02
     tolerance: float | None = None  # None: identical bytes
     budget_s: float = math.inf
+    share: float = 0.01  # of the process's life so far, that trying may cost
     speedup: float = 1.0  # as proved
     screened: tuple[tuple[float, float], ...] = ()  # pairs from an earlier run
 

@@ -19,6 +19,7 @@ from .turns import Turns
 
 BLOCK_S = 0.1
 WARMING_S = 0.3
+ABSENCE_S = 0.5
 CALIBRATION_BLOCKS = 3
 WORK_TOLERANCE = 0.03
 MAX_SPOILT_BLOCKS = 24
@@ -47,7 +48,10 @@ class LiveGate:
         self.patience = 12  # iterations in which the lever must apply for the first time
         self.is_kept = self.has_ended = self.was_on = False
         self.excuse = "found nothing to apply to"
-        self._applied = self._shown = False
+        self.was_asked = self._applied = False
+        self._verdict, self._rate, self._applied_at = "skipped", 0.0, -math.inf
+        self._lost_at: float | None = None
+        self._absence_s = ABSENCE_S
         self._identical = True
         self._checked_at: dict[object, float] = {}
         self._landmark, self._steps = iteration.Landmark(), self._try()
@@ -63,18 +67,24 @@ class LiveGate:
 
     @property
     def can_afford(self) -> bool:
-        return self.order is not None and self._turns.can_afford(self.order.budget_s)
+        return self.order is not None and self._turns.can_afford(self.order)
+
+    def lacks_memory(self) -> None:
+        """Unlike other excuses, this one may not hold next time."""
+        self.excuse, self._verdict = "the job leaves too little GPU memory", "oom"
 
     def is_on(self, work: int) -> bool:
-        """`work` is any measure of this call's size. `was_on` keeps the answer."""
-        order = self.order
+        """`work` is any measure of this call's size."""
+        order, self.was_asked = self.order, True
         if order is None or self.has_ended:
             self._turns.release(self)
+            self._ranks.announce(self.lever, False)
             self.was_on = False
-        elif self._ranks.follows(self.lever):
-            self.was_on = self._ranks.is_on(self.lever)
+        elif self._ranks.is_follower:
+            self._follow(order)
         elif self.is_kept:
             self.was_on = True
+            self._ranks.announce(self.lever, True)
         elif order.proved:
             self.was_on = self._link.is_untraced()
             if self.was_on:
@@ -82,15 +92,24 @@ class LiveGate:
         else:
             self._step(order)
             self._work += work
+            return self.was_on and self._lost_at is None
         return self.was_on
+
+    def _follow(self, order: Order) -> None:
+        plan = self._ranks.plans.get(self.lever, order.proved or None)
+        self._ranks.hear(is_waiting=not isinstance(plan, bool))
+        is_on = plan is True or self._ranks.is_on(self.lever)
+        self.was_on = is_on and (self.was_on or self._link.is_untraced())
+        self.is_kept, self._rate = plan is True, min(order.speedup - 1, 1)
 
     def _step(self, order: Order) -> None:
         had_turn = self._turns.holder is self
-        if not self._turns.take(self, order.budget_s):
+        if not self._turns.take(self, order):
             self.was_on = False
-        elif not had_turn or self._landmark.is_lost:
+        elif not had_turn:
             self._start_over()
         elif self._landmark.is_at(iteration.place()):
+            self._lost_at = None
             try:
                 next(self._steps, None)
             except _Refusal as refusal:
@@ -98,15 +117,27 @@ class LiveGate:
             except BaseException:  # a signal handler's, perhaps, and the generator is finished either way
                 self._start_over()
                 raise
+        elif self._landmark.is_lost:
+            self._await_return()
+
+    def _await_return(self) -> None:
+        """The loop may be back after a validation. Each time that it is not, the next gets twice as long."""
+        if self._lost_at is None:
+            self._lost_at, self._one_offs = self._clock(), self._one_offs + 1
+        elif self._clock() - self._lost_at > self._absence_s:
+            self._absence_s *= 2
+            self._start_over()
 
     def _start_over(self) -> None:
-        self._landmark, self._steps, self.was_on = iteration.Landmark(), self._try(), False
+        self._landmark, self._steps, self.was_on, self._lost_at = iteration.Landmark(), self._try(), False, None
 
     def applied(self) -> None:
         self._applied = True
-        if not self._shown and (self.is_kept or self._ranks.follows(self.lever)):
-            self._shown = True
-            self._link.mark(ON, self.lever)
+        if self.is_kept:
+            last, self._applied_at = self._applied_at, self._clock()
+            self._turns.saved_s += min(self._applied_at - last, BLOCK_S) * self._rate
+            if last == -math.inf:
+                self._link.mark(ON, self.lever)
 
     @contextlib.contextmanager
     def one_off(self) -> Iterator[None]:
@@ -148,7 +179,7 @@ class LiveGate:
     def _keep(self, speedup: float) -> None:
         self.is_kept = self.was_on = True
         self._turns.release(self)
-        self._turns.credit(self, speedup)
+        self._rate = min(speedup - 1, 1)
         self._ranks.announce(self.lever, True)
 
     def _block(self, on: bool, work: float, seconds: float = 0) -> Steps:
@@ -201,7 +232,7 @@ class LiveGate:
             iterations += 1
             if iterations > self.patience and self._clock() - started > WARMING_S:
                 if self.can_afford:
-                    raise _Refusal("skipped", self.excuse)
+                    raise _Refusal(self._verdict, self.excuse)
                 self._turns.release(self)  # it starts over when it can be afforded
             yield
 

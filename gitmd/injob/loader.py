@@ -20,6 +20,7 @@ from .loader_bytes import Packed
 from .loader_crew import Crew
 from .loader_reads import Reads, Snapshot
 from .loader_worker import NEW, check_ownership
+from .patch import Patch
 
 MAX_LOADERS = 4
 MIN_AHEAD = 3  # batches left in the epoch, for set-up to be worth it
@@ -162,7 +163,7 @@ class Lever:
         self._gate = gate
         gate.washes_out, gate.patience = True, PATIENCE
         self._feeds: dict[int, tuple[Feed, object]] = {}  # by sampler, which lives as long as its loader
-        self.patches = [hooks.Patch(_data._utils.fetch._MapDatasetFetcher, "fetch", [gate], self._fetch)]
+        self.patches = [Patch(_data._utils.fetch._MapDatasetFetcher, "fetch", [gate], self._fetch)]
 
     def close(self) -> None:
         self._feeds.clear()

@@ -15,7 +15,7 @@ import os
 import select
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from . import hooks, loader_room
@@ -54,8 +54,24 @@ def _check() -> None:
     others = [frame for ident, frame in sys._current_frames().items() if ident != threading.get_ident()]
     if not hooks.State.is_alone() or any(map(_may_multiply, others)):
         raise Unfit("runs beside another thread that computes")
+    with open("/proc/self/maps") as maps:
+        if any("/libmpi" in line or "/libfabric" in line for line in maps):
+            raise Unfit("runs beside MPI or libfabric, which may object to a fork")
     if len(_handlers()) != 3:
         raise Unfit("runs in a program whose at-fork handlers cannot be held back")
+
+
+@contextlib.contextmanager
+def _tokenizers_quiet() -> Iterator[None]:
+    """Their own at-fork handler prints a warning unless this is set."""
+    is_needed = "tokenizers" in sys.modules and "TOKENIZERS_PARALLELISM" not in os.environ
+    if is_needed:
+        os.putenv("TOKENIZERS_PARALLELISM", "false")
+    try:
+        yield
+    finally:
+        if is_needed:
+            os.unsetenv("TOKENIZERS_PARALLELISM")
 
 
 def start(jobs: list[Job], lifeline: int, output: int) -> None:
@@ -68,7 +84,7 @@ def start(jobs: list[Job], lifeline: int, output: int) -> None:
         try:
             for each, _ in handlers:
                 each.clear()
-            with hooks.unheard():
+            with hooks.unheard(), _tokenizers_quiet():
                 child = os.fork()
             if not child:
                 _in_child(lambda: _keep(jobs, lifeline, output, program, reserve_bytes))

@@ -4,35 +4,35 @@ from __future__ import annotations
 
 import collections
 import functools
+import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from . import card, gradients, hooks, reads, sites, structure, tensors, variants
+from . import hooks, reads, sites, structure
 from .hooks import Unfit
 from .live import LiveGate
-from .plan import Plan
-from .recording import Call, Recording, TooSmall
+from .patch import Patch
+from .planner import Planner
+from .recording import TooSmall
 from .sites import Case, Site
 
-MAX_UNANSWERED = 3
-MAX_VISITED_KINDS = 512
+SWEEP_S = 10.0
 MAX_FAILURES = 3  # of one class, before its other instances are not looked at
 
 
 class Lever:
     def __init__(self, graphs: LiveGate, *others: LiveGate) -> None:
         graphs.patience = 120
-        self._graphs, self._gates = graphs, (graphs, *others)
-        self._patch = hooks.Patch(torch.nn.Module, "_call_impl", list(self._gates), self._call)
+        self._gates = (graphs, *others)
+        self._patch = Patch(torch.nn.Module, "_call_impl", list(self._gates), self._call)
         self.patches = [self._patch]
         self._sites: dict[int, tuple[Any, dict[Any, Site]]] = {}  # with a weak reference, whose death removes them
         self._failures: collections.Counter[Any] = collections.Counter()
-        self._card: Any = None
-        self._on: list[LiveGate] = []
-        self._is_nested = False
+        self._planner = Planner(self._gates, self._cases)
+        self._is_nested, self._swept_at = False, 0.0
 
     def close(self) -> None:
         self._sites.clear()
@@ -46,8 +46,9 @@ class Lever:
             if not hooks.is_plain() or torch._C._current_graph_task_id() >= 0:
                 return self._plainly(call)
             work = 1 + sum(each.numel() for each in (*args, *kwargs.values()) if type(each) is torch.Tensor)
-            self._on = [gate for gate in self._gates if gate.is_on(work)]
-        if not self._on:
+            self._planner.on = [gate for gate in self._gates if gate.is_on(work)]
+            self._sweep()
+        if not self._planner.on:
             return self._plainly(call)
         site = self._site(module)
         if not (site.is_open or site.is_shut):
@@ -86,7 +87,7 @@ class Lever:
         try:
             return call()
         finally:
-            self._patch.is_paused = False
+            self._patch.is_paused = not any(gate.is_wanted for gate in self._gates)
 
     def _opened(self, call: Callable[[], Any]) -> Any:
         was_nested, self._is_nested = self._is_nested, True
@@ -96,10 +97,10 @@ class Lever:
             self._is_nested = was_nested
 
     def _suits(self, inputs: Sequence[Any]) -> bool:
-        self._card = self._card or card.Card()
+        card = self._planner.card
         return bool(
-            all(each.device == self._card.device for each in inputs)
-            and self._card.is_current()
+            all(each.device == card.device for each in inputs)
+            and card.is_current()
             and (not self._is_nested or hooks.is_plain())
             and hooks.State.is_alone()
             and torch._C._autograd._top_saved_tensors_default_hooks(False) is None
@@ -111,125 +112,45 @@ class Lever:
         return parts.tensors if parts.outline == case.outline else []
 
     def _serve(self, site: Site, module: Any, parts: structure.Parts, run: Any, call: Any, arguments: Any) -> Any:
-        kind = sites.kind_of(module, parts)
-        case, gate = site.find(kind), self._on[-1]
+        planner, kind = self._planner, sites.kind_of(module, parts)
+        case, gate = site.find(kind), planner.on[-1]
         is_known = case is not None and case.seen is None
         if case and is_known:
-            names = self._variants(case)
-            if names is None or ((plan := case.plans.get(names)) and plan.is_busy):
+            names = planner.variants(case)
+            if names is None or case.is_paused() or ((plan := case.plans.get(names)) and plan.is_busy):
                 return self._plainly(call)
-            if plan and plan.has_failed:
-                raise Unfit("is differentiated twice")
-            if plan and not gate.is_due(id(plan)) and (outputs := plan(parts.tensors)) is not None:
-                for each in self._on:
-                    if each is self._graphs or each.lever in names:
-                        each.applied()
+            if plan and (outputs := planner.replay(plan, names, parts.tensors)) is not None:
                 return structure.join(case.outline, outputs)
-        if not (gate.can_afford and (case or self._is_worth_a_look(site, kind, gate))):
+        is_wanted = gate.can_afford and (case or site.is_worth_a_look(kind, gate.is_kept))
+        if not (is_wanted and reads.Reads.can_follow() and planner.has_room()):
             return self._plainly(call)
+        before = _observable(parts)
         with hooks.undisturbed():
-            if is_known:
-                result, seen = call(), None
-            else:
-                result, seen = site.observe(self._card, call)
+            result, seen = (call(), None) if is_known else site.observe(planner.card, case, call)
             try:  # the program has its result, whatever comes now
                 with hooks.unheard(), gate.one_off():
-                    after = structure.Parts(arguments)
-                    if after.outline != parts.outline or list(map(id, after.tensors)) != list(map(id, parts.tensors)):
+                    if _observable(structure.Parts(arguments)) != before:
                         raise Unfit("changes its arguments")
-                    learnt = site.learn(self._card, module, kind, case, seen) if seen else case
-                    self._prepare(site.cases[kind][0], learnt is not None, run, parts.tensors, result)
+                    if seen:
+                        site.learn(module, kind, case, seen)
+                    planner.prepare(site.cases[kind][0], run, parts.tensors, result)
             except Exception as error:
                 self._give_up(site, module, error if isinstance(error, Unfit) else Unfit(hooks.describe(error)))
         return result
 
-    def _is_worth_a_look(self, site: Site, kind: Any, gate: LiveGate) -> bool:
-        """A kind of input that comes again, or the first of a job that is known to gain."""
-        site.visits[kind] += 1
-        if len(site.visits) > MAX_VISITED_KINDS:
-            site.visits.clear()
-        is_promising = site.visits[kind] > 1 or (gate.is_kept and not site.cases)
-        has_place = kind in site.cases or len(site.cases) < sites.MAX_KINDS
-        return is_promising and has_place and reads.Reads.can_follow() and self._has_room()
+    def _cases(self) -> Iterator[Case]:
+        return (case for site in self._all_sites() for cases in site.cases.values() for case in cases)
 
-    def _has_room(self) -> bool:
-        if not (has_room := self._card.has_room()):
-            for gate in self._gates:
-                gate.excuse = "the job leaves too little GPU memory"
-        return bool(has_room)
+    def _all_sites(self) -> list[Site]:
+        return [site for _, modes in list(self._sites.values()) for site in modes.values()]
 
-    def _variants(self, case: Case) -> frozenset[str] | None:
-        """None if no lever that is on has anything to do here."""
-        names = frozenset(
-            gate.lever
-            for gate in self._on
-            if gate is not self._graphs and gate.is_wanted and gate.tolerance is not None
-            if gate.lever not in case.idle and variants.permitted(gate.lever)
-        )
-        return names if names or (self._on[0] is self._graphs and self._graphs.is_wanted) else None
+    def _sweep(self) -> None:
+        """A snapshot keeps alive what the program has since let go."""
+        if (now := time.monotonic()) > self._swept_at + SWEEP_S:
+            self._swept_at = now
+            for site in self._all_sites():
+                site.sweep()
 
-    def _prepare(self, case: Case, is_pure: bool, run: Any, inputs: Sequence[Any], result: Any) -> None:
-        """After a call of the program's own: makes and checks the plan that the next one wants."""
-        parts = structure.Parts(result, case.snapshot.containers)
-        case.outline, outputs = parts.outline, parts.tensors
-        seeds = []
-        if any(output.requires_grad for output in outputs):
-            if gradients.are_hooked(case.snapshot.tensors):
-                raise Unfit("has hooks on its weights")
-            if -1 in case.seeds:
-                raise Unfit("is differentiated twice")
-            if not case.seeds and case.unanswered < MAX_UNANSWERED:
-                case.unanswered += 1
-                return case.await_seeds(outputs)
-            guess = {index: torch.ones_like(each) for index, each in enumerate(outputs) if each.requires_grad}
-            seeds = [(case.seeds or guess).get(index) for index in range(len(outputs))]
-        call = Call(functools.partial(run, case), inputs, case.snapshot.tensors, outputs, seeds)
-        while is_pure and (names := self._variants(case)) is not None:
-            gate = next(each for each in reversed(self._on) if each.lever in names or each is self._graphs)
-            try:
-                return self._make(case, call, names, gate)
-            except Exception as error:
-                if not names or isinstance(error, TooSmall):
-                    raise
-                case.idle.add(gate.lever)
-                gate.excuse = f"the model {hooks.describe(error)}"
-        return None
 
-    def _make(self, case: Case, call: Call, names: frozenset[str], gate: LiveGate) -> None:
-        plan = case.plans.pop(names, None)
-        if plan is None or plan.is_lost:
-            self._drop_plans()
-            if not self._has_room():
-                return
-            recorded = Recording(self._card, call, names)
-            if names and not variants.matters(gate.lever, recorded.forward, recorded.externals.values()):
-                raise Unfit(f"has no {variants.NEEDS[gate.lever]}")
-            plan = Plan(self._card, call, recorded, names)
-        ours = plan.result(call.inputs)
-        if ours is None:
-            return
-        is_same_state = not (call.seeds or plan.is_random or plan.writes)
-        theirs = [[each] for each in call.outputs] if is_same_state else plan.baseline(call.run, call.inputs)
-        deviation = tensors.worst(*map(tensors.deviation, ours, theirs))
-        if deviation is not None and gate.tolerance is None:
-            again = plan.baseline(call.run, call.inputs)
-            if tensors.worst(*map(tensors.deviation, again, theirs)) is not None:
-                raise Unfit("gives other bytes from one call to the next by itself")
-        if gate.checked(id(plan), deviation):
-            case.plans[names] = plan
-            for each in self._on:
-                each.checked(id(plan), None)
-
-    def _drop_plans(self) -> None:
-        """Those that no pair of arms can want any more."""
-        kept = {gate.lever for gate in self._gates[1:] if gate.is_wanted and gate.is_kept}
-        wanted, used_bytes = {gate.lever for gate in self._gates if gate.is_wanted}, 0
-        known = [site for _, modes in list(self._sites.values()) for site in modes.values()]
-        for case in (case for site in known for cases in site.cases.values() for case in cases):
-            case.plans = {
-                names: plan
-                for names, plan in case.plans.items()
-                if kept - case.idle <= names <= wanted and not plan.is_lost
-            }
-            used_bytes += sum(plan.bytes for plan in case.plans.values())
-        self._card.reclaim(used_bytes)
+def _observable(parts: structure.Parts) -> Any:
+    return parts.outline, [(id(each), each.requires_grad, each.data_ptr()) for each in parts.tensors]

@@ -9,6 +9,7 @@ import torch
 
 from . import hooks, tensors
 from .live import LiveGate
+from .patch import Patch
 
 MAX_CHECKED_BYTES = 1 << 25
 
@@ -23,7 +24,7 @@ def _fused(lists: list[list[Any]], step: float, options: dict[str, Any]) -> None
 class Lever:
     def __init__(self, gate: LiveGate) -> None:
         self._gate = gate
-        self.patches = [hooks.Patch(sys.modules["torch.optim.adam"], "_multi_tensor_adam", [gate], self._step)]
+        self.patches = [Patch(sys.modules["torch.optim.adam"], "_multi_tensor_adam", [gate], self._step)]
 
     def close(self) -> None:
         pass

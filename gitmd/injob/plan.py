@@ -12,6 +12,8 @@ from . import flags, gradients, hooks, recording, tape, tensors, variants
 from .hooks import Unfit
 from .recording import Call, Recording
 
+MAX_SURPRISES = 4
+
 
 class _Pass:
     """A forward pass whose backward pass may still come. Until then, the graphs' memory is its own."""
@@ -49,8 +51,10 @@ class Plan:
         self.card, self._recorded = card, recorded
         self.tracked = [output.requires_grad for output in call.outputs]
         self.is_random = tape.is_random(recorded.forward)
-        self.writes, self.has_failed = bool(recorded.written), False
+        self.writes, self.replays, self._surprises = bool(recorded.written), 0, 0
+        self.obstacle: str | None = None
         self._seeds = [tensors.Static(seed) for seed in call.seeds if seed is not None]
+        self.pinned_bytes = sum(each.tensor.untyped_storage().nbytes() for each in (*self._seeds, *recorded.statics))
         self._seed_keys, self._flags = _keys(call.seeds), flags.of_kernels()
         self._weights = list(recorded.externals.values())
         self._addresses = list(map(torch.Tensor.data_ptr, self._weights))
@@ -84,7 +88,7 @@ class Plan:
         self._marker, self.bytes, captured = self.card.capture([forward, backward] if call.seeds else [forward])
         self._graphs = [graph for graph, _ in captured]
         self._outputs = tensors.Copier(captured[0][1])
-        self._gradients = tensors.Copier(captured[-1][1])
+        self._gradients = tensors.Copier(captured[-1][1], apart=True)
 
     @property
     def is_lost(self) -> bool:
@@ -119,6 +123,7 @@ class Plan:
     def replay(self, inputs: Sequence[Any], outputs: list[Any]) -> list[Any]:
         tensors.fill(self._recorded.statics, inputs)
         self._graphs[0].replay()
+        self.replays += 1
         if self._recorded.versioned:
             torch._C._increment_version(self._recorded.versioned)
         return self._outputs.fill(outputs)
@@ -141,7 +146,9 @@ class Plan:
     def recompute(self, seeds: Sequence[Any], random_state: Any, saved: Sequence[Any]) -> list[Any]:
         """Any other backward pass: the forward tape runs again, under autograd."""
         recorded, create_graph = self._recorded, torch.is_grad_enabled()
-        self.has_failed |= create_graph
+        self._surprises += 1
+        if create_graph or (self._surprises > MAX_SURPRISES + self.replays // 100 and not self.is_lost):
+            self.obstacle = "is differentiated twice" if create_graph else "keeps getting other gradients"
         inputs = [each.tensor.clone() for each in recorded.statics]
         values, real, slots = self._sources(inputs), self._sources(saved), sorted(set(recorded.uses))
         with torch.enable_grad(), recording.unseen(self.card, {}):
@@ -183,7 +190,7 @@ class Plan:
             if self._seed_keys:
                 values, slots = self._sources(self._with_casts(inputs)), sorted(set(self._recorded.uses))
                 with torch._C._DisableAutocast():
-                    uses = gradients.per_use(outputs, self._last_seeds(), [values[slot] for slot in slots], True)
+                    uses = gradients.per_use(outputs, self.seeds(), [values[slot] for slot in slots], True)
                 if [slots[index] for index, _ in uses] != self._recorded.uses:
                     raise Unfit("has another backward pass when it is recorded")
                 found = [each for _, each in uses]
@@ -191,7 +198,7 @@ class Plan:
 
         return self._unseen(produce)
 
-    def _last_seeds(self) -> list[Any]:
+    def seeds(self) -> list[Any]:
         seeds = (each.tensor for each in self._seeds)
         return [key and next(seeds) for key in self._seed_keys]
 

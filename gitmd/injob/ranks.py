@@ -6,20 +6,22 @@ lever in the process group's store: on, off, or alternating in slots of equal le
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import sys
+import time
 from typing import Any
 
 KEY = "gitm/plans"
-NOTICE_S = 1.0  # four times as long as the other ranks take to hear
+POLL_S, SETTLED_POLL_S = 0.25, 5.0  # for each 64 ranks
 SLOT_BLOCKS = 4
+_C10D = "torch.distributed.distributed_c10d"
 
 
 def _group() -> Any:
     """The default process group, if it has several ranks."""
-    c10d = sys.modules.get("torch.distributed.distributed_c10d")
-    group = c10d and c10d.GroupMember.WORLD
+    group = getattr(getattr(sys.modules.get(_C10D), "GroupMember", None), "WORLD", None)
     return group if group and group.size() > 1 else None
 
 
@@ -27,7 +29,11 @@ class Ranks:
     def __init__(self) -> None:
         self.plans: dict[str, Any] = {}
         self.is_follower = self.are_several = False
-        self._told, self._last_step = "{}", 0
+        self._crowd, self._heard_at, self._heard_step = 1, -math.inf, 0
+
+    def look(self) -> None:
+        if group := _group():
+            self.are_several, self.is_follower, self._crowd = True, group.rank() > 0, math.ceil(group.size() / 64)
 
     def step(self) -> int:
         try:
@@ -35,33 +41,28 @@ class Ranks:
         except (AttributeError, RuntimeError):  # the group is gone, or its back end does not count
             return 0
 
-    def exchange(self) -> None:
-        """From the runtime's own thread, and only while collectives show that the store's host is alive."""
-        group = _group()
-        self.are_several |= group is not None
-        last, self._last_step = self._last_step, self.step()
-        if group is None:
-            return
-        self.is_follower = group.rank() > 0
-        if self._last_step > last:
-            store = sys.modules["torch.distributed.distributed_c10d"]._get_default_store()
-            if self.is_follower and store.check([KEY]):
-                self.plans = json.loads(store.get(KEY))
-            elif not self.is_follower and (text := json.dumps(dict(self.plans))) != self._told:
-                store.set(KEY, text)
-                self._told = text
+    def hear(self, is_waiting: bool) -> None:
+        """Only from inside an iteration, right after a collective: PyTorch prints a trace if the store has gone."""
+        last, self._heard_step = self._heard_step, self.step()
+        pause_s = self._crowd * (POLL_S if is_waiting else SETTLED_POLL_S)
+        if self._heard_step > last and time.monotonic() - self._heard_at > pause_s:
+            self._heard_at = time.monotonic()
+            with contextlib.suppress(RuntimeError):
+                if (store := sys.modules[_C10D]._get_default_store()).check([KEY]):
+                    self.plans = json.loads(store.get(KEY))
 
-    def follows(self, lever: str) -> bool:
-        return self.is_follower and lever in self.plans
-
-    def announce(self, lever: str, on: bool) -> None:
-        if not self.is_follower:
-            self.plans[lever] = on
+    def announce(self, lever: str, plan: Any) -> None:
+        if not self.is_follower and self.plans.get(lever, False) != plan:
+            self.plans[lever] = plan
+            with contextlib.suppress(RuntimeError):
+                if self.are_several and _group():
+                    sys.modules[_C10D]._get_default_store().set(KEY, json.dumps(self.plans))
 
     def alternate(self, lever: str, steps: int, seconds: float) -> None:
         """From what one block took. Ranks with no collectives between them need no agreement."""
         if steps > 0:
-            self.plans[lever] = [self.step() + math.ceil(NOTICE_S / seconds) * steps, SLOT_BLOCKS * steps]
+            notice = math.ceil(4 * POLL_S * self._crowd / seconds) * steps
+            self.announce(lever, [self.step() + notice, SLOT_BLOCKS * steps])
 
     def _slot(self, lever: str) -> float | None:
         plan = self.plans.get(lever)
@@ -72,9 +73,9 @@ class Ranks:
         return self.plans.get(lever) is True if slot is None else slot >= 0 and int(slot) % 2 == 0
 
     def begins(self, lever: str, on: bool) -> bool:
-        """Whether a block in this state fits in the present slot."""
+        """Whether a block in this state fits in the present slot. The first slots are for the others' set-up."""
         slot = self._slot(lever)
-        return slot is None or (self.is_on(lever) == on and slot % 1 <= 1.5 / SLOT_BLOCKS)
+        return slot is None or (slot >= 3 and self.is_on(lever) == on and slot % 1 <= 1.5 / SLOT_BLOCKS)
 
     def still(self, lever: str, on: bool) -> bool:
         return self._slot(lever) is None or self.is_on(lever) == on

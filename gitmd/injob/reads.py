@@ -27,7 +27,7 @@ _OPERATOR_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch
 # Questions about PyTorch's own settings, and switches that the caller sees to be back where they were.
 _TORCH_SETTINGS = (
     *("is_", "_is_", "get_", "_get_", "_has_", "_are_", "_len_torch", "_log_api", "_infer_size", "_set_grad_enabled"),
-    *("set_autocast", "autocast_", "_set_sdp", "_cuda_getDevice", "_cuda_isCurrentStreamCapturing"),
+    *("set_autocast", "clear_autocast", "autocast_", "_set_sdp", "_cuda_getDevice", "_cuda_isCurrentStreamCapturing"),
     *("_cuda_isInBadFork", "_accelerator_getAccelerator", "_can_use_", "_autocast_supported"),
 )
 # These read or change what no operator shows.
@@ -45,7 +45,7 @@ UNSEEN = frozenset(
         "_version",
     }
     | {"_base", "register_hook", "retain_grad", "requires_grad_", "record_stream", "backward", "__dlpack__"}
-    | {"__cuda_array_interface__", "apply_", "map_", "from_numpy", "frombuffer"}
+    | {"__cuda_array_interface__", "apply_", "map_", "from_numpy", "frombuffer", "data ="}
 )
 
 
@@ -84,6 +84,8 @@ def _lines(code: types.CodeType) -> dict[tuple[int | None, int], set[str]]:
         line = starts.get(instruction.offset, line)
         if instruction.opcode in _NAMING and isinstance(name := instruction.argval, str):
             found[line, _IMPORTED if instruction.opname == "IMPORT_NAME" else _ANY].add(name)
+            if instruction.opname == "STORE_ATTR" and name == "data":
+                found[line, _ANY].add("data =")
             if instruction.opname.endswith(("_GLOBAL", "_NAME", "_GLOBALS")):
                 found[line, _GLOBAL].add(name)
     return found

@@ -14,6 +14,7 @@ from .hooks import Unfit
 from .tape import Slot
 
 MIN_KERNELS = 8
+MAX_USES = 4  # of a weight, on average: each has a gradient of its own
 
 
 class TooSmall(Unfit):
@@ -27,6 +28,7 @@ class Call:
     run: Callable[[Sequence[Any]], list[Any]]
     inputs: Sequence[Any]
     reachable: Sequence[Any]
+    versioned: Sequence[Any]  # those whose version it moves, which a write through `.data` does not
     outputs: Sequence[Any]  # as the program got them
     seeds: Sequence[Any]  # the outputs' gradients, or None for each; empty without autograd
 
@@ -61,12 +63,16 @@ def unseen(card: Any, before: dict[int, tuple[Any, Any, int | None]]) -> Iterato
 
 
 def leaves(inputs: Sequence[Any], like: Sequence[Any]) -> list[Any]:
-    return [ours.detach().requires_grad_(theirs.requires_grad) for ours, theirs in zip(inputs, like)]
+    """Stand-ins for the program's inputs. Autocast casts a leaf once for all of its uses, and a view each time."""
+    fresh = [ours.detach().requires_grad_(theirs.requires_grad) for ours, theirs in zip(inputs, like)]
+    return [each.view_as(each) if each.requires_grad else each for each in fresh]
 
 
 class Recording:
     def __init__(self, card: Any, call: Call, names: Collection[str]) -> None:
         self.forward: list[tape.Step] = []
+        if torch.is_autocast_enabled(hooks.DEVICE) and any(each.requires_grad and each.is_leaf for each in call.inputs):
+            raise Unfit("takes a weight under autocast")
         self.statics = [tensors.Static(each) for each in call.inputs]
         inputs = leaves([each.tensor for each in self.statics], call.inputs)
         recorder = tape.Recorder(card.device, inputs, call.reachable)
@@ -87,8 +93,8 @@ class Recording:
             raise Unfit(recorder.obstacles[0])
         self.saved = {*self.outputs, *self.gradients, *(slot for step in self.backward for slot in step.reads)}
         self.forward = tape.pruned(self.forward, self.saved)
+        self.versioned = call.versioned
         self.written = [owner for owner, _, _ in recorder.before.values()]
-        self.versioned = [owner for owner, _, version in recorder.before.values() if version is not None]
         if sum(not step.operator.is_view for step in (*self.forward, *self.backward)) < MIN_KERNELS:
             raise TooSmall("launches too few kernels")
 
@@ -110,12 +116,20 @@ class Recording:
         sources = {slot: tensor for slot, tensor in known.items() if tensor.requires_grad}
         if any(tensor.grad_fn for slot, tensor in sources.items() if slot in self.externals):
             raise Unfit("holds a tensor that is part of a backward pass")
+        if sum(each.requires_grad for each in outputs) > 1 and any(
+            known[slot].requires_grad for slot in recorder.inputs
+        ):
+            raise Unfit("has several outputs, and inputs with gradients")  # a pass from one would free the others'
         self.seeds = [None if seed is None else recorder.slot(seed) for seed in seeds]
         count = len(recorder.strangers) + len(recorder.externals)
         with torch._C._DisableAutocast(), torch.autograd.set_multithreading_enabled(False), recorder:
             uses = gradients.per_use(outputs, seeds, list(sources.values()), is_whole=True)
         slots = list(sources)
         self.uses = [slots[index] for index, _ in uses]
+        if any(weight is sources[slot] for weight in self.cast_weights for slot in set(self.uses)):
+            raise Unfit("uses a weight both as it is and as autocast gives it")
+        if sum(each.nbytes for _, each in uses) > MAX_USES * sum(each.nbytes for each in sources.values()):
+            raise Unfit("uses its weights too often")
         self.gradients = [recorder.slot(gradient) for _, gradient in uses]
         self.backward = tape.pruned(recorder.steps, self.gradients)
         if count != len(recorder.strangers) + len(recorder.externals):

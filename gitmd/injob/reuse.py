@@ -13,6 +13,7 @@ import torch
 from . import hooks, structure, tensors
 from .hooks import Unfit
 from .live import LiveGate
+from .patch import Patch
 
 OPERATIONS = ("sort", "argsort", "median", "kthvalue")
 MIN_ELEMENTS = 1 << 18
@@ -25,7 +26,7 @@ class Lever:
         self._gate = gate
         self._last: tuple[Any, Any, Any, tensors.Copier] | None = None  # the call, its input, and its result
         self.patches = [
-            hooks.Patch(owner, name, [gate], functools.partial(self._call, name))
+            Patch(owner, name, [gate], functools.partial(self._call, name), lambda x: x.numel() >= MIN_ELEMENTS)
             for name in OPERATIONS
             for owner in (torch, torch.Tensor)
         ]
@@ -34,8 +35,7 @@ class Lever:
         self._last = None
 
     def _call(self, name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not args or not hooks.is_ordinary(tensor := args[0]) or tensor.numel() < MIN_ELEMENTS:
-            return hooks.PASS
+        tensor = args[0]
         try:
             parts = structure.Parts((args, kwargs))
         except Unfit:

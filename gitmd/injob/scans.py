@@ -9,6 +9,7 @@ import torch
 
 from . import hooks, tensors
 from .live import LiveGate
+from .patch import Patch
 
 MIN_LENGTH = 1 << 16
 ROW = 1024
@@ -36,12 +37,16 @@ def blocked(name: str, tensor: Any) -> Any:
     return getattr(torch.return_types, name)((tensor[indices], indices))
 
 
+def _is_long(tensor: Any) -> bool:
+    return bool(tensor.dim() == 1 and len(tensor) >= MIN_LENGTH)
+
+
 class Lever:
     def __init__(self, gate: LiveGate) -> None:
         self._gate = gate
         self._roomy: set[object] = set()
         self.patches = [
-            hooks.Patch(owner, name, [gate], functools.partial(self._scan, name))
+            Patch(owner, name, [gate], functools.partial(self._scan, name), _is_long)
             for name in ("cummax", "cummin")
             for owner in (torch, torch.Tensor)
         ]
@@ -50,10 +55,8 @@ class Lever:
         pass
 
     def _scan(self, name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not args or len(args) + len(kwargs) != 2 or not hooks.is_ordinary(tensor := args[0]):
-            return hooks.PASS
-        dim = args[1] if len(args) > 1 else kwargs.get("dim")
-        suits = type(dim) is int and dim in (0, -1) and tensor.dim() == 1 and len(tensor) >= MIN_LENGTH
+        tensor, dim = args[0], args[1] if len(args) > 1 else kwargs.get("dim")
+        suits = len(args) + len(kwargs) == 2 and type(dim) is int and dim in (0, -1)
         if not suits or tensor.requires_grad or tensor.device.type != hooks.DEVICE or not hooks.is_plain():
             return hooks.PASS
         gate, kind = self._gate, (name, tensor.dtype, tensor.device, len(tensor).bit_length())
@@ -68,7 +71,7 @@ class Lever:
                 gate.checked(kind, tensors.deviation(blocked(name, tensor), theirs) if kind in self._roomy else None)
             return theirs
         if kind not in self._roomy:
-            gate.excuse = "the GPU has too little free memory"
+            gate.lacks_memory()
             return hooks.PASS
         gate.applied()
         return blocked(name, tensor)

@@ -14,12 +14,17 @@ import torch
 
 from . import hooks, tensors
 from .live import LiveGate
+from .patch import Patch
 
 MIN_BYTES = 1 << 20
 MAX_BYTES = 1 << 26
 MIN_BYTES_PER_S = 2e9  # slower than the driver's own copy: other processes have taken the cores
 MAX_SLOW_COPIES = 5
 _WRITE_COMBINED = 4  # CU_MEMHOSTALLOC_WRITECOMBINED: the GPU need not fetch the bytes from the cores' caches
+
+
+def _is_large(tensor: Any) -> bool:
+    return bool(tensor.is_cpu and MIN_BYTES <= tensor.nbytes <= MAX_BYTES)
 
 
 def _destination(name: str, args: Any, kwargs: dict[str, Any]) -> int | None:
@@ -60,15 +65,14 @@ class Lever:
     def __init__(self, gate: LiveGate) -> None:
         self._gate, self._slow = gate, 0
         self.patches = [
-            hooks.Patch(torch.Tensor, name, [gate], functools.partial(self._copy, name)) for name in ("cuda", "to")
+            Patch(torch.Tensor, name, [gate], functools.partial(self._copy, name), _is_large) for name in ("cuda", "to")
         ]
 
     def close(self) -> None:
         """The buffers stay for the next order: freeing pinned memory waits for the whole GPU."""
 
     def _copy(self, name: str, original: Any, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not (tensor.is_cpu and hooks.is_ordinary(tensor) and MIN_BYTES <= (size := tensor.nbytes) <= MAX_BYTES):
-            return hooks.PASS
+        size = tensor.nbytes
         device = _destination(name, args, kwargs) if hooks.DEVICE == "cuda" else None
         if device is None or tensor.requires_grad or not tensor.is_contiguous() or not hooks.is_plain():
             return hooks.PASS
@@ -99,7 +103,7 @@ class Lever:
                 source = landing.copy_(source)
         result = torch.empty_like(tensor, device=device).copy_(source)
         if source is landing:
-            hooks.wait()
+            torch.cuda.current_stream(device).synchronize()
         self._gate.applied()
         return result
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import enum
 import math
 from collections.abc import Container, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from .hooks import Unfit
 
 MAX_PARTS = 2000
 _ATOMS = {type(None), bool, int, str, bytes, torch.dtype, torch.device, torch.Size}
-_VALUE, _TENSOR, _SEQUENCE, _OBJECT = range(4)
+_VALUE, _TENSOR, _SEQUENCE, _OBJECT, _AGAIN = range(5)
 
 
 class _Same:
@@ -40,11 +41,12 @@ class Parts:
     def __init__(self, value: Any, older: Container[int] | None = None) -> None:
         self.tensors: list[Any] = []
         self._older, self._places = older, dict[int, int]()
+        self._made: dict[int, int] = {}
         self.outline = self._split(value)
 
     def _split(self, value: Any) -> Any:
         cls = type(value)
-        if cls in _ATOMS:
+        if cls in _ATOMS or isinstance(value, enum.Enum):
             return _VALUE, value, cls
         if cls is float:
             return _VALUE, value, math.copysign(1, value)
@@ -59,9 +61,16 @@ class Parts:
             return _VALUE, _Same(value)
         if isinstance(value, tuple) and not hasattr(value, "__dict__") and len(value) < MAX_PARTS:
             return _SEQUENCE, cls, tuple(map(self._split, value))
+        if id(value) in self._made:
+            return _AGAIN, self._made[id(value)]
         if id(value) in self._places or len(self._places) > MAX_PARTS:
-            raise Unfit("passes a structure that is too large, or shares its parts")
+            raise Unfit("passes a structure that is too large, or holds itself")
         self._places[id(value)] = -1
+        outline = self._split_mutable(value, cls)
+        self._made[id(value)] = len(self._made)
+        return outline
+
+    def _split_mutable(self, value: Any, cls: type) -> Any:
         if cls is list and len(value) < MAX_PARTS:
             return _SEQUENCE, cls, tuple(map(self._split, value))
         if cls in (dict, collections.OrderedDict) or (self._older is not None and state.is_bare(cls)):
@@ -72,17 +81,23 @@ class Parts:
 
 
 def join(outline: Any, tensors: Sequence[Any]) -> Any:
+    return _join(outline, tensors, [])
+
+
+def _join(outline: Any, tensors: Sequence[Any], made: list[Any]) -> Any:
     kind, head = outline[:2]
-    if kind == _TENSOR:
-        return tensors[head]
+    if kind in (_TENSOR, _AGAIN):
+        return tensors[head] if kind == _TENSOR else made[head]
     if kind == _VALUE:
         return head.value if type(head) is _Same else head
-    items = [join(part, tensors) for part in outline[2]]
-    if kind == _SEQUENCE:
-        return tuple.__new__(head, items) if hasattr(head, "_make") else head(items)
-    value = (base := _base(head)).__new__(head)
-    for key, item in items:
-        base.__setitem__(value, key, item)
-    if outline[3]:
-        vars(value).update(join(part, tensors) for part in outline[3])
+    value: Any = [_join(part, tensors, made) for part in outline[2]]
+    if kind == _OBJECT:
+        items, value = value, (base := _base(head)).__new__(head)
+        for key, item in items:
+            base.__setitem__(value, key, item)
+        if outline[3]:
+            vars(value).update([_join(part, tensors, made) for part in outline[3]])
+    elif head is not list:
+        return tuple.__new__(head, value) if hasattr(head, "_make") else head(value)
+    made.append(value)
     return value

@@ -5,6 +5,7 @@ A graph is captured from the tape, never from the program: libraries that see a 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from . import hooks
 
 aten = torch.ops.aten
 _STATISTICS = ("running_mean", "running_var")  # batch norm changes them, and its schemas do not say so
-_SHAPE_QUESTIONS = ("aten::_fused_sdp_choice", "aten::is_same_size", "aten::_has_compatible_shallow_copy_type")
+_SHAPE_QUESTIONS = ("aten::_fused_sdp_choice", "aten::is_same_size")
 
 
 class Slot(int):
@@ -83,7 +84,10 @@ def run(steps: Sequence[Step], values: dict[Slot, Any], kept: Iterable[Slot], au
     """Each value is dropped after its last use, unless it is `kept`."""
     last = {slot: step for step in steps for slot in (*step.results, *step.reads)}
     spared = {None, *kept}
-    with torch._C._DisableAutocast(), torch.no_grad():
+    versions = (
+        contextlib.nullcontext() if autograd else torch._C._AutoDispatchBelowADInplaceOrView()
+    )  # stay as they are
+    with torch._C._DisableAutocast(), torch.no_grad(), versions:
         for step in steps:
             torch._C._set_grad_enabled(autograd and step.tracks_gradient)
             kwargs = {name: _map(values.__getitem__, Slot, value) for name, value in step.kwargs.items()}
@@ -144,13 +148,13 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def is_outside(self, tensor: Any) -> bool:
         return _storage(tensor) in self._outside or _storage(tensor) in self._owners
 
-    def _writes(self, operator: Any, tensor: Any, is_declared: bool) -> None:
+    def _writes(self, operator: Any, tensor: Any) -> None:
         address = _storage(tensor)
         if address in self._outside or (address in self._owners and torch.Tag.inplace_view in operator.tags):
             self.obstacles.append("changes its input in place")
         if address in self._owners and address not in self.before:
             owner = self._owners[address]
-            version = owner._version if is_declared and not owner.is_inference() else None
+            version = None if owner.is_inference() else owner._version
             self.before[address] = owner, owner.untyped_storage().clone(), version
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -174,7 +178,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         written = declared | (hidden & given.keys() if given.get("training", True) else set())
         for name in written:
             for tensor in filter(torch.is_tensor, _flat(given.get(name))):
-                self._writes(operator, tensor, name in declared)
+                self._writes(operator, tensor)
         templates = (
             _map(self.slot, torch.Tensor, args),
             {k: _map(self.slot, torch.Tensor, v) for k, v in kwargs.items()},

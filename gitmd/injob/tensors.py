@@ -8,8 +8,11 @@ from typing import Any
 
 import torch
 
+from .hooks import Unfit
+
 Tensor = Any
 ALIGNMENT = 256
+MAX_GAPS = 1 << 16
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -83,6 +86,8 @@ class Static:
         shape, stride = source.shape, source.stride()
         offset = source.data_ptr() % ALIGNMENT // source.element_size()
         span = 1 + sum((size - 1) * step for size, step in zip(shape, stride)) if source.numel() else 0
+        if span > 4 * source.numel() + MAX_GAPS:
+            raise Unfit("takes a slice of a much larger tensor")
         self._narrow = [size if step else min(size, 1) for size, step in zip(shape, stride)], stride
         self._repeats = list(shape) != self._narrow[0]
         with torch.inference_mode(False), torch.no_grad():
@@ -108,10 +113,11 @@ def _copy(targets: list[Tensor], sources: Sequence[Tensor]) -> None:
 class Copier:
     """Makes fresh tensors with the bytes, strides and sharing of these."""
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
+    def __init__(self, tensors: Sequence[Tensor], apart: bool = False) -> None:
+        """With `apart` they share nothing, as gradients must not: autograd may adopt each as a weight's own."""
         self._tensors, self._sources = tensors, list[Tensor]()
         self._places: list[tuple[int, bool]] = []
-        addresses = [tensor.untyped_storage()._cdata for tensor in tensors]
+        addresses = [index if apart else each.untyped_storage()._cdata for index, each in enumerate(tensors)]
         found: dict[int, int] = {}
         for tensor, address in zip(tensors, addresses):
             is_whole = addresses.count(address) == 1 and owns_its_storage(tensor)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-SHARE = 0.01  # of the process's life so far
+from .link import Order
+
 GRACE_S = 1.0  # to finish what has been begun
 PATIENCE_S = 1.0
 NOTICE_S = 0.03
@@ -16,18 +17,12 @@ class Turns:
         self.holder: object = None
         self.order: list[object] = []  # of all gates, the most promising first
         self._asked: dict[object, tuple[float, float]] = {}  # first and last
-        self.lost_s = 0.0
+        self.lost_s = self.saved_s = 0.0
         self._seen, self._patience_s = started, PATIENCE_S
-        self._gains: dict[object, tuple[float, float]] = {}
 
-    def credit(self, gate: object, speedup: float) -> None:
-        self._gains.setdefault(gate, (self.clock(), min(speedup - 1, 1)))
-
-    def can_afford(self, budget_s: float, grace_s: float = GRACE_S) -> bool:
+    def can_afford(self, order: Order, grace_s: float = GRACE_S) -> bool:
         """What kept levers have saved may be spent again."""
-        now = self.clock()
-        saved_s = sum((now - since) * rate for since, rate in self._gains.values())
-        return self.lost_s <= min(budget_s, grace_s + SHARE * (now - self._started) + saved_s)
+        return self.lost_s <= min(order.budget_s, grace_s + order.share * (self.clock() - self._started) + self.saved_s)
 
     def _is_next(self, gate: object, now: float) -> bool:
         """The first in `order` of those that the program calls, once the others have had time to ask."""
@@ -36,13 +31,13 @@ class Turns:
         asking = [each for each in self.order if each in self._asked and now - self._asked[each][1] < self._patience_s]
         return now - since >= NOTICE_S and asking[0] is gate
 
-    def take(self, gate: object, budget_s: float) -> bool:
+    def take(self, gate: object, order: Order) -> bool:
         """A holder that the program no longer calls loses its turn."""
         now = self.clock()
         if self.holder is not gate:
             if not self._is_next(gate, now):
                 return False
-            if (self.holder and now - self._seen < self._patience_s) or not self.can_afford(budget_s, 0):
+            if (self.holder and now - self._seen < self._patience_s) or not self.can_afford(order, 0):
                 return False
             self._patience_s *= 2 if self.holder else 1
             self.holder = gate

@@ -29,6 +29,7 @@ MAX_VERDICTS = 256  # in one search
 MAX_VERDICT_BYTES = 1 << 16
 MIN_JOB_S = 5.0  # a shorter one cannot repay a lever's set-up
 MAX_SEARCHES = 200  # of one shape and context, looked at for a launch
+_SAY_NOTHING = ("skipped", "invalid")  # of the lever in the job's other processes
 
 
 def _tolerance(run: Run, name: str) -> float | None:
@@ -87,6 +88,8 @@ class Orders:
         named = policy.levers.allow or ()
         tried = [name for name in self.open if name in named or bottleneck in LIVE_LEVERS[name].treats]
         terms = {"min_gain": policy.min_gain, "budget_s": policy.budget and policy.budget.seconds}
+        if policy.budget and policy.budget.share:
+            terms["share"] = min(policy.budget.share, link.Order().share)
         with self.ledger.transaction() if tried else contextlib.nullcontext():
             known = {search.proof: search for search in _searches(self.ledger, run)} if tried else {}
             for name in tried:
@@ -134,7 +137,8 @@ def reopen(ledger: Ledger, run: Run, fresh: bool) -> None:
     """A live lever is proved in a real run, so `gitm tune` can only clear the way for that."""
     for search in _searches(ledger, run):
         known = ledger.find(Kept, shape=run.shape, search=search.id)
-        if fresh or any(kept.state in ("quarantined", "revoked") for kept in known):
+        is_dropped = not search.complete and search.blocks >= MAX_CONFIRMATIONS
+        if fresh or is_dropped or any(kept.state in ("quarantined", "revoked") for kept in known):
             ledger.update(search, complete=False, blocks=0)
             for kept in known:
                 ledger.update(kept, state="superseded")
@@ -144,21 +148,30 @@ def _search(ledger: Ledger, run: Run, name: str) -> Search | None:
     return ledger.latest(Search, shape=run.shape, context_id=run.context_id, proof=_proof(run, name))
 
 
+def _quarantine(ledger: Ledger, run: Run, name: str, search: Search | None) -> None:
+    for kept in ledger.find(Kept, shape=run.shape, state="verified"):
+        if (search and kept.search == search.id) or (kept.id == run.kept and name in kept.levers):
+            ledger.update(kept, state="quarantined")
+
+
 def _judge(ledger: Ledger, run: Run, folder: Path, evidence: Evidence) -> None:
     name = next((name for name in LIVE_LEVERS if evidence.candidate == Candidate(levers=(name,))), "")
-    is_ordered = any(os.path.lexists(folder / f"{order}{name}") for order in (link.TRY, link.USE))
-    search = _search(ledger, run, name) if is_ordered else None
-    if not search:
+    if not name or not any(os.path.lexists(folder / f"{order}{name}") for order in (link.TRY, link.USE)):
         return
-    if evidence.refusal and evidence.refusal[0] in ("rolled-back", "failed"):
+    search = _search(ledger, run, name)
+    has_failed = evidence.refusal and evidence.refusal[0] in ("rolled-back", "failed")
+    if has_failed:
         withdraw(folder, [name])  # from the job's other processes too
-        for kept in ledger.find(Kept, shape=run.shape, search=search.id, state="verified"):
-            ledger.update(kept, state="quarantined")
-    elif search.complete or ledger.count(Trial, search=search.id) >= MAX_VERDICTS:
+        _quarantine(ledger, run, name, search)
+    if not search or ledger.count(Trial, search=search.id) >= MAX_VERDICTS:
+        return
+    last = ledger.latest(Trial, search=search.id)
+    if search.complete and not has_failed and not (last and last.run == run.id and last.verdict in _SAY_NOTHING):
         return  # another process was first
-    judged = verdicts.store(ledger, run, search, evidence, None, portable=True)
-    if judged.verdict != "inconclusive":
-        ledger.update(search, complete=True)
+    verdict = verdicts.store(ledger, run, search, evidence, None, portable=True).verdict
+    ledger.update(search, complete=verdict not in ("inconclusive", "oom"))
+    if verdict == "not-faster":
+        withdraw(folder, [name])
 
 
 def collect(ledger: Ledger, run: Run) -> None:
@@ -170,17 +183,22 @@ def collect(ledger: Ledger, run: Run) -> None:
             _judge(ledger, run, folder, Evidence.model_validate_json(text))
 
 
-def close(ledger: Ledger, run: Run) -> tuple[list[Kept], list[str]]:
+def close(ledger: Ledger, run: Run, has_failed: bool) -> tuple[list[Kept], list[str]]:
     """The proofs of the levers that a process showed to be on, and notes for the user."""
     collect(ledger, run)
-    marks, applied = {path.name for path in spool.entries(Path(run.spool or "/nonexistent"), "")}, []
+    marks, applied, notes = {path.name for path in spool.entries(Path(run.spool or "/nonexistent"), "")}, [], []
     # Trying has a cost, which a short job never earns back; and a job that calls no lever needs no runtime.
     attempt = link.BEGAN if any(mark.startswith(link.BEGAN) for mark in marks) else link.TRY
     for name in LIVE_LEVERS:
         search = _search(ledger, run, name) if marks & {attempt + name, link.ON + name} else None
-        if search and attempt + name in marks and not (search.complete or _screen(ledger, search, run=run.id)):
-            ledger.update(search, blocks=search.blocks + 1)
         if search and link.ON + name in marks:
             applied += ledger.find(Kept, 1, shape=run.shape, search=search.id, state="verified")
-    known = f"{runtime.KNOWN_TORCH[0]} to {runtime.KNOWN_TORCH[-1]}"
-    return applied, [f"live levers were off: they know only PyTorch {known} for CUDA"] * (runtime.UNSUPPORTED in marks)
+        elif search and not search.complete and has_failed and attempt == link.BEGAN:
+            ledger.update(search, blocks=MAX_CONFIRMATIONS)
+            notes.append(f"the job failed before {name} had a verdict, so it is not tried again until `gitm tune`")
+        elif search and not (search.complete or _screen(ledger, search, run=run.id)):
+            ledger.update(search, blocks=search.blocks + 1)
+    if runtime.UNSUPPORTED in marks:
+        known = f"{runtime.KNOWN_TORCH[0]} to {runtime.KNOWN_TORCH[-1]}"
+        notes.append(f"live levers were off: they know only PyTorch {known} for CUDA")
+    return applied, notes

@@ -226,7 +226,7 @@ class Node:
         else:
             killer = os.WTERMSIG(wait_status) if os.WIFSIGNALED(wait_status) else None
             status = 128 + killer if killer else os.WEXITSTATUS(wait_status)
-        proofs, notes = live.close(self.ledger, run)
+        proofs, notes = live.close(self.ledger, run, bool(status) and status not in _ASKED_TO_STOP)
         # As if a live lever had been on throughout, so `untuned_s` errs on the long side: the safe one for a budget.
         speedup, tuning_s = math.prod((run.speedup or 1.0, *(kept.speedup for kept in proofs))), run.tuning_s
         gained: dict[str, object] = {"notes": (*run.notes, *notes)}

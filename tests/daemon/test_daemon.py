@@ -188,3 +188,29 @@ def test_a_tolerant_proof_holds_only_at_its_tolerance(daemon):
     for other in (policy("exact"), policy("tolerant", more="outputs: [out.json]")):
         _, line = live_run(daemon, other)
         assert (line.order("bf16"), line.order("graphs")) == (None, link.Order(proved=False))
+
+
+def test_a_lever_that_was_being_tried_when_the_job_died_is_not_tried_again(daemon):
+    token, line = live_run(daemon)
+    line.mark(link.BEGAN, "scans")
+    assert "failed before scans had a verdict" in str(converse(daemon, "exit", token=token, wait_status="11")["say"])
+    assert live_run(daemon)[1].order("scans") is None
+
+
+@pytest.mark.parametrize(("verdict", "is_tried_again"), [("oom", True), ("skipped", False)])
+def test_a_lack_of_memory_settles_nothing_and_one_process_does_not_speak_for_all(daemon, verdict, is_tried_again):
+    token, line = live_run(daemon)
+    line.report("scans", stage="screen", refusal=[verdict, "here"])
+    wait_for(lambda: wire.call(str(daemon.socket), "trials", limit=1), "the verdict")
+    assert (live_run(daemon)[1].order("scans") is not None) == is_tried_again
+    line.report("scans", stage="confirm", pairs=pairs(4), identical=True)
+    converse(daemon, "exit", token=token, wait_status="0")
+    assert live_run(daemon)[1].order("scans").proved
+
+
+def test_a_rank_that_follows_another_nodes_proof_keeps_its_runtime(daemon):
+    for _ in range(5):
+        token, line = live_run(daemon)
+        assert line.order("scans")
+        line.mark(link.ON, "scans")
+        converse(daemon, "exit", token=token, wait_status="0")

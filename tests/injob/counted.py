@@ -105,9 +105,11 @@ else:
         __import__("_gitm.hooks").hooks.DEVICE = "cpu"
         torch.cuda._queued_calls[-1][0]()
     __import__("_gitm.card").card.Card = Card
+    __import__("_gitm.tensors").tensors.ALIGNMENT = 64  # all that the host's allocator keeps
     Graph.replay = counting(Graph.replay)
     torch.cuda.empty_cache = lambda: setattr(Card, "marker", Card.marker + 1)
 
+__import__("_gitm.turns").turns.Turns.can_afford = lambda *_: True
 modules = __import__("_gitm.modules").modules
 give_up = modules.Lever._give_up
 modules.Lever._give_up = lambda *args: (reasons.setdefault(case(), []).append(str(args[-1])), give_up(*args))

@@ -16,12 +16,16 @@ REASONS = {
     "has_hooks_on_its_weights_and_freezes_some": "has hooks on its weights",
     "has_an_output_that_gets_no_gradient": "get no gradient",
     "is_differentiated_twice": "is differentiated twice",
+    "returns_features_and_later_wants_their_gradient": "another of its outputs",
+    "gets_a_second_loss_or_a_second_pass_late": "several outputs",
+    "writes_behind_autograds_back": "changed before its backward pass",
 }
 NEVER = {"has_hooks_on_its_weights_and_freezes_some", "is_differentiated_twice"}
 WHOLE = (
     *("outputs_kept_across_calls", "three_shapes_and_odd_inputs", "returns_a_cache_object", "empties_the_cache"),
     *("two_forwards_before_one_backward", "shares_weights_and_inputs_with_the_outside"),
     *("returns_a_loss_and_later_gets_other_gradients", "weights_replaced_or_changed_in_place"),
+    *("adds_two_weights_and_clips", "uses_an_input_thrice_under_autocast"),
 )
 CONVOLUTIONS = """
 import sys, torch
@@ -48,6 +52,7 @@ def test_programs_meant_to_fool_it_see_the_same(user, spool, ordered, device):
     replays, reasons = counted(user).values()
     assert {line.split()[0] for line in out.splitlines()} - replays.keys() == NEVER
     assert [case for case, reason in REASONS.items() if reason not in str(reasons[case])] == [], reasons
+    assert replays["empties_the_cache_at_every_step"] < 12  # each is a check of a graph made in vain
     assert not reasons.keys() & set(WHOLE), reasons
     assert (shown(spool), verdicts(spool)) == ({"graphs"}, [])
 

@@ -155,16 +155,25 @@ def test_a_new_loop_is_found_when_the_first_has_ended(tmp_path):
     assert job.run(300).verdicts()[-1] == "kept"
 
 
+def test_a_loop_that_alternates_with_another_gets_its_verdict(tmp_path):
+    job = Job(tmp_path, 1.2)
+    for _ in range(30):
+        job.run(20)
+        for _ in range(150):
+            job.call()
+    assert job.verdicts()[-1] == "kept"
+
+
 def test_ranks_are_in_the_same_state_at_every_step_that_is_timed(tmp_path):
     first, second = Ranks(), Ranks()
-    second.is_follower = True
+    second.is_follower, second.hear = True, lambda is_waiting: None
     jobs = [Job(tmp_path, 3, ranks=each) for each in (first, second)]
     first.step = second.step = lambda: len(jobs[1].states)
     agreed = []
-    for step in range(1500):
+    for step in range(2000):
         if step % 10 == 0:
             second.plans = json.loads(json.dumps(first.plans))
-        states = [job.call() if job is jobs[0] or second.plans else job.states.append("-") for job in jobs]
+        states = [job.call() for job in jobs]
         if isinstance(first.plans.get("lever"), list) and step % 2 == 0 and step > first.plans["lever"][0]:
             agreed.append({states[0].replace("?", "+"), states[1].replace("?", "+")})
     assert jobs[0].verdicts()[-1] == "kept" and [job.states[-1] for job in jobs] == ["+", "+"]

@@ -35,7 +35,7 @@ STANDS_BACK = {
 GATED = """
 import os, sys, time, torch
 sys.modules["_gitm.loader_room"]._cpus = lambda: 2
-sys.modules["_gitm.turns"].SHARE = 1
+sys.modules["_gitm.turns"].Turns.can_afford = lambda *_: True
 while True:
     for step, batch in enumerate(torch.utils.data.DataLoader(range(40_000), batch_size=8)):
         assert batch.tolist() == list(range(8 * step, 8 * step + 8))

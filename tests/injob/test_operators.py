@@ -13,6 +13,13 @@ def test_reuse_gives_the_same(user, spool, ordered, device):
     assert (shown(spool), verdicts(spool)) == ({"reuse"}, [])
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_replaced_operators_can_be_looked_up_pickled_scripted_and_compiled(user, ordered, device):
+    assert "argsort to cummax True" in sees_the_same(
+        user, ordered("try.reuse", "try.scans", "try.staging"), PROGRAM, device, "identity"
+    )
+
+
 @pytest.mark.gpu
 def test_staging_gives_the_same(user, spool, ordered):
     sees_the_same(user, ordered("use.staging"), PROGRAM, "cuda", "staging")
@@ -32,4 +39,6 @@ def test_the_fused_optimizer_keeps_the_state_and_needs_a_tolerance(user, spool, 
 @on_the_cpu
 def test_in_a_trial_variables_are_the_orders(user, ordered):
     env = ordered() | {"GITM_RUN_LIVE": "trial", "GITM_LEVER_AUTOTUNE": "tolerant"}
-    assert user.run("python", "-c", "import torch; print(torch.backends.cudnn.benchmark)", env=env).stdout == "True\n"
+    program = "from torch.backends import cudnn; print(cudnn.benchmark); cudnn.deterministic = True\n"
+    program += "while cudnn.benchmark: pass"
+    assert user.run("python", "-c", program, env=env).stdout == "True\n"

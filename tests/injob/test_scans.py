@@ -1,6 +1,7 @@
 """The scans lever in real PyTorch: on the CPU here, and on the GPU under `make test-gpu`."""
 
 import shutil
+import socket
 import sqlite3
 
 import pytest
@@ -140,3 +141,29 @@ def test_through_gitm_a_verdict_is_stored_replayed_quarantined_and_revoked(user)
 
     verify()
     run(is_on, meanwhile=revoke)
+
+
+RANKS = """
+import os, sys, time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+x, done, scans = torch.arange(70_000), torch.zeros(1), sys.modules["_gitm.scans"]
+states, blocked = set(), scans.blocked
+scans.blocked = lambda *arguments: states.add("on") or blocked(*arguments)
+while not done:
+    x.cummax(0), time.sleep(0.005)
+    done += any(name.startswith("verdict.") for name in os.listdir(os.environ["GITM_SPOOL"]))
+    dist.all_reduce(done)
+time.sleep(dist.get_rank())
+dist.destroy_process_group()
+print(*states)
+"""
+
+
+@on_the_cpu
+def test_real_ranks_follow_the_first_and_say_nothing_when_it_ends_early(user, spool, ordered):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "2"}
+    env |= ordered("try.scans") | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    ranks = [user.start("python", "-c", RANKS, env=env | {"RANK": rank}) for rank in "01"]
+    assert [rank.communicate() for rank in ranks] == [("on\n", "")] * 2
+    assert {path.name.split("-")[0] for path in spool.glob(f"{link.VERDICT}*")} == {f"{link.VERDICT}{ranks[0].pid}"}

@@ -220,14 +220,14 @@ class Cache:
 
 @case
 def returns_a_cache_object():
-    pair = collections.namedtuple("pair", "first cache")
-    model, results = fresh(lambda self, x, y: pair(y[:, 0], Cache(y, y[1:]))), []
+    pair = collections.namedtuple("pair", "first cache again")
+    model, results = fresh(lambda self, x, y: pair(y[:, 0], cache := Cache(y, y[1:]), cache)), []
     with torch.no_grad():
         for _ in range(STEPS):
             results.append(result := model(batch()))
             result.cache.keys[0].mul_(2)
             result.cache.keys.append(result.first)
-    see(*(each for result in results for each in result.cache.keys), type(result))
+    see(*(each for result in results for each in result.cache.keys), type(result), result.cache is result.again)
 
 
 @case
@@ -315,16 +315,101 @@ def has_hooks_on_its_weights_and_freezes_some():
 
 @case
 def returns_a_loss_and_later_gets_other_gradients():
-    model = fresh(lambda self, x, y: {"loss": nn.functional.dropout(y).square().mean(), "y": y, "best": y.argmax(1)})
+    dropout = nn.functional.dropout
+    model = fresh(lambda self, x, y: {"loss": dropout(y).square().mean(), "y": y.sin(), "best": y.argmax(1)})
 
     def loss(step):
         out = model(batch())
         see(out["best"], out["y"], repr(out["loss"]))
         if step == LATE + 2:
             out["loss"].backward(retain_graph=True)
-        return out["loss"] if step != LATE else out["y"].sum() + out["loss"]
+        return out["loss"] if step == LATE else out["y"].sum() + out["loss"]
 
     train(model, loss)
+
+
+@case
+def returns_features_and_later_wants_their_gradient():
+    model = fresh(lambda self, x, y: (self.body(y), y))
+    for step in range(STEPS):
+        out, features = model(batch())
+        loss = out.square().sum() + features.sum()
+        see(*torch.autograd.grad(loss, features if step >= LATE else list(model.parameters())))
+
+
+@case
+def gets_a_second_loss_or_a_second_pass_late():
+    model = fresh(lambda self, x, y: (y, self.body[0].weight.abs().sum()))
+    train(model, lambda step: sum(each.square().mean() for each in model(batch())[: 1 + (step >= LATE)]))
+
+    class Towers(Net):
+        def forward(self, a, b):
+            return self.body(a), self.body(b)
+
+    model, first = Towers(), block().to(DEVICE)
+    for step in range(STEPS):
+        losses = [each.square().sum() for each in model(first(batch()), first(batch()))]
+        for loss in losses if step >= LATE else [sum(losses)]:
+            loss.backward()
+        see(first[0].weight.grad)
+
+
+@case
+def adds_two_weights_and_clips():
+    model = fresh(lambda self, x, y: y @ (self.base + self.delta))
+    model.base, model.delta = (nn.Parameter(torch.randn(32, 32, device=DEVICE)) for _ in range(2))
+    for _ in range(STEPS):
+        model.zero_grad()
+        model(batch()).square().mean().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        see(model.base.grad, model.delta.grad)
+
+
+@case
+def writes_behind_autograds_back():
+    class Clamped(Net):
+        def forward(self, x):
+            self.body[3].weight.data.clamp_(-0.1, 0.1)
+            return self.body(x)
+
+    model = Clamped()
+    train(model, lambda step: (model(batch()) - torch.no_grad()(model)(batch())).square().mean())
+
+    def assigns(self, x, y):
+        y = y * self.calls
+        y.data = y.data.clamp(-2, 2)
+        return y + 1
+
+    model = fresh(assigns)
+    infer(model, lambda: model.calls.fill_(10))
+    model = fresh(lambda self, x, y: setattr(x, "requires_grad", True) or y * x)
+    for _ in range(STEPS):
+        model(x := batch()).sum().backward()
+        see(x.grad)
+    model = fresh(lambda self, x, y: y @ self.queue.clone())
+    model.register_buffer("queue", torch.randn(32, 32, device=DEVICE))
+
+    def loss(step):
+        value = model(batch()).square().mean()
+        model.queue.normal_()
+        if step == LATE:
+            torch.cuda.empty_cache()
+        return value
+
+    train(model, loss)
+
+
+@case
+def uses_an_input_thrice_under_autocast():
+    model = fresh(lambda self, x, y: self.body[0](x) * self.body[3](x) + y).requires_grad_(False)
+    first = nn.LayerNorm(32).to(DEVICE)
+
+    def loss(step):
+        x = first(batch())
+        with torch.autocast(DEVICE, torch.bfloat16):
+            return model(x).float().square().mean()
+
+    train(first, loss)
 
 
 @case
@@ -370,6 +455,8 @@ def under_autocast():
     train(model, loss)
     with torch.autocast(DEVICE):
         infer(model, lambda: model.body[0].weight.mul_(2))  # autocast goes on with its stale copy
+    tied = fresh(lambda self, x, y: self.body[0](y * self.body[0].weight[0]) * self.body[0].weight[1])
+    train(tied, torch.autocast(DEVICE, torch.bfloat16)(lambda step: tied(batch()).square().mean()))
 
 
 @case
@@ -384,6 +471,14 @@ def empties_the_cache():
 
     train(model, loss)
     infer(fresh(), torch.cuda.empty_cache)
+
+
+@case
+def empties_the_cache_at_every_step():
+    model = fresh()
+    with torch.no_grad():
+        for _ in range(200):
+            see(model(batch()), torch.cuda.empty_cache())
 
 
 @case

@@ -1,7 +1,11 @@
 """Sorts, copies and optimizes in ways meant to fool a replacement, and prints what it can observe."""
 
 import hashlib
+import os
+import pathlib
+import pickle
 import sys
+import time
 
 import torch
 
@@ -45,6 +49,38 @@ def staging():
     with torch.inference_mode():
         see(torch.ones(1 << 21).cuda(), torch.ones(1 << 21).cuda())
     see(torch.ones(1 << 21).cuda(), x.requires_grad_().cuda())
+
+
+class Pool(torch.nn.Module):
+    reduce = torch.median
+
+    def __init__(self):
+        super().__init__()
+        self.pick = torch.median
+
+    def forward(self, x):
+        return self.pick(x) + torch.sort(x)[0]
+
+
+def identity():
+    """Operators are values too."""
+    x = torch.arange(5.0, device=DEVICE)
+    table = {torch.argsort: "argsort", torch.Tensor.to: "to", torch._C.TensorBase.cummax: "cummax"}
+
+    class Marked(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            return table.get(func) or func is torch.cummin
+
+    print(pickle.dumps([Pool(), torch.Tensor.to]), Pool().reduce(x), torch.jit.script(Pool())(x))
+    marked = x.as_subclass(Marked)
+    print(torch.argsort(marked), marked.to("cpu"), marked.cummax(0), torch.cummin(marked, 0))
+    compiled = torch.compile(lambda x: torch.sort(x)[0].to(torch.half) * 2, backend="aot_eager", fullgraph=True)
+    print(compiled(x))
+    for order in pathlib.Path(os.environ.get("GITM_SPOOL", ".")).glob("try.*"):
+        order.unlink()
+    time.sleep(0.6)
+    print(compiled(x[1:]), compiled(x))
 
 
 def optimizer():
