@@ -38,8 +38,8 @@ HEADROOM = {
 OTHERS = {"tuned": "jobs/tuned.py"} | {path.stem: f"stock/{path.name}" for path in sorted(HERE.glob("stock/*.py"))}
 FIRST_RUNS = {  # about 40 seconds without gitm
     "first-orderbook": "jobs/orderbook.py --events 2000000000",
-    "first-lidar": "jobs/lidar.py --frames 12000",
-    "first-train": "jobs/train.py --steps 2000",
+    "first-lidar": "jobs/lidar.py --frames 10000",
+    "first-train": "jobs/train.py --steps 1700",
 }
 CASES = FIRST_RUNS | HEADROOM | OTHERS
 
@@ -103,10 +103,16 @@ def measure(case: str, done: int, wanted: int) -> Iterator[dict[str, Any]]:
     arms = ("plain", "exact", "tolerant") if case in HEADROOM else ("plain", "exact")
     while done < wanted:
         with fresh_site(case) as site:
-            tuning = {} if case in FIRST_RUNS else {arm: site.tune(arm) for arm in arms[1:]}
+            seen = 0
+            tuning = {arm: site.tune(arm) for arm in arms[1:] if case in HEADROOM}  # others start on an empty ledger
             for index in range(done, done + 1 if case in FIRST_RUNS else wanted):
                 runs = {arm: site.run(arm) for arm in (arms if index % 2 else arms[::-1])}
-                history = {"tuning": tuning, "verdicts": site.verdicts()} if index == done else {}
+                verdicts = site.verdicts()
+                history, tuning, seen = (
+                    {"tuning": tuning, "verdicts": verdicts[: len(verdicts) - seen]},
+                    {},
+                    len(verdicts),
+                )
                 yield runs | history | {"machine": record.machine(), "revision": revision()}
             done = index + 1
 

@@ -19,7 +19,7 @@ from .patch import Patch
 MIN_BYTES = 1 << 20
 MAX_BYTES = 1 << 26
 MIN_BYTES_PER_S = 2e9  # slower than the driver's own copy: other processes have taken the cores
-MAX_SLOW_COPIES = 5
+MAX_SLOW_COPIES = 10  # each doubles the number of copies that are left to the driver
 _WRITE_COMBINED = 4  # CU_MEMHOSTALLOC_WRITECOMBINED: the GPU need not fetch the bytes from the cores' caches
 
 
@@ -63,7 +63,8 @@ class _Buffers:
 
 class Lever:
     def __init__(self, gate: LiveGate) -> None:
-        self._gate, self._slow = gate, 0
+        self._gate, self._slow, self._pause = gate, 0, 0
+        gate.washes_out = True  # the threads spin for a while after a copy
         self.patches = [
             Patch(torch.Tensor, name, [gate], functools.partial(self._copy, name), _is_large) for name in ("cuda", "to")
         ]
@@ -82,12 +83,12 @@ class Lever:
         if gate.is_due(kind):
             theirs = hooks.as_program(original, tensor, *args, **kwargs)
             with gate.one_off():
-                self._slow = 0
                 _grow(device, 1 << (size - 1).bit_length())
                 ours = self._staged(tensor, device)
                 gate.checked(kind, None if ours is hooks.PASS else tensors.deviation([ours], [theirs]))
             return theirs
-        return self._staged(tensor, device) if self._slow < MAX_SLOW_COPIES else hooks.PASS
+        self._pause = max(0, self._pause - 1)
+        return hooks.PASS if self._pause else self._staged(tensor, device)
 
     def _staged(self, tensor: Any, device: int) -> Any:
         buffers = _buffers.get(device)
@@ -97,7 +98,8 @@ class Lever:
         started = time.perf_counter()
         source.copy_(tensor)
         is_slow = time.perf_counter() - started > tensor.nbytes / MIN_BYTES_PER_S
-        self._slow = max(0, self._slow + (1 if is_slow else -1))
+        self._slow = min(self._slow + 1, MAX_SLOW_COPIES) if is_slow else max(0, self._slow - 1)
+        self._pause = 2**self._slow * is_slow
         if not torch.cuda.current_stream(device).query():
             with buffers.side:
                 source = landing.copy_(source)
