@@ -43,6 +43,7 @@ class Driver:
         for lever, file in LEVERS.items():
             self._gates.setdefault(file, []).append(LiveGate(lever, self._link, turns, self._ranks, hooks.wait))
         self._installed: dict[str, Any] = {}
+        self._orders: dict[str, Order | None] = {}
         self._ordered_at: dict[LiveGate, float] = {}
         self._polling = _thread.allocate_lock()
 
@@ -68,7 +69,7 @@ class Driver:
 
     def _order(self, gate: LiveGate) -> Order | None:
         """Ranks that gave other bytes at different steps would drift apart, so they get exact levers only."""
-        order = None if hooks.State.has_left else self._link.order(gate.lever)
+        order = None if hooks.State.has_left else self._orders[gate.lever]
         is_unasked, now = order and not (order.proved or gate.was_asked), time.monotonic()
         if is_unasked and now - self._ordered_at.setdefault(gate, now) > UNASKED_S:
             return None
@@ -76,6 +77,8 @@ class Driver:
 
     def _poll(self) -> None:
         self._ranks.look()
+        if self._link.has_news():
+            self._orders = {lever: self._link.order(lever) for lever in LEVERS}
         for file, gates in self._gates.items():
             for gate in gates:
                 gate.order = self._order(gate)

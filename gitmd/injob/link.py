@@ -33,6 +33,15 @@ class Order:
 class Link:
     def __init__(self, spool: str, is_trial: bool = False) -> None:
         self._spool, self._is_trial, self._numbers = spool, is_trial, itertools.count()
+        self._stamps = [0, 0, 0]
+
+    def has_news(self) -> bool:
+        """One system call, since each one takes the interpreter's lock from the program. Time stamps are coarse, so a
+        change counts twice."""
+        with contextlib.suppress(OSError):
+            self._stamps = [*self._stamps[1:], os.stat(self._spool).st_mtime_ns]
+            return self._stamps[0] != self._stamps[-1]
+        return True
 
     def order(self, lever: str) -> Order | None:
         """None for a lever that must be off."""

@@ -21,6 +21,7 @@ BLOCK_S = 0.1
 WARMING_S = 0.3
 ABSENCE_S = 0.5
 CALIBRATION_BLOCKS = 3
+FIRST_PAIRS = 6  # at most, doubling with each confirmation: the job and the next lever are waiting
 WORK_TOLERANCE = 0.03
 MAX_SPOILT_BLOCKS = 24
 RECHECK_S = 60.0
@@ -269,7 +270,7 @@ class LiveGate:
             if gain.mean <= math.log1p(order.min_gain):
                 break
             count = stats.confirming_pairs(gain, baseline_s, order.min_gain, len(gains) if attempt else 0)
-            gains = yield from measure("confirm", count)
+            gains = yield from measure("confirm", min(count, FIRST_PAIRS << attempt))
             if stats.proves_gain(gain := stats.paired(gains), order.min_gain):
                 return self._keep(math.exp(gain.mean))
         self._end()

@@ -180,6 +180,13 @@ def test_ranks_are_in_the_same_state_at_every_step_that_is_timed(tmp_path):
     assert {"+"} in agreed and {"-"} in agreed and {"+", "-"} not in agreed
 
 
+def test_orders_are_read_again_only_after_a_change(tmp_path):
+    line = link.Link(str(tmp_path))
+    assert [line.has_news() for _ in range(4)] == [True, True, False, False]
+    os.utime(tmp_path, ns=(1, 1))
+    assert [line.has_news() for _ in range(3)] == [True, True, False]
+
+
 @pytest.mark.parametrize("calls", [1, 3])
 def test_one_boundary_an_iteration(calls):
     landmark = iteration.Landmark()
