@@ -1,13 +1,19 @@
 """The ledger's rows. Their fields are the fields of `gitm ledger --json`. Times are seconds since the epoch."""
 
+import hashlib
 import secrets
 import time
 from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from gitmd.diagnosis.result import Diagnosis
 from gitmd.shape.identity import Context
+
+Bar = Literal["quarantined", "revoked"]
+State = Literal["verified", "stale", "expired", "superseded", "pinned"] | Bar
+BARRED: tuple[Bar, ...] = ("quarantined", "revoked")
+REPLAYED = ("verified", "pinned")
 
 
 class Record(BaseModel):
@@ -42,6 +48,9 @@ class Run(Record):
     node: str
     job_id: str | None
     step: str | None
+    account: str | None = None
+    partition: str | None = None
+    slurm: dict[str, str | int | None] | None = None  # what Slurm said of the job, some time after the launch
     parent: str | None  # the batch script's run, for a Python that it started
     door: str
     mode: str
@@ -68,6 +77,11 @@ class Run(Record):
     untuned_s: float | None = None  # how long it would have taken with no tuning and no settings
     exit_status: int | None = None  # 128 + N after signal N
     signal: int | None = None
+    basis: str = ""  # the ids of the kept settings that `saved_gpu_s` rests on, joined by commas
+    gpu_s: float = 0.0
+    saved_gpu_s: float = 0.0
+    tuning_gpu_s: float = 0.0
+    gpu_power_w: float | None = None  # the mean of one GPU
 
 
 class Search(Record):
@@ -80,6 +94,17 @@ class Search(Record):
     blocks: int = 0  # attempts in which the baseline gave nothing to compare against
     stalled_budget_s: float = 0.0  # the largest budget that ended without a new verdict
     note: str | None = None
+    epoch: int = 0  # how often it was opened again
+    edited: float = 0.0  # when `min_gain` or `note` last changed
+
+    @model_validator(mode="before")
+    @classmethod
+    def _same_on_every_node(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """A live lever has one search in a context, so nodes that begin it apart must give it one id."""
+        if "id" in fields or not fields["proof"].startswith("live:"):
+            return fields
+        terms = "\0".join(fields[name] for name in ("shape", "context_id", "proof"))
+        return fields | {"id": hashlib.sha256(terms.encode()).hexdigest()[:16]}
 
 
 class Trial(Record):
@@ -113,4 +138,23 @@ class Kept(Record):
     interval: tuple[float, float]
     identical: bool
     portable: bool  # exact levers alone, and every file written kept its bytes
-    state: Literal["verified", "quarantined", "revoked", "superseded"] = "verified"
+    state: State = "verified"
+    barred: Bar | None = None  # for good, even once it is superseded
+    epoch: int = 0  # how often its state was deliberately lowered
+    confirmed: bool = False  # by an administrator
+
+
+class Action(Record):
+    """One line of the audit trail. `uid` did it."""
+
+    table = "audit"
+    node: str
+    action: Literal["pin", "unpin", "revoke", "confirm", "export", "prune"]
+    shape: str | None = None
+    kept: str | None = None
+    owner: int | None = None  # of the kept settings
+    reason: str | None = None
+    detail: dict[str, str | int | float] = {}
+
+
+KINDS: tuple[type[Record], ...] = (Kept, Search, Action, Shape, Trial, Allocation, Run)

@@ -1,13 +1,32 @@
 """The tables as they are now. Each change needs a migration; a test compares the two."""
 
-from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Index, Integer, MetaData, String, Table
+from typing import Any
+
+from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Index, Integer, MetaData, String, Table, false, text
 
 REVISION = "0001"
 metadata = MetaData()
 
-allocations = Table(
+
+def _partial(name: str, where: str, *columns: str) -> Index:
+    return Index(name, *columns, sqlite_where=text(where), postgresql_where=text(where))
+
+
+def _records(name: str, *parts: Any) -> Table:
+    return Table(
+        name,
+        metadata,
+        *parts,
+        Column("unsent", Integer, nullable=False, server_default="1"),  # a node's changes that are not yet shared
+        Column("serial", BigInteger),  # in the shared database: its place in the order in which nodes fetch
+        _partial(f"{name}_unsent", "unsent > 0", "started"),
+        _partial(f"{name}_by_serial", "serial IS NOT NULL", "serial"),
+    )
+
+
+marks = Table("marks", metadata, Column("id", String, primary_key=True), Column("value", BigInteger, nullable=False))
+allocations = _records(
     "allocations",
-    metadata,
     Column("id", String, primary_key=True),
     Column("uid", BigInteger, nullable=False),
     Column("account", String),
@@ -15,9 +34,8 @@ allocations = Table(
     Column("started", Double, nullable=False),
     Column("ended", Double),
 )
-shapes = Table(
+shapes = _records(
     "shapes",
-    metadata,
     Column("id", String, primary_key=True),
     Column("uid", BigInteger, nullable=False),
     Column("policy", String),
@@ -25,14 +43,16 @@ shapes = Table(
     Column("options", JSON, nullable=False),
     Column("started", Double, nullable=False),
 )
-runs = Table(
+runs = _records(
     "runs",
-    metadata,
     Column("id", String, primary_key=True),
     Column("uid", BigInteger, nullable=False),
     Column("node", String, nullable=False),
     Column("job_id", String),
     Column("step", String),
+    Column("account", String),
+    Column("partition", String),
+    Column("slurm", JSON(none_as_null=True)),
     Column("parent", String),
     Column("door", String, nullable=False),
     Column("mode", String, nullable=False),
@@ -60,13 +80,25 @@ runs = Table(
     Column("untuned_s", Double),
     Column("exit_status", Integer),
     Column("signal", Integer),
+    Column("basis", String, nullable=False),
+    Column("gpu_s", Double, nullable=False),
+    Column("saved_gpu_s", Double, nullable=False),
+    Column("tuning_gpu_s", Double, nullable=False),
+    Column("gpu_power_w", Double),
     Index("runs_by_shape", "shape", "started"),
-    Index("runs_by_profile", "shape", "context_id", "profile_source", "started"),
+    _partial("runs_by_profile", "profile_source IS NOT NULL", "shape", "context_id", "profile_source", "started"),
     Index("runs_by_job", "job_id"),
+    Index("runs_by_time", "started"),
+    # Savings are summed from this index alone, in its own order.
+    _partial(
+        "runs_for_savings",
+        "gpu_s > 0",
+        *("shape", "account", "basis", "started", "uid", "partition"),
+        *("gpu_s", "saved_gpu_s", "tuning_gpu_s", "gpu_power_w"),
+    ),
 )
-searches = Table(
+searches = _records(
     "searches",
-    metadata,
     Column("id", String, primary_key=True),
     Column("uid", BigInteger, nullable=False),
     Column("shape", String, nullable=False),
@@ -77,12 +109,13 @@ searches = Table(
     Column("blocks", Integer, nullable=False),
     Column("stalled_budget_s", Double, nullable=False),
     Column("note", String),
+    Column("epoch", Integer, nullable=False, server_default="0"),
+    Column("edited", Double, nullable=False, server_default="0"),
     Column("started", Double, nullable=False),
     Index("searches_by_shape", "shape", "context_id", "proof", "started"),
 )
-trials = Table(
+trials = _records(
     "trials",
-    metadata,
     Column("id", String, primary_key=True),
     Column("uid", BigInteger, nullable=False),
     Column("shape", String, nullable=False),
@@ -102,9 +135,8 @@ trials = Table(
     Index("trials_by_search", "search"),
     Index("trials_by_shape", "shape"),
 )
-kept = Table(
+kept = _records(
     "kept",
-    metadata,
     Column("id", String, primary_key=True),
     Column("uid", BigInteger, nullable=False),
     Column("shape", String, nullable=False),
@@ -118,6 +150,22 @@ kept = Table(
     Column("identical", Boolean, nullable=False),
     Column("portable", Boolean, nullable=False),
     Column("state", String, nullable=False),
+    Column("barred", String),
+    Column("epoch", Integer, nullable=False, server_default="0"),
+    Column("confirmed", Boolean, nullable=False, server_default=false()),
     Column("started", Double, nullable=False),
     Index("kept_by_shape", "shape", "started"),
+)
+audit = _records(
+    "audit",
+    Column("id", String, primary_key=True),
+    Column("uid", BigInteger, nullable=False),
+    Column("node", String, nullable=False),
+    Column("action", String, nullable=False),
+    Column("shape", String),
+    Column("kept", String),
+    Column("owner", BigInteger),
+    Column("reason", String),
+    Column("detail", JSON, nullable=False),
+    Column("started", Double, nullable=False),
 )

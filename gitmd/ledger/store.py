@@ -1,75 +1,80 @@
-"""Reads and writes records. Opening a ledger brings it up to this release's schema."""
+"""A node's own SQLite file. Opening it brings it up to this release's schema.
+
+Statements are built once and go straight through the driver: a launch waits for a dozen, and SQLAlchemy would
+double each.
+"""
 
 import contextlib
 import fcntl
 import functools
+import json
 import os
 import sqlite3
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import sqlalchemy as sql
 from pydantic_core import from_json, to_jsonable_python
 from sqlalchemy.dialects import sqlite
 
-from gitmd.ledger import schema
-from gitmd.ledger.records import Record, Run
+from gitmd.ledger import life, schema
+from gitmd.ledger.migrate import LedgerError, migrate
+from gitmd.ledger.reader import Reader, best_profile, fields
+from gitmd.ledger.records import Kept, Record, Run, Search
 
+__all__ = ["Ledger", "LedgerError"]
 R = TypeVar("R", bound=Record)
+_Query = tuple[str, dict[str, Any]]
 
 
-class LedgerError(RuntimeError):
-    pass
-
-
-def _migrate(connection: sql.Connection) -> None:
-    found = sql.inspect(connection).has_table("alembic_version")
-    revision = connection.scalar(sql.text("SELECT version_num FROM alembic_version")) if found else None
-    if revision == schema.REVISION:
-        return
-    if revision and revision > schema.REVISION:
-        raise LedgerError(f"it has schema {revision}, from a newer gitm; this one reads up to {schema.REVISION}")
-    from alembic import command, config
-
-    settings = config.Config(attributes={"connection": connection})
-    settings.set_main_option("script_location", "gitmd.ledger:migrations")
-    command.upgrade(settings, "head")
-
-
-def _compiled(query: sql.Select[Any]) -> tuple[str, dict[str, Any]]:
-    compiled = query.compile(dialect=sqlite.dialect(paramstyle="named"))
-    return str(compiled), dict(compiled.params)
+def _compiled(statement: sql.ClauseElement) -> _Query:
+    compiled = statement.compile(dialect=sqlite.dialect(paramstyle="named"))
+    return str(compiled), dict(compiled.params or {})
 
 
 @functools.lru_cache(maxsize=256)
-def _select(table_name: str, names: tuple[tuple[str, bool], ...], limit: int | None) -> tuple[str, dict[str, Any]]:
+def _select(table_name: str, names: tuple[tuple[str, bool], ...], limit: int | None) -> _Query:
     table = schema.metadata.tables[table_name]
     terms = (table.c[name].is_(None) if null else table.c[name] == sql.bindparam(name) for name, null in names)
-    return _compiled(table.select().where(*terms).order_by(table.c.started.desc()).limit(limit))
+    return _compiled(sql.select(*fields(table)).where(*terms).order_by(table.c.started.desc()).limit(limit))
 
 
 @functools.cache
-def _profiled(any_context: bool) -> tuple[str, dict[str, Any]]:
-    runs = schema.runs.c
-    terms = [runs.shape == sql.bindparam("shape"), runs.profile_source.is_not(None)]
-    terms += [] if any_context else [runs.context_id == sql.bindparam("context")]
-    return _compiled(
-        schema.runs.select().where(*terms).order_by(runs.profile_source.desc(), runs.started.desc()).limit(1)
-    )
+def _profiled(any_context: bool) -> _Query:
+    return _compiled(best_profile(sql.bindparam("shape"), None if any_context else sql.bindparam("context")))
 
 
 @functools.cache
-def _columns(table_name: str) -> tuple[tuple[str, bool], ...]:
+def _known(limit: int) -> _Query:
+    kept = schema.kept.c
+    query = sql.select(*fields(schema.kept)).where(kept.shape == sql.bindparam("shape"))
+    return _compiled(query.order_by(kept.state != "pinned", kept.started.desc()).limit(limit))
+
+
+@functools.cache
+def _columns(table_name: str) -> dict[str, bool]:
     """Each name, and whether it holds JSON."""
-    return tuple((each.name, isinstance(each.type, sql.JSON)) for each in schema.metadata.tables[table_name].columns)
+    return {each.name: isinstance(each.type, sql.JSON) for each in fields(schema.metadata.tables[table_name])}
 
 
 @functools.cache
-def _update(table_name: str) -> sql.Update:
-    table = schema.metadata.tables[table_name]
-    return table.update().where(table.c.id == sql.bindparam("which"))
+def _insert(table_name: str) -> str:
+    names = (*_columns(table_name), "unsent")
+    quoted, marks = ", ".join(f'"{name}"' for name in names), ", ".join("?" * len(names))
+    return f"INSERT INTO {table_name} ({quoted}) VALUES ({marks}) ON CONFLICT (id) DO NOTHING"
+
+
+@functools.lru_cache(maxsize=256)
+def _update(table_name: str, names: tuple[str, ...]) -> str:
+    assignments = "".join(f'"{name}" = ?, ' for name in names)
+    return f"UPDATE {table_name} SET {assignments}unsent = unsent + ? WHERE id = ?"
+
+
+def _encoded(table_name: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    is_json = _columns(table_name)
+    return {name: json.dumps(v) if is_json[name] and v is not None else v for name, v in values.items()}
 
 
 class Ledger:
@@ -82,18 +87,16 @@ class Ledger:
             if address.get_backend_name() != "sqlite" or not address.database:
                 raise LedgerError("only a SQLite file is supported, as in sqlite:////var/lib/gitm/ledger.db")
             Path(address.database).touch(0o600)
-            self._engine = sql.create_engine(
-                address, connect_args={"check_same_thread": False, "isolation_level": None, "timeout": 5}
-            )
+            options = {"check_same_thread": False, "isolation_level": None, "timeout": 5}
+            self._engine = sql.create_engine(address, connect_args=options, poolclass=sql.NullPool)
             self._connection = self._engine.connect()
-            self._driver: Any = self._connection.connection.driver_connection
+            self._driver = cast(sqlite3.Connection, self._connection.connection.driver_connection)
             with open(os.open(f"{address.database}.lock", os.O_CREAT | os.O_RDONLY, 0o600)) as guard:
                 fcntl.flock(guard, fcntl.LOCK_EX)  # several `gitm run` may meet a new ledger together
-                self._connection.exec_driver_sql("PRAGMA journal_mode=WAL")
-                self._connection.exec_driver_sql("PRAGMA synchronous=NORMAL")
-                self._connection.commit()
-                with self.transaction():
-                    _migrate(self._connection)
+                self._driver.execute("PRAGMA journal_mode=WAL")
+                self._driver.execute("PRAGMA synchronous=NORMAL")
+                with self._connection.begin(), self.transaction():
+                    migrate(self._connection)
         except (sql.exc.SQLAlchemyError, sqlite3.Error, OSError, LedgerError) as error:
             shown = url if url.startswith("sqlite") else url.partition(":")[0]
             raise LedgerError(f"cannot open the ledger {shown}: {getattr(error, 'orig', error)}") from None
@@ -106,32 +109,73 @@ class Ledger:
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
         with self._lock:
-            if self._connection.in_transaction():
+            if self._driver.in_transaction:
                 yield
                 return
-            with self._connection.begin():
-                self._driver.execute("BEGIN IMMEDIATE")  # a later upgrade to writing could not wait
+            self._driver.execute("BEGIN IMMEDIATE")  # a later upgrade to writing could not wait
+            with self._driver:
                 yield
 
-    def add(self, record: Record) -> None:
+    @contextlib.contextmanager
+    def reader(self) -> Iterator[Reader]:
+        """One moment's state, on a connection of its own, so that no launch waits for a long query."""
+        with self._engine.connect() as connection:
+            connection.exec_driver_sql("BEGIN")
+            yield Reader(connection)
+
+    def execute(self, statement: sql.ClauseElement) -> int:
+        """For housekeeping, which other nodes need not hear of. Returns the number of rows changed."""
+        query = _compiled(statement)
         with self.transaction():
-            self._connection.execute(schema.metadata.tables[record.table].insert(), record.model_dump(mode="json"))
+            return int(self._driver.execute(*query).rowcount)
+
+    def add(self, record: Record, unsent: bool = True) -> None:
+        row = _encoded(record.table, record.model_dump(mode="json"))
+        with self.transaction():
+            self._driver.execute(_insert(record.table), (*map(row.get, _columns(record.table)), unsent))
+
+    def _write(self, record: Record, changes: Mapping[str, object], unsent: bool) -> None:
+        row = _encoded(record.table, to_jsonable_python(changes))
+        self._driver.execute(_update(record.table, tuple(row)), (*row.values(), unsent, record.id))
 
     def update(self, record: R, **changes: object) -> R:
+        """Kept settings and searches change as `life` allows, from what is stored now."""
         with self.transaction():
-            self._connection.execute(_update(record.table), {"which": record.id, **to_jsonable_python(changes)})
+            if isinstance(record, Kept | Search):
+                record = cast(R, self.latest(type(record), id=record.id) or record)
+                changes = life.revise(record, changes)
+            self._write(record, changes, True)
         return record.model_copy(update=changes)
 
-    def remove(self, record: Record) -> None:
-        table = schema.metadata.tables[record.table]
+    def receive(self, record: R) -> R | None:
+        """Takes in the shared database's copy. Returns the result if it is news here."""
         with self.transaction():
-            self._connection.execute(table.delete().where(table.c.id == record.id))
+            if not isinstance(record, Kept | Search) or not (own := self.latest(type(record), id=record.id)):
+                self.add(record, unsent=False)
+                return record
+            joined: Any = life.join(own, record)
+            if joined == own:
+                return None
+            self._write(own, {name: value for name, value in joined if value != getattr(own, name)}, False)
+            return joined  # type: ignore[no-any-return]
 
-    def _read(self, kind: type[R], query: tuple[str, dict[str, Any]], values: dict[str, Any]) -> list[R]:
-        """Straight through the driver. A launch waits for eight of these, and SQLAlchemy would double each."""
+    def acknowledge(self, table_name: str, sent: Mapping[str, int]) -> None:
+        """`sent`: each id's count of changes when it was read. One that has changed since stays unsent."""
+        with self.transaction():
+            self._driver.executemany(f"UPDATE {table_name} SET unsent = 0 WHERE id = ? AND unsent = ?", sent.items())
+
+    def mark(self, name: str, value: int) -> None:
+        with self.transaction():
+            self._driver.execute("REPLACE INTO marks VALUES (?, ?)", (name, value))
+
+    def remove(self, record: Record) -> None:
+        with self.transaction():
+            self._driver.execute(f"DELETE FROM {record.table} WHERE id = ?", (record.id,))
+
+    def _read(self, kind: type[R], query: _Query, values: dict[str, Any]) -> list[R]:
         with self._lock:
             rows = self._driver.execute(query[0], query[1] | values).fetchall()
-        columns = _columns(kind.table)
+        columns = _columns(kind.table).items()
         decoded = (
             {
                 name: from_json(value) if is_json and value else value
@@ -149,11 +193,15 @@ class Ledger:
     def latest(self, kind: type[R], **equal: object) -> R | None:
         return next(iter(self.find(kind, 1, **equal)), None)
 
+    def known(self, shape: str, limit: int) -> list[Kept]:
+        """What a launch chooses from: the pinned first, then the newest."""
+        return self._read(Kept, _known(limit), {"shape": shape})
+
     def profiled(self, shape: str, context_id: str | None = None) -> Run | None:
         """The run with the shape's best profile: the latest from a window, else the latest from a trial."""
         return next(iter(self._read(Run, _profiled(context_id is None), {"shape": shape, "context": context_id})), None)
 
     def count(self, kind: type[R], **equal: object) -> int:
         query = sql.select(sql.func.count()).select_from(schema.metadata.tables[kind.table]).filter_by(**equal)
-        with self.transaction():
-            return self._connection.execute(query).scalar_one()
+        with self._lock:
+            return int(self._driver.execute(*_compiled(query)).fetchone()[0])

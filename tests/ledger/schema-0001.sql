@@ -1,125 +1,197 @@
 BEGIN TRANSACTION;
 CREATE TABLE alembic_version (
-	version_num VARCHAR(32) NOT NULL, 
+	version_num VARCHAR(32) NOT NULL,
 	CONSTRAINT alembic_version_pkc PRIMARY KEY (version_num)
 );
 INSERT INTO "alembic_version" VALUES('0001');
 CREATE TABLE allocations (
-	id VARCHAR NOT NULL, 
-	uid BIGINT NOT NULL, 
-	account VARCHAR, 
-	partition VARCHAR, 
-	started DOUBLE NOT NULL, 
-	ended DOUBLE, 
+	id VARCHAR NOT NULL,
+	uid BIGINT NOT NULL,
+	account VARCHAR,
+	partition VARCHAR,
+	started DOUBLE NOT NULL,
+	ended DOUBLE, unsent INTEGER DEFAULT '1' NOT NULL, serial BIGINT,
 	PRIMARY KEY (id)
 );
-INSERT INTO "allocations" VALUES('1',0,NULL,'main',1.7981961886648590564e+09,1.79819619097768115993e+09);
+INSERT INTO "allocations" VALUES('1',0,NULL,'main',1.7981961886648590564e+09,1.79819619097768115993e+09,1,NULL);
+CREATE TABLE audit (
+	id VARCHAR NOT NULL,
+	uid BIGINT NOT NULL,
+	node VARCHAR NOT NULL,
+	action VARCHAR NOT NULL,
+	shape VARCHAR,
+	kept VARCHAR,
+	owner BIGINT,
+	reason VARCHAR,
+	detail JSON NOT NULL,
+	started DOUBLE NOT NULL, unsent INTEGER DEFAULT '1' NOT NULL, serial BIGINT,
+	PRIMARY KEY (id)
+);
+INSERT INTO "audit" VALUES('32f032f6955d33ec',0,'n1','pin','0486ae0ca9ea48c4','6816fb73faeab9c4',0,NULL,'{"was": "verified"}',1.79819625088632798195e+09,1,NULL);
 CREATE TABLE kept (
-	id VARCHAR NOT NULL, 
-	uid BIGINT NOT NULL, 
-	shape VARCHAR NOT NULL, 
-	search VARCHAR NOT NULL, 
-	context JSON NOT NULL, 
-	proof VARCHAR NOT NULL, 
-	levers JSON NOT NULL, 
-	settings JSON NOT NULL, 
-	speedup DOUBLE NOT NULL, 
-	interval JSON NOT NULL, 
-	identical BOOLEAN NOT NULL, 
-	portable BOOLEAN NOT NULL, 
-	state VARCHAR NOT NULL, 
-	started DOUBLE NOT NULL, 
+	id VARCHAR NOT NULL,
+	uid BIGINT NOT NULL,
+	shape VARCHAR NOT NULL,
+	search VARCHAR NOT NULL,
+	context JSON NOT NULL,
+	proof VARCHAR NOT NULL,
+	levers JSON NOT NULL,
+	settings JSON NOT NULL,
+	speedup DOUBLE NOT NULL,
+	interval JSON NOT NULL,
+	identical BOOLEAN NOT NULL,
+	portable BOOLEAN NOT NULL,
+	state VARCHAR NOT NULL,
+	barred VARCHAR,
+	epoch INTEGER DEFAULT '0' NOT NULL,
+	confirmed BOOLEAN DEFAULT 0 NOT NULL,
+	started DOUBLE NOT NULL, unsent INTEGER DEFAULT '1' NOT NULL, serial BIGINT,
 	PRIMARY KEY (id)
 );
-INSERT INTO "kept" VALUES('6816fb73faeab9c4',0,'0486ae0ca9ea48c4','cb5c16459af2d925','{"gpu_model": null, "driver": null, "program": "b6b12dd93696f5d2", "launcher": "b49c7467d81cc9d8", "variables": {}, "gpus": 0, "cpus": 1, "tasks": 1, "nodes": 1}','30027c1f37466be4','["HOW"]','{"HOW": "fast"}',2.0000001049429747546e+00,'[1.9968954026954102, 2.0031096342716337]',1,0,'verified',1.79819619088632798187e+09);
+INSERT INTO "kept" VALUES('6816fb73faeab9c4',0,'0486ae0ca9ea48c4','cb5c16459af2d925','{"gpu_model": null, "driver": null, "program": "b6b12dd93696f5d2", "launcher": "b49c7467d81cc9d8", "variables": {}, "gpus": 0, "cpus": 1, "tasks": 1, "nodes": 1}','30027c1f37466be4','["HOW"]','{"HOW": "fast"}',2.0000001049429747546e+00,'[1.9968954026954102, 2.0031096342716337]',1,0,'pinned',NULL,0,0,1.79819619088632798187e+09,2,NULL);
+CREATE TABLE marks (
+	id VARCHAR NOT NULL,
+	value BIGINT NOT NULL,
+	PRIMARY KEY (id)
+);
 CREATE TABLE runs (
-	id VARCHAR NOT NULL, 
-	uid BIGINT NOT NULL, 
-	node VARCHAR NOT NULL, 
-	job_id VARCHAR, 
-	step VARCHAR, 
-	parent VARCHAR, 
-	door VARCHAR NOT NULL, 
-	mode VARCHAR NOT NULL, 
-	shape VARCHAR NOT NULL, 
-	entry VARCHAR NOT NULL, 
-	context_id VARCHAR NOT NULL, 
-	context JSON NOT NULL, 
-	proof VARCHAR NOT NULL, 
-	spool VARCHAR, 
-	kept VARCHAR, 
-	settings JSON NOT NULL, 
-	applied JSON NOT NULL, 
-	speedup DOUBLE, 
-	live JSON NOT NULL, 
-	tolerance DOUBLE, 
-	search VARCHAR, 
-	trials INTEGER NOT NULL, 
-	tuning_s DOUBLE NOT NULL, 
-	profile_source VARCHAR, 
-	profile JSON, 
-	telemetry JSON NOT NULL, 
-	notes JSON NOT NULL, 
-	started DOUBLE NOT NULL, 
-	ended DOUBLE, 
-	untuned_s DOUBLE, 
-	exit_status INTEGER, 
-	signal INTEGER, 
+	id VARCHAR NOT NULL,
+	uid BIGINT NOT NULL,
+	node VARCHAR NOT NULL,
+	job_id VARCHAR,
+	step VARCHAR,
+	account VARCHAR,
+	partition VARCHAR,
+	slurm JSON,
+	parent VARCHAR,
+	door VARCHAR NOT NULL,
+	mode VARCHAR NOT NULL,
+	shape VARCHAR NOT NULL,
+	entry VARCHAR NOT NULL,
+	context_id VARCHAR NOT NULL,
+	context JSON NOT NULL,
+	proof VARCHAR NOT NULL,
+	spool VARCHAR,
+	kept VARCHAR,
+	settings JSON NOT NULL,
+	applied JSON NOT NULL,
+	speedup DOUBLE,
+	live JSON NOT NULL,
+	tolerance DOUBLE,
+	search VARCHAR,
+	trials INTEGER NOT NULL,
+	tuning_s DOUBLE NOT NULL,
+	profile_source VARCHAR,
+	profile JSON,
+	telemetry JSON NOT NULL,
+	notes JSON NOT NULL,
+	started DOUBLE NOT NULL,
+	ended DOUBLE,
+	untuned_s DOUBLE,
+	exit_status INTEGER,
+	signal INTEGER,
+	basis VARCHAR NOT NULL,
+	gpu_s DOUBLE NOT NULL,
+	saved_gpu_s DOUBLE NOT NULL,
+	tuning_gpu_s DOUBLE NOT NULL,
+	gpu_power_w DOUBLE, unsent INTEGER DEFAULT '1' NOT NULL, serial BIGINT,
 	PRIMARY KEY (id)
 );
-INSERT INTO "runs" VALUES('c40cf600ce8f1316',0,'n1','1','0',NULL,'step','on','0486ae0ca9ea48c4','job.py','8e6758c04909f8be','{"gpu_model": null, "driver": null, "program": "b6b12dd93696f5d2", "launcher": "b49c7467d81cc9d8", "variables": {}, "gpus": 0, "cpus": 1, "tasks": 1, "nodes": 1}','30027c1f37466be4',NULL,'6816fb73faeab9c4','{"HOW": "fast"}','{"HOW": true}',2.0000001049429747546e+00,'[]',NULL,'cb5c16459af2d925',3,2.24887228012084960937e+00,NULL,'{"bottleneck": "unknown", "reason": "The job has no GPU (NVML Shared Library Not Found).", "kernels": null, "span_ns": null, "busy_ns": null, "kernel_time_ns": null, "busy_share": null, "serialized_concurrency": null, "dropped": null, "graphs": null, "causes": null, "iterations": null, "iteration_ns": null, "ceiling_speedup": null, "headroom": null}','{}','[]',1.79819618869663167002e+09,1.7981961909649186134e+09,3.88293286670711931818e-02,0,NULL);
+INSERT INTO "runs" VALUES('c40cf600ce8f1316',0,'n1','1','0',NULL,NULL,NULL,NULL,'step','on','0486ae0ca9ea48c4','job.py','8e6758c04909f8be','{"gpu_model": null, "driver": null, "program": "b6b12dd93696f5d2", "launcher": "b49c7467d81cc9d8", "variables": {}, "gpus": 0, "cpus": 1, "tasks": 1, "nodes": 1}','30027c1f37466be4',NULL,'6816fb73faeab9c4','{"HOW": "fast"}','{"HOW": true}',2.0000001049429747546e+00,'[]',NULL,'cb5c16459af2d925',3,2.24887228012084960937e+00,NULL,'{"bottleneck": "unknown", "reason": "The job has no GPU (NVML Shared Library Not Found).", "kernels": null, "span_ns": null, "busy_ns": null, "kernel_time_ns": null, "busy_share": null, "serialized_concurrency": null, "dropped": null, "graphs": null, "causes": null, "iterations": null, "iteration_ns": null, "ceiling_speedup": null, "headroom": null}','{}','[]',1.79819618869663167002e+09,1.7981961909649186134e+09,3.88293286670711931818e-02,0,NULL,'',0.0,0.0,0.0,NULL,1,NULL);
 CREATE TABLE searches (
-	id VARCHAR NOT NULL, 
-	uid BIGINT NOT NULL, 
-	shape VARCHAR NOT NULL, 
-	context_id VARCHAR NOT NULL, 
-	proof VARCHAR NOT NULL, 
-	min_gain DOUBLE NOT NULL, 
-	complete BOOLEAN NOT NULL, 
-	blocks INTEGER NOT NULL, 
-	stalled_budget_s DOUBLE NOT NULL, 
-	note VARCHAR, 
-	started DOUBLE NOT NULL, 
+	id VARCHAR NOT NULL,
+	uid BIGINT NOT NULL,
+	shape VARCHAR NOT NULL,
+	context_id VARCHAR NOT NULL,
+	proof VARCHAR NOT NULL,
+	min_gain DOUBLE NOT NULL,
+	complete BOOLEAN NOT NULL,
+	blocks INTEGER NOT NULL,
+	stalled_budget_s DOUBLE NOT NULL,
+	note VARCHAR,
+	epoch INTEGER DEFAULT '0' NOT NULL,
+	edited DOUBLE DEFAULT '0' NOT NULL,
+	started DOUBLE NOT NULL, unsent INTEGER DEFAULT '1' NOT NULL, serial BIGINT,
 	PRIMARY KEY (id)
 );
-INSERT INTO "searches" VALUES('cb5c16459af2d925',0,'0486ae0ca9ea48c4','8e6758c04909f8be','30027c1f37466be4',0.02,1,0,0.0,NULL,1.7981961889700884819e+09);
+INSERT INTO "searches" VALUES('cb5c16459af2d925',0,'0486ae0ca9ea48c4','8e6758c04909f8be','30027c1f37466be4',0.02,1,0,0.0,NULL,0,0.0,1.7981961889700884819e+09,1,NULL);
 CREATE TABLE shapes (
-	id VARCHAR NOT NULL, 
-	uid BIGINT NOT NULL, 
-	policy VARCHAR, 
-	entry VARCHAR NOT NULL, 
-	options JSON NOT NULL, 
-	started DOUBLE NOT NULL, 
+	id VARCHAR NOT NULL,
+	uid BIGINT NOT NULL,
+	policy VARCHAR,
+	entry VARCHAR NOT NULL,
+	options JSON NOT NULL,
+	started DOUBLE NOT NULL, unsent INTEGER DEFAULT '1' NOT NULL, serial BIGINT,
 	PRIMARY KEY (id)
 );
-INSERT INTO "shapes" VALUES('0486ae0ca9ea48c4',0,NULL,'job.py','[]',1.79819618869459533693e+09);
+INSERT INTO "shapes" VALUES('0486ae0ca9ea48c4',0,NULL,'job.py','[]',1.79819618869459533693e+09,1,NULL);
 CREATE TABLE trials (
-	id VARCHAR NOT NULL, 
-	uid BIGINT NOT NULL, 
-	shape VARCHAR NOT NULL, 
-	search VARCHAR NOT NULL, 
-	run VARCHAR NOT NULL, 
-	levers JSON NOT NULL, 
-	settings JSON NOT NULL, 
-	stage VARCHAR NOT NULL, 
-	verdict VARCHAR NOT NULL, 
-	reason VARCHAR NOT NULL, 
-	speedup DOUBLE, 
-	interval JSON, 
-	timings JSON NOT NULL, 
-	evidence JSON NOT NULL, 
-	self_reported BOOLEAN NOT NULL, 
-	started DOUBLE NOT NULL, 
+	id VARCHAR NOT NULL,
+	uid BIGINT NOT NULL,
+	shape VARCHAR NOT NULL,
+	search VARCHAR NOT NULL,
+	run VARCHAR NOT NULL,
+	levers JSON NOT NULL,
+	settings JSON NOT NULL,
+	stage VARCHAR NOT NULL,
+	verdict VARCHAR NOT NULL,
+	reason VARCHAR NOT NULL,
+	speedup DOUBLE,
+	interval JSON,
+	timings JSON NOT NULL,
+	evidence JSON NOT NULL,
+	self_reported BOOLEAN NOT NULL,
+	started DOUBLE NOT NULL, unsent INTEGER DEFAULT '1' NOT NULL, serial BIGINT,
 	PRIMARY KEY (id)
 );
-INSERT INTO "trials" VALUES('1ab1add2af1be2f7',0,'0486ae0ca9ea48c4','cb5c16459af2d925','c40cf600ce8f1316','["HOW"]','{"HOW": "crash"}','screen','failed','exited with status 7',NULL,NULL,'{}','{"candidate": {"levers": ["HOW"], "settings": {"HOW": "crash"}}, "stage": "screen", "refusal": ["failed", "exited with status 7"], "pairs": [], "baseline_s": [], "identical": false, "work": null}',1,1.7981961895843627453e+09);
-INSERT INTO "trials" VALUES('39700f26c2af9dd0',0,'0486ae0ca9ea48c4','cb5c16459af2d925','c40cf600ce8f1316','["HOW"]','{"HOW": "fast"}','screen','inconclusive','looked faster when screened; not confirmed',1.99759075696351962037e+00,'[1.993409097681475, 2.0017811882905856]','{"baseline": {"median_s": 99.964813, "best_s": 99.964813, "spread_s": 0.0}, "candidate": {"median_s": 50.042689, "best_s": 50.042689, "spread_s": 0.0}}','{"candidate": {"levers": ["HOW"], "settings": {"HOW": "fast"}}, "stage": "screen", "refusal": null, "pairs": [[{"seconds": 99.964813, "wall_s": 0.021140370000466646}, {"seconds": 50.042689, "wall_s": 0.02379175500027486}]], "baseline_s": [100.060596, 100.089531, 99.980255, 99.964813], "identical": true, "work": 100.0}',1,1.79819618994076728824e+09);
-INSERT INTO "trials" VALUES('6816fb73faeab9c4',0,'0486ae0ca9ea48c4','cb5c16459af2d925','c40cf600ce8f1316','["HOW"]','{"HOW": "fast"}','confirm','kept','identical bytes in 4 fresh pairs',2.0000001049429747546e+00,'[1.9968954026954102, 2.0031096342716337]','{"baseline": {"median_s": 99.94252399999999, "best_s": 99.903509, "spread_s": 0.13144699999999432}, "candidate": {"median_s": 49.9669885, "best_s": 49.958797, "spread_s": 0.06017300000000603}}','{"candidate": {"levers": ["HOW"], "settings": {"HOW": "fast"}}, "stage": "confirm", "refusal": null, "pairs": [[{"seconds": 100.034956, "wall_s": 0.020072045999768307}, {"seconds": 49.958797, "wall_s": 0.02370602799965127}], [{"seconds": 99.96027, "wall_s": 0.026456561000486545}, {"seconds": 49.96539, "wall_s": 0.015564004000225395}], [{"seconds": 99.924778, "wall_s": 0.017266909999307245}, {"seconds": 50.01897, "wall_s": 0.017523141999845393}], [{"seconds": 99.903509, "wall_s": 0.01749017800011643}, {"seconds": 49.968587, "wall_s": 0.017982827999730944}]], "baseline_s": [100.060596, 100.089531, 99.980255, 99.964813, 100.034956, 99.96027, 99.924778, 99.903509], "identical": true, "work": 100.0}',1,1.79819619088606381419e+09);
+INSERT INTO "trials" VALUES('1ab1add2af1be2f7',0,'0486ae0ca9ea48c4','cb5c16459af2d925','c40cf600ce8f1316','["HOW"]','{"HOW": "crash"}','screen','failed','exited with status 7',NULL,NULL,'{}','{"candidate": {"levers": ["HOW"], "settings": {"HOW": "crash"}}, "stage": "screen", "refusal": ["failed", "exited with status 7"], "pairs": [], "baseline_s": [], "identical": false, "work": null}',1,1.7981961895843627453e+09,1,NULL);
+INSERT INTO "trials" VALUES('39700f26c2af9dd0',0,'0486ae0ca9ea48c4','cb5c16459af2d925','c40cf600ce8f1316','["HOW"]','{"HOW": "fast"}','screen','inconclusive','looked faster when screened; not confirmed',1.99759075696351962037e+00,'[1.993409097681475, 2.0017811882905856]','{"baseline": {"median_s": 99.964813, "best_s": 99.964813, "spread_s": 0.0}, "candidate": {"median_s": 50.042689, "best_s": 50.042689, "spread_s": 0.0}}','{"candidate": {"levers": ["HOW"], "settings": {"HOW": "fast"}}, "stage": "screen", "refusal": null, "pairs": [[{"seconds": 99.964813, "wall_s": 0.021140370000466646}, {"seconds": 50.042689, "wall_s": 0.02379175500027486}]], "baseline_s": [100.060596, 100.089531, 99.980255, 99.964813], "identical": true, "work": 100.0}',1,1.79819618994076728824e+09,1,NULL);
+INSERT INTO "trials" VALUES('6816fb73faeab9c4',0,'0486ae0ca9ea48c4','cb5c16459af2d925','c40cf600ce8f1316','["HOW"]','{"HOW": "fast"}','confirm','kept','identical bytes in 4 fresh pairs',2.0000001049429747546e+00,'[1.9968954026954102, 2.0031096342716337]','{"baseline": {"median_s": 99.94252399999999, "best_s": 99.903509, "spread_s": 0.13144699999999432}, "candidate": {"median_s": 49.9669885, "best_s": 49.958797, "spread_s": 0.06017300000000603}}','{"candidate": {"levers": ["HOW"], "settings": {"HOW": "fast"}}, "stage": "confirm", "refusal": null, "pairs": [[{"seconds": 100.034956, "wall_s": 0.020072045999768307}, {"seconds": 49.958797, "wall_s": 0.02370602799965127}], [{"seconds": 99.96027, "wall_s": 0.026456561000486545}, {"seconds": 49.96539, "wall_s": 0.015564004000225395}], [{"seconds": 99.924778, "wall_s": 0.017266909999307245}, {"seconds": 50.01897, "wall_s": 0.017523141999845393}], [{"seconds": 99.903509, "wall_s": 0.01749017800011643}, {"seconds": 49.968587, "wall_s": 0.017982827999730944}]], "baseline_s": [100.060596, 100.089531, 99.980255, 99.964813, 100.034956, 99.96027, 99.924778, 99.903509], "identical": true, "work": 100.0}',1,1.79819619088606381419e+09,1,NULL);
 CREATE INDEX kept_by_shape ON kept (shape, started);
 CREATE INDEX runs_by_job ON runs (job_id);
-CREATE INDEX runs_by_profile ON runs (shape, context_id, profile_source, started);
+CREATE INDEX runs_by_profile ON runs (shape, context_id, profile_source, started) WHERE profile_source IS NOT NULL;
+CREATE INDEX runs_by_time ON runs (started);
+CREATE INDEX runs_for_savings ON runs (shape, account, basis, started, uid, partition, gpu_s, saved_gpu_s, tuning_gpu_s, gpu_power_w) WHERE gpu_s > 0;
 CREATE INDEX runs_by_shape ON runs (shape, started);
 CREATE INDEX searches_by_shape ON searches (shape, context_id, proof, started);
 CREATE INDEX trials_by_search ON trials (search);
 CREATE INDEX trials_by_shape ON trials (shape);
+CREATE INDEX allocations_unsent ON allocations (started) WHERE unsent > 0;
+CREATE INDEX allocations_by_serial ON allocations (serial) WHERE serial IS NOT NULL;
+CREATE INDEX audit_unsent ON audit (started) WHERE unsent > 0;
+CREATE INDEX audit_by_serial ON audit (serial) WHERE serial IS NOT NULL;
+CREATE INDEX kept_unsent ON kept (started) WHERE unsent > 0;
+CREATE INDEX kept_by_serial ON kept (serial) WHERE serial IS NOT NULL;
+CREATE INDEX runs_unsent ON runs (started) WHERE unsent > 0;
+CREATE INDEX runs_by_serial ON runs (serial) WHERE serial IS NOT NULL;
+CREATE INDEX searches_unsent ON searches (started) WHERE unsent > 0;
+CREATE INDEX searches_by_serial ON searches (serial) WHERE serial IS NOT NULL;
+CREATE INDEX shapes_unsent ON shapes (started) WHERE unsent > 0;
+CREATE INDEX shapes_by_serial ON shapes (serial) WHERE serial IS NOT NULL;
+CREATE INDEX trials_unsent ON trials (started) WHERE unsent > 0;
+CREATE INDEX trials_by_serial ON trials (serial) WHERE serial IS NOT NULL;
+CREATE VIEW gitm_runs AS
+        SELECT id, job_id, step, node, uid, account, "partition", shape, entry, mode, started, ended, exit_status,
+            kept, speedup, tuning_s, gpu_s / 3600 AS gpu_hours
+        FROM runs;
+CREATE VIEW gitm_settings AS
+        SELECT k.id, k.uid, k.shape, s.entry, s.policy, k.levers, k.settings, k.speedup, k."interval", k.state,
+            k.barred, k.confirmed, k.started
+        FROM kept k LEFT JOIN shapes s ON s.id = k.shape;
+CREATE VIEW gitm_trials AS
+        SELECT id, uid, shape, run, levers, settings, stage, verdict, reason, speedup, started FROM trials;
+CREATE VIEW gitm_savings AS
+        SELECT shape, uid, account, sum(runs) AS runs, sum(used) / 3600 AS gpu_hours,
+            sum(saved) / 3600 AS saved_gpu_hours, sum(tuning) / 3600 AS tuning_gpu_hours,
+            sum(saved - tuning) / 3600 AS net_gpu_hours
+        FROM (
+            SELECT shape, account, min(uid) AS uid, count(*) AS runs, sum(gpu_s) AS used, sum(tuning_gpu_s) AS tuning,
+                CASE WHEN EXISTS (
+                    SELECT 1 FROM kept k
+                    WHERE k.shape = r.shape AND k.barred IS NOT NULL AND replace(r.basis, k.id, '') <> r.basis
+                ) THEN 0 ELSE sum(saved_gpu_s) END AS saved
+            FROM runs r WHERE gpu_s > 0 GROUP BY shape, account, basis
+        ) AS by_basis
+        GROUP BY shape, uid, account;
+CREATE VIEW gitm_audit AS SELECT id, started, uid, node, action, shape, kept, owner, reason, detail FROM audit;
 COMMIT;

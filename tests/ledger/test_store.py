@@ -23,7 +23,7 @@ def test_the_migrations_give_the_schema(tmp_path):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_records_and_tables_have_the_same_fields(kind):
-    assert set(kind.model_fields) == set(schema.metadata.tables[kind.table].columns.keys())
+    assert {*kind.model_fields, "unsent", "serial"} == set(schema.metadata.tables[kind.table].columns.keys())
 
 
 @pytest.mark.parametrize("dump", sorted(Path(__file__).parent.glob("schema-*.sql")), ids=lambda path: path.name)

@@ -6,6 +6,37 @@ from alembic import op
 revision = "0001"
 down_revision = None
 
+VIEWS = {
+    "gitm_runs": """
+        SELECT id, job_id, step, node, uid, account, "partition", shape, entry, mode, started, ended, exit_status,
+            kept, speedup, tuning_s, gpu_s / 3600 AS gpu_hours
+        FROM runs""",
+    "gitm_settings": """
+        SELECT k.id, k.uid, k.shape, s.entry, s.policy, k.levers, k.settings, k.speedup, k."interval", k.state,
+            k.barred, k.confirmed, k.started
+        FROM kept k LEFT JOIN shapes s ON s.id = k.shape""",
+    "gitm_trials": """
+        SELECT id, uid, shape, run, levers, settings, stage, verdict, reason, speedup, started FROM trials""",
+    "gitm_savings": """
+        SELECT shape, uid, account, sum(runs) AS runs, sum(used) / 3600 AS gpu_hours,
+            sum(saved) / 3600 AS saved_gpu_hours, sum(tuning) / 3600 AS tuning_gpu_hours,
+            sum(saved - tuning) / 3600 AS net_gpu_hours
+        FROM (
+            SELECT shape, account, min(uid) AS uid, count(*) AS runs, sum(gpu_s) AS used, sum(tuning_gpu_s) AS tuning,
+                CASE WHEN EXISTS (
+                    SELECT 1 FROM kept k
+                    WHERE k.shape = r.shape AND k.barred IS NOT NULL AND replace(r.basis, k.id, '') <> r.basis
+                ) THEN 0 ELSE sum(saved_gpu_s) END AS saved
+            FROM runs r WHERE gpu_s > 0 GROUP BY shape, account, basis
+        ) AS by_basis
+        GROUP BY shape, uid, account""",
+    "gitm_audit": "SELECT id, started, uid, node, action, shape, kept, owner, reason, detail FROM audit",
+}
+
+
+def _partial(name: str, table: str, where: str, *columns: str) -> None:
+    op.create_index(name, table, list(columns), sqlite_where=sa.text(where), postgresql_where=sa.text(where))
+
 
 def upgrade() -> None:
     op.create_table(
@@ -33,6 +64,9 @@ def upgrade() -> None:
         sa.Column("identical", sa.Boolean(), nullable=False),
         sa.Column("portable", sa.Boolean(), nullable=False),
         sa.Column("state", sa.String(), nullable=False),
+        sa.Column("barred", sa.String(), nullable=True),
+        sa.Column("epoch", sa.Integer(), server_default="0", nullable=False),
+        sa.Column("confirmed", sa.Boolean(), server_default=sa.false(), nullable=False),
         sa.Column("started", sa.Double(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )
@@ -44,6 +78,9 @@ def upgrade() -> None:
         sa.Column("node", sa.String(), nullable=False),
         sa.Column("job_id", sa.String(), nullable=True),
         sa.Column("step", sa.String(), nullable=True),
+        sa.Column("account", sa.String(), nullable=True),
+        sa.Column("partition", sa.String(), nullable=True),
+        sa.Column("slurm", sa.JSON(none_as_null=True), nullable=True),
         sa.Column("parent", sa.String(), nullable=True),
         sa.Column("door", sa.String(), nullable=False),
         sa.Column("mode", sa.String(), nullable=False),
@@ -71,10 +108,20 @@ def upgrade() -> None:
         sa.Column("untuned_s", sa.Double(), nullable=True),
         sa.Column("exit_status", sa.Integer(), nullable=True),
         sa.Column("signal", sa.Integer(), nullable=True),
+        sa.Column("basis", sa.String(), nullable=False),
+        sa.Column("gpu_s", sa.Double(), nullable=False),
+        sa.Column("saved_gpu_s", sa.Double(), nullable=False),
+        sa.Column("tuning_gpu_s", sa.Double(), nullable=False),
+        sa.Column("gpu_power_w", sa.Double(), nullable=True),
         sa.PrimaryKeyConstraint("id"),
     )
     op.create_index("runs_by_job", "runs", ["job_id"], unique=False)
-    op.create_index("runs_by_profile", "runs", ["shape", "context_id", "profile_source", "started"], unique=False)
+    _partial(
+        "runs_by_profile", "runs", "profile_source IS NOT NULL", "shape", "context_id", "profile_source", "started"
+    )
+    op.create_index("runs_by_time", "runs", ["started"], unique=False)
+    sums = ("gpu_s", "saved_gpu_s", "tuning_gpu_s", "gpu_power_w")
+    _partial("runs_for_savings", "runs", "gpu_s > 0", "shape", "account", "basis", "started", "uid", "partition", *sums)
     op.create_index("runs_by_shape", "runs", ["shape", "started"], unique=False)
     op.create_table(
         "searches",
@@ -88,6 +135,8 @@ def upgrade() -> None:
         sa.Column("blocks", sa.Integer(), nullable=False),
         sa.Column("stalled_budget_s", sa.Double(), nullable=False),
         sa.Column("note", sa.String(), nullable=True),
+        sa.Column("epoch", sa.Integer(), server_default="0", nullable=False),
+        sa.Column("edited", sa.Double(), server_default="0", nullable=False),
         sa.Column("started", sa.Double(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )
@@ -124,3 +173,30 @@ def upgrade() -> None:
     )
     op.create_index("trials_by_search", "trials", ["search"], unique=False)
     op.create_index("trials_by_shape", "trials", ["shape"], unique=False)
+    op.create_table(
+        "audit",
+        sa.Column("id", sa.String(), nullable=False),
+        sa.Column("uid", sa.BigInteger(), nullable=False),
+        sa.Column("node", sa.String(), nullable=False),
+        sa.Column("action", sa.String(), nullable=False),
+        sa.Column("shape", sa.String(), nullable=True),
+        sa.Column("kept", sa.String(), nullable=True),
+        sa.Column("owner", sa.BigInteger(), nullable=True),
+        sa.Column("reason", sa.String(), nullable=True),
+        sa.Column("detail", sa.JSON(), nullable=False),
+        sa.Column("started", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_table(
+        "marks",
+        sa.Column("id", sa.String(), nullable=False),
+        sa.Column("value", sa.BigInteger(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    for table in ("allocations", "audit", "kept", "runs", "searches", "shapes", "trials"):
+        op.add_column(table, sa.Column("unsent", sa.Integer(), server_default="1", nullable=False))
+        op.add_column(table, sa.Column("serial", sa.BigInteger(), nullable=True))
+        _partial(f"{table}_unsent", table, "unsent > 0", "started")
+        _partial(f"{table}_by_serial", table, "serial IS NOT NULL", "serial")
+    for name, query in VIEWS.items():
+        op.execute(f"CREATE VIEW {name} AS {query}")

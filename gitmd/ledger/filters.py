@@ -1,0 +1,50 @@
+"""Which records a review is about."""
+
+from typing import Annotated
+
+import sqlalchemy as sql
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+
+from gitmd.ledger import schema
+from gitmd.ledger.reader import Term, table_of
+from gitmd.ledger.records import Action, Record, Shape, Trial
+
+Text = Annotated[str, StringConstraints(max_length=256, pattern=r"^[^\x00]*$")]
+Moment = Annotated[float, Field(ge=0, lt=1e11)]
+
+
+class Filters(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    uid: Annotated[int, Field(ge=0, lt=1 << 32)] | None = None
+    account: Text | None = None
+    partition: Text | None = None
+    shape: Text | None = None
+    job: Text | None = None
+    since: Moment | None = None
+    until: Moment | None = None  # not included
+
+    def _period(self, started: sql.ColumnElement[float]) -> list[Term]:
+        terms = [] if self.since is None else [started >= self.since]
+        return terms + ([] if self.until is None else [started < self.until])
+
+    def terms(self, kind: type[Record], viewer: int | None, when: sql.ColumnElement[float] | None = None) -> list[Term]:
+        """`viewer` sees only their own records. A record that is no run matches through its runs."""
+        table, runs = table_of(kind), schema.runs
+        terms = [
+            (table.c.uid == uid) | (table.c.owner == uid) if kind is Action else table.c.uid == uid
+            for uid in {self.uid, viewer} - {None}
+        ]
+        terms += [] if kind is Shape else self._period(table.c.started if when is None else when)
+        through = self._period(runs.c.started) if kind is Shape else []
+        own = {"shape": "id"} if kind is Shape else {"job_id": "id"} if kind.table == "allocations" else {}
+        wanted = {"account": self.account, "partition": self.partition, "shape": self.shape, "job_id": self.job}
+        for name, value in wanted.items():
+            if value is not None and own.get(name, name) in table.c:
+                terms.append(table.c[own.get(name, name)] == value)
+            elif value is not None:
+                through.append(runs.c[name] == value)
+        if through:
+            column, of_run = ("run", "id") if kind is Trial else ("job_id",) * 2 if "job_id" in own else ("shape",) * 2
+            terms.append(sql.exists().where(runs.c[of_run] == table.c[own.get(column, column)], *through))
+        return terms

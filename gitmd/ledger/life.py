@@ -1,0 +1,75 @@
+"""How kept settings and searches may change, and how two nodes' copies of one become the same.
+
+`join` is commutative, associative and idempotent, so copies agree whatever the order in which they meet.
+"""
+
+import time
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from gitmd.ledger.records import BARRED, REPLAYED, Kept, Record, Search
+
+R = TypeVar("R", bound=Record)
+_RISING = ("verified", "stale", "expired", "superseded", "pinned")
+
+
+def _strength(kept: Kept) -> tuple[int, int, int]:
+    if kept.barred:
+        return 1 + BARRED.index(kept.barred), kept.state == "superseded", 0
+    return 0, kept.epoch, _RISING.index(kept.state)
+
+
+def _move(kept: Kept, state: str) -> dict[str, Any]:
+    if state in BARRED:
+        is_news = not kept.barred or (kept.barred, state) == BARRED
+        return {"state": state, "barred": state} if is_news else {}
+    if kept.barred:
+        return {"state": state} if state == "superseded" else {}
+    if kept.state == "pinned" and state in ("superseded", "expired"):
+        return {}
+    return {"state": state, "epoch": kept.epoch + (_RISING.index(state) < _RISING.index(kept.state))}
+
+
+def revise(record: Record, changes: dict[str, Any]) -> dict[str, Any]:
+    """What to write for `changes`. A pin outlasts supersession and expiry; what was barred is never replayed again."""
+    if isinstance(record, Kept) and "state" in changes:
+        return {name: value for name, value in changes.items() if name != "state"} | _move(record, changes["state"])
+    if isinstance(record, Search):
+        new = record.model_copy(update=changes)
+        reopened = new.complete < record.complete or new.blocks < record.blocks
+        edited = (new.min_gain, new.note) != (record.min_gain, record.note)
+        when = max(time.time(), record.edited + 1e-3) if edited else record.edited
+        return changes | {"epoch": record.epoch + reopened, "edited": when}
+    return changes
+
+
+def join(one: R, other: R) -> R:
+    if isinstance(one, Kept) and isinstance(other, Kept):
+        winner = max(one, other, key=_strength)
+        merged = {"state": winner.state, "barred": winner.barred, "epoch": max(one.epoch, other.epoch)}
+        return one.model_copy(update=merged | {"confirmed": one.confirmed or other.confirmed})
+    if isinstance(one, Search) and isinstance(other, Search):
+        both, epoch = (one, other), max(one.epoch, other.epoch)
+        last = max(both, key=lambda each: (each.edited, each.min_gain, each.note or ""))
+        progress = {
+            name: max(getattr(each, name) for each in both if each.epoch == epoch) for name in ("complete", "blocks")
+        }
+        rest = {"epoch": epoch, "stalled_budget_s": max(one.stalled_budget_s, other.stalled_budget_s)}
+        rest |= {"edited": last.edited, "started": min(one.started, other.started)}
+        return one.model_copy(update=progress | rest | {"min_gain": last.min_gain, "note": last.note})
+    return one
+
+
+def _terms(kept: Kept) -> tuple[object, ...]:
+    return kept.shape, kept.context, kept.proof, kept.levers, kept.settings
+
+
+def spread(known: Sequence[Kept]) -> list[Kept]:
+    """Nodes may prove the same settings apart. A bar on one proof falls on the others, which are returned barred,
+    until `gitm tune` supersedes it."""
+    bars = sorted((kept for kept in known if kept.state in BARRED), key=_strength, reverse=True)
+    return [
+        kept.model_copy(update=_move(kept, bar.state))
+        for kept in known
+        if kept.state in REPLAYED and (bar := next((bar for bar in bars if _terms(bar) == _terms(kept)), None))
+    ]
