@@ -18,13 +18,14 @@ def fail(cause: object, status: int = 1) -> NoReturn:
     sys.exit(status)
 
 
-def query(op: str, **arguments: Any) -> Any:
+def query(op: str, timeout_s: float = 150, **arguments: Any) -> Any:
     from gitmd.cli import place
     from gitmd.job import wire
+    from gitmd.report.words import say
 
     try:
         with place.connect() as path:
-            return wire.call(path, op, **arguments)
+            return wire.call(path, op, timeout_s, say, **arguments)
     except wire.WireError as error:
         fail(error)
 

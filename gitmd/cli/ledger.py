@@ -1,19 +1,26 @@
 """`gitm ledger` and `gitm report`."""
 
+import json
+import os
+import sys
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import click
 
+from gitmd.cli import choosing
 from gitmd.cli.common import json_option, print_json, print_lines, query, write_file
 
-limit_option = click.option(
-    "--limit", type=click.IntRange(1, 10_000), default=1000, help="The newest N (default 1000)."
-)
-shape_option = click.option("--shape", metavar="ID", help="Only this shape.")
+PRUNE_TIMEOUT_S = 3600
+id_argument = click.argument("identifier", metavar="ID", type=choosing.text(256))
+file_type = click.Path(dir_okay=False, path_type=Path)
 
 
 def _table(kind: str, rows: list[Any]) -> list[str]:
+    if kind == "audit":
+        from gitmd.review import text
+
+        return text.audit(rows)
     from gitmd.ledger.records import Run, Trial
     from gitmd.report import tables
     from gitmd.report.views import ShapeView
@@ -25,17 +32,15 @@ def _table(kind: str, rows: list[Any]) -> list[str]:
     return tables.trials([Trial(**row) for row in rows])
 
 
-def _listing(kind: str, as_json: bool, **filters: object) -> None:
-    rows = query(kind, **filters)
-    if as_json:
-        print_json(rows)
-    elif rows:
-        print_lines(_table(kind, rows))
+def _listing(kind: str, options: dict[str, Any]) -> None:
+    rows = query(kind, **choosing.request(**options))
+    if rows or options["as_json"]:
+        choosing.show(options, rows, rows, lambda: _table(kind, rows))
     else:
         from gitmd.cli import place
         from gitmd.report.words import say
 
-        say(f"no {kind} in the ledger at {place.daemon_socket() or place.home()}")
+        say(f"no {'actions' if kind == 'audit' else kind} in the ledger at {place.daemon_socket() or place.home()}")
 
 
 def _reports(rows: list[Any]) -> list[str]:
@@ -61,41 +66,45 @@ def ledger() -> None:
 
 
 @ledger.command()
-@shape_option
-@click.option("--job", metavar="ID", help="Only this Slurm job.")
-@limit_option
-@json_option
-def runs(as_json: bool, **filters: object) -> None:
+@choosing.listing
+def runs(**options: Any) -> None:
     """Each workload, with its settings and exit status."""
-    _listing("runs", as_json, **filters)
+    _listing("runs", options)
 
 
 @ledger.command()
-@limit_option
-@json_option
-def shapes(as_json: bool, **filters: object) -> None:
+@choosing.listing
+def shapes(**options: Any) -> None:
     """Each kind of job, with its bottleneck and what was kept."""
-    _listing("shapes", as_json, **filters)
+    _listing("shapes", options)
 
 
 @ledger.command()
-@shape_option
-@limit_option
-@json_option
-def trials(as_json: bool, **filters: object) -> None:
+@choosing.listing
+def trials(**options: Any) -> None:
     """Every verdict, failures included."""
-    _listing("trials", as_json, **filters)
+    _listing("trials", options)
 
 
 @ledger.command()
-@click.argument("identifier", metavar="ID")
+@choosing.listing
+def audit(**options: Any) -> None:
+    """Who pinned, revoked, confirmed, exported or pruned what."""
+    _listing("audit", options)
+
+
+@ledger.command()
+@id_argument
 @json_option
 def show(identifier: str, as_json: bool) -> None:
-    """All about one job, run, shape or trial."""
+    """All about one job, run, shape or trial, with its proofs and a receipt."""
+    from gitmd.review import text
+
     found = query("show", id=identifier)
     if as_json:
         print_json(found)
-    elif "shape" in found:
+        return
+    if "shape" in found:
         parts = (("shapes", [found["shape"]]), ("runs", found["runs"]), ("trials", found["trials"]))
         print_lines([line for kind, rows in parts if rows for line in ("", *_table(kind, rows))][1:])
     elif "trial" in found:
@@ -105,26 +114,114 @@ def show(identifier: str, as_json: bool) -> None:
         print_lines(tables.trial(Trial(**found["trial"])))
     else:
         print_lines(_reports(found["runs"]))
+    print_lines(text.provenance(found))
+
+
+def _decision(name: str, done: str, purpose: str) -> None:
+    @ledger.command(name, help=purpose)
+    @id_argument
+    @choosing.reason
+    @json_option
+    def decide(identifier: str, reason: str | None, as_json: bool) -> None:
+        from gitmd.report import words
+
+        changed = query(name, id=identifier, reason=reason)
+        for kept in changed:
+            words.say(f"{done} {words.label(kept['levers'], kept['settings'])} for shape {kept['shape']}")
+        if as_json:
+            print_json(changed)
+
+
+_decision("revoke", "revoked", "Stop replaying what a trial or a shape kept; live levers end in running jobs too.")
+_decision("pin", "pinned", "Keep replaying what a trial or a shape kept, whatever later searches find.")
+_decision("unpin", "unpinned", "Let later searches replace what was pinned.")
+_decision("confirm", "confirmed", "As an administrator, accept a trial's or a shape's gains for charging.")
 
 
 @ledger.command()
-@click.argument("identifier", metavar="ID")
-@json_option
-def revoke(identifier: str, as_json: bool) -> None:
-    """Stop replaying what a trial or a shape kept; live levers end in running jobs too."""
-    from gitmd.report import words
+@click.option("--by", type=click.Choice(["shape", "user", "account"]), default="shape", help="Default: shape.")
+@choosing.listing
+@choosing.rates
+@click.option("--html", type=file_type, help="Also write the fleet report, as one page.")
+def savings(html: Path | None, **options: Any) -> None:
+    """GPU-hours and energy recovered, net of tuning; with rates, the charge on confirmed gains."""
+    from gitmd.review import text
 
-    revoked = query("revoke", id=identifier)
-    for kept in revoked:
-        words.say(f"revoked {words.label(kept['levers'], kept['settings'])} for shape {kept['shape']}")
+    request = choosing.request(**options)
+    if html:
+        from gitmd.review import fleet
+
+        shown = {"uid": text.user, "since": text.when, "until": text.when}
+        names = (name for name in ("uid", "account", "partition", "shape", "job", "since", "until") if name in request)
+        scope = ", ".join(f"{'user' if n == 'uid' else n} {shown.get(n, str)(request[n])}" for n in names)
+        page = fleet.render(query("fleet", **request), scope or f"all that {text.user(os.getuid())} may see")
+        write_file(html, lambda: html.write_text(page, encoding="utf-8"))
+    answer = query("savings", **request)
+    choosing.show(options, answer, answer["rows"], lambda: text.savings(answer))
+
+
+@ledger.command()
+@choosing.filters
+def metrics(**options: Any) -> None:
+    """Savings by account, in Prometheus's text format."""
+    from gitmd.review import text
+
+    click.echo(
+        text.metrics(query("savings", by="account", limit=10_000, **choosing.request(**options))["rows"]), nl=False
+    )
+
+
+@ledger.command()
+@click.argument("file", type=file_type, required=False)
+@choosing.filters
+@choosing.reason
+def export(file: Path | None, **options: Any) -> None:
+    """Every matching record as a line of JSON, to FILE or stdout."""
+    import tempfile
+
+    request = choosing.request(**options)
+
+    def write(out: IO[str]) -> None:
+        page: dict[str, Any] = {}
+        while page.get("next", True):
+            page = query("export", cursor=page.get("next"), **request)
+            out.writelines(json.dumps({"table": page["table"], **row}) + "\n" for row in page["rows"])
+
+    def save(path: Path) -> None:
+        """Whole or not at all, as a prune may follow."""
+        if path.exists() and not path.is_file():
+            raise OSError("not a regular file; leave FILE out to write to stdout")
+        with tempfile.TemporaryDirectory(dir=path.resolve().parent) as folder:
+            with open(draft := Path(folder, "draft"), "w") as out:
+                write(out)
+            draft.chmod(0o600)
+            draft.replace(path.resolve())
+
+    if file:
+        write_file(file, lambda: save(file))
+    else:
+        write(sys.stdout)
+
+
+@ledger.command()
+@click.option("--before", type=choosing.moment, required=True, metavar="DATE", help="A local date, or 400d ago.")
+@click.option("--dry-run", is_flag=True, help="Only count them.")
+@choosing.reason
+@json_option
+def prune(as_json: bool, **options: Any) -> None:
+    """As an administrator, delete the runs that ended before a date. Their savings go with them."""
+    from gitmd.report.words import say
+
+    done = query("prune", timeout_s=PRUNE_TIMEOUT_S, **options)
+    say(f"{'would prune' if done['dry_run'] else 'pruned'} {done['runs']} runs")
     if as_json:
-        print_json(revoked)
+        print_json(done)
 
 
 @click.command()
-@click.argument("job", required=False)
+@click.argument("job", required=False, type=choosing.text(256))
 @json_option
-@click.option("--html", type=click.Path(dir_okay=False, path_type=Path), help="Also write its longest run as one page.")
+@click.option("--html", type=file_type, help="Also write its longest run as one page.")
 def report(job: str | None, as_json: bool, html: Path | None) -> None:
     """A job's bottleneck, settings and verdicts (default: the latest job)."""
     rows = query("report", job=job)

@@ -76,7 +76,7 @@ def _holds_under(kept: Kept, arrival: Arrival, searched: bool) -> bool:
 
 
 def replay(arrival: Arrival, known: Sequence[Kept], searched: bool) -> tuple[Kept | None, str | None]:
-    """The settings to apply; else why known ones were not. `known` is newest first."""
+    """The settings to apply; else why known ones were not. `known` has the pinned first, then the newest."""
     ranks, notes = arrival.context.tasks > 1, []
     for kept in known if arrival.mode != "profile" else ():
         names = ", ".join(kept.levers)
@@ -87,6 +87,8 @@ def replay(arrival: Arrival, known: Sequence[Kept], searched: bool) -> tuple[Kep
             notes.append(f"{names} not replayed: stale, as the job's {', '.join(changes)} changed")
         elif not _holds_under(kept, arrival, searched):
             notes.append(f"{names} not replayed: proved under another policy")
+        elif kept.state in ("stale", "expired"):
+            return None, f"{names} not replayed: its proof is {kept.state}; {AGAIN} verifies it anew"
         elif kept.state == "quarantined":
             return None, f"{names} not replayed: the job failed with it; {AGAIN} verifies it anew"
         elif kept.state == "revoked":

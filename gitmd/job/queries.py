@@ -1,65 +1,48 @@
-"""Reads the ledger for a caller. A user sees their own records; root and gitmd's own user see all."""
+"""Joins runs with what else a ledger holds. A user sees their own records; root and gitmd's own user see all."""
 
 from typing import Any, TypeVar
 
-from gitmd.job.node import Caller
+from gitmd.job.caller import Caller
 from gitmd.job.wire import WireError
-from gitmd.ledger.records import Allocation, Kept, Record, Run, Search, Shape, Trial
+from gitmd.ledger.reader import Reader
+from gitmd.ledger.records import Kept, Record, Run, Search, Trial
 from gitmd.ledger.store import Ledger
-from gitmd.report.views import RunView, SearchView, ShapeView
+from gitmd.report.views import RunView, SearchView
 
 MAX_ROWS = 10_000
 R = TypeVar("R", bound=Record)
 
 
+def telling(runs: list[Run]) -> list[Run]:
+    """Leaves out a batch script that did no GPU work itself, when the workloads that it started are there."""
+    with_steps = {(run.uid, run.job_id) for run in runs if run.door != "batch"}
+    return [r for r in runs if r.door != "batch" or r.profile_source or (r.uid, r.job_id) not in with_steps]
+
+
 class Queries:
-    def __init__(self, ledger: Ledger, caller: Caller) -> None:
-        self._ledger, self._mine = ledger, {} if caller.is_admin else {"uid": caller.uid}
+    def __init__(self, source: Ledger | Reader, caller: Caller) -> None:
+        self._source, self._mine = source, {} if caller.is_admin else {"uid": caller.uid}
 
-    def _find(self, kind: type[R], limit: int = MAX_ROWS, **equal: Any) -> list[R]:
-        """Oldest first, of the newest `limit`. A filter that is None is not applied."""
-        given = {name: value for name, value in equal.items() if value is not None}
-        return self._ledger.find(kind, max(1, min(limit, MAX_ROWS)), **given, **self._mine)[::-1]
-
-    @staticmethod
-    def _telling(runs: list[Run]) -> list[Run]:
-        """Leaves out a batch script that did no GPU work itself, when the workloads that it started are there."""
-        with_steps = {(run.uid, run.job_id) for run in runs if run.door != "batch"}
-        return [r for r in runs if r.door != "batch" or r.profile_source or (r.uid, r.job_id) not in with_steps]
-
-    def runs(self, limit: int, shape: str | None = None, job: str | None = None) -> list[Run]:
-        runs = self._telling(self._find(Run, limit, shape=shape, job_id=job))
-        return [run.model_copy(update={"spool": None}) for run in runs]
-
-    def shapes(self, limit: int, shape: str | None = None) -> list[ShapeView]:
-        views = []
-        for each in self._find(Shape, limit, id=shape):
-            profiled = self._ledger.profiled(each.id)
-            if each.entry != "batch-script" or shape or profiled:
-                count = self._ledger.count(Run, shape=each.id)
-                profile, kept = profiled.profile if profiled else None, self._find(Kept, shape=each.id)
-                views.append(ShapeView(**dict(each), runs=count, profile=profile, kept=tuple(kept)))
-        return views
-
-    def trials(self, limit: int, shape: str | None = None) -> list[Trial]:
-        return self._find(Trial, limit, shape=shape)
+    def find(self, kind: type[R], limit: int = MAX_ROWS, **equal: Any) -> list[R]:
+        """Oldest first, of the newest `limit`."""
+        return self._source.find(kind, limit, **equal, **self._mine)[::-1]
 
     def search(self, identifier: str | None) -> SearchView | None:
-        for search in self._find(Search, id=identifier) if identifier else ():
-            latest = {str((t.levers, sorted(t.settings.items()))): t for t in self._find(Trial, search=search.id)}
+        for search in self.find(Search, id=identifier) if identifier else ():
+            latest = {str((t.levers, sorted(t.settings.items()))): t for t in self.find(Trial, search=search.id)}
             return SearchView(**dict(search), candidates=tuple(latest.values()))
         return None
 
     def view(self, run: Run, brief: bool = False) -> RunView:
         """With what earlier runs showed, where this one did not look. A job's end waits for a brief one."""
-        earlier = None if run.profile_source else self._ledger.profiled(run.shape, run.context_id)
-        [kept] = self._find(Kept, id=run.kept) if run.kept else [None]
-        made = [] if brief and not run.live else self._find(Trial, shape=run.shape, run=run.id)
+        earlier = None if run.profile_source else self._source.profiled(run.shape, run.context_id)
+        kept = next(iter(self.find(Kept, id=run.kept)), None) if run.kept else None
+        made = [] if brief and not run.live else self.find(Trial, shape=run.shape, run=run.id)
         return RunView(
             **dict(run.model_copy(update={"spool": None})),
             earlier_profile=earlier.profile if earlier else None,
             verified=kept,
-            live_kept=tuple(each for identifier in run.live for each in self._find(Kept, id=identifier)),
+            live_kept=tuple(each for identifier in run.live for each in self.find(Kept, id=identifier)),
             live_trials=tuple(trial for trial in made if trial.search != run.search),
             tried=None if brief and kept else self.search(run.search or (kept.search if kept else None)),
         )
@@ -67,20 +50,12 @@ class Queries:
     def report(self, job: str | None) -> list[RunView]:
         """The runs of a job, or the run with this id; by default, the latest."""
         if job is None:
-            last = self._find(Run, 1)
-            runs = self._find(Run, job_id=last[0].job_id) if last and last[0].job_id else last
+            last = self.find(Run, 1)
+            runs = self.find(Run, job_id=last[0].job_id) if last and last[0].job_id else last
         else:
-            runs = self._find(Run, job_id=job) or self._find(Run, id=job)
+            runs = self.find(Run, job_id=job) or self.find(Run, id=job)
         if not runs:
             raise WireError(
                 f"no job or run {job} of yours is in this ledger" if job else "no run of yours is in this ledger"
             )
-        return [self.view(run) for run in self._telling(runs)]
-
-    def show(self, id: str) -> dict[str, object]:
-        for shape in self.shapes(1, id):
-            return {"shape": shape, "runs": self.runs(100, shape=id), "trials": self.trials(MAX_ROWS, id)}
-        for trial in self._find(Trial, id=id):
-            return {"trial": trial}
-        runs = self.report(id)
-        return {"allocation": next(iter(self._find(Allocation, id=runs[0].job_id or "")), None), "runs": runs}
+        return [self.view(run) for run in telling(runs)]

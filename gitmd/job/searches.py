@@ -8,7 +8,8 @@ from gitmd.job.node import Caller, Node
 from gitmd.job.observer import store_profile
 from gitmd.job.plan import Ending, Plan
 from gitmd.job.wire import WireError, run_id
-from gitmd.ledger.records import Kept, Run, Search, Trial
+from gitmd.ledger import life
+from gitmd.ledger.records import REPLAYED, Kept, Run, Search, Trial
 from gitmd.levers.catalogue import LEVERS
 
 HISTORY = 50
@@ -52,7 +53,7 @@ class Searches:
             where = {"uid": run.uid, "shape": run.shape, "context_id": run.context_id, "proof": run.proof}
             search = ledger.latest(Search, **where)
             kept = search and ledger.latest(Kept, shape=run.shape, search=search.id)
-            if not search or (run.door == "tune" and (fresh or (kept and kept.state != "verified"))):
+            if not search or (run.door == "tune" and (fresh or (kept and kept.state not in REPLAYED))):
                 search = Search(min_gain=self._arrival.policy.min_gain, **where)  # type: ignore[arg-type]
                 ledger.add(search)
             ledger.update(run, search=search.id)
@@ -106,9 +107,13 @@ class Searches:
                 ledger.update(search, complete=True)
 
     def _supersede(self, search: Search) -> None:
+        """Only `gitm tune` lifts a bar: any other search that meets one began before another node's news came."""
         for kept in self._ledger.find(Kept, shape=search.shape, proof=search.proof):
-            if kept.search != search.id and kept.context == self._run.context:
+            may_go = self._run.door == "tune" or not kept.barred
+            if kept.search != search.id and kept.context == self._run.context and may_go:
                 self._ledger.update(kept, state="superseded")
+        for kept in life.spread(self._ledger.find(Kept, shape=search.shape, proof=search.proof)):
+            self._ledger.update(kept, state=kept.state)
 
     def end(self, ending: Ending) -> None:
         with self._ledger.transaction():

@@ -9,25 +9,28 @@ import threading
 import time
 from collections.abc import Iterable
 from importlib import metadata
+from typing import TYPE_CHECKING
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_json
 
 from gitmd.diagnosis.result import Diagnosis
 from gitmd.gate.evidence import Evidence
-from gitmd.job import wire
+from gitmd.job import review, wire
 from gitmd.job.node import Caller, Node
 from gitmd.job.plan import Ending
-from gitmd.job.queries import Queries
+from gitmd.job.queries import Queries, telling
 from gitmd.job.searches import Searches
 from gitmd.job.wire import Message, WireError, field, run_id
-from gitmd.ledger.records import Allocation
+from gitmd.ledger.records import Allocation, Run
 from gitmd.report import summary
+
+if TYPE_CHECKING:
+    from gitmd.ledger.sync import Sync
 
 PATIENCE_S = 5.0
 BACKLOG = 1024
 MAX_WORKERS = 256
-_QUERIES = ("runs", "shapes", "trials", "show", "report")
 _DIAGNOSIS = TypeAdapter(Diagnosis)
 
 log = logging.getLogger(__name__)
@@ -36,12 +39,14 @@ log = logging.getLogger(__name__)
 def _exit(node: Node, caller: Caller, request: Message) -> Message:
     """Closes the run, and answers with the lines that the user reads."""
     status = int(field(request, "wait_status")) & 0xFFFF
-    run = node.close(run_id(field(request, "token")), status, caller)
+    run = node.closer.close(run_id(field(request, "token")), status, caller)
     if not run:
         raise WireError("no such run")
     queries, runs = Queries(node.ledger, Caller(run.uid, 0)), [run]
     if run.door == "batch":  # its steps have spoken for themselves
-        runs = [each for each in queries.runs(1000, job=run.job_id) if run.id in (each.id, each.parent)]
+        runs = [
+            each for each in telling(queries.find(Run, 1000, job_id=run.job_id)) if run.id in (each.id, each.parent)
+        ]
     return {"say": summary.lines([queries.view(each, brief=True) for each in runs[-summary.MAX_RUNS :]])}
 
 
@@ -50,7 +55,7 @@ def _hook(node: Node, caller: Caller, request: Message) -> Message:
     if not caller.is_admin:
         raise WireError("only Slurm opens and closes allocations")
     if field(request, "op") == "epilog":
-        node.close_allocation(job_id, uid)
+        node.closer.close_allocation(job_id, uid)
     else:
         account, partition = (field(request, key)[:256] or None for key in ("account", "partition"))
         node.open_allocation(Allocation(id=job_id, uid=uid, account=account, partition=partition))
@@ -58,10 +63,6 @@ def _hook(node: Node, caller: Caller, request: Message) -> Message:
 
 
 def _call(node: Node, caller: Caller, op: str, arguments: dict[str, object]) -> object:
-    if op in _QUERIES:
-        return getattr(Queries(node.ledger, caller), op)(**arguments)
-    if op == "revoke":
-        return node.revoke(caller, str(arguments.get("id")))
     if op == "hello":
         return {"version": metadata.version("gitm"), "gpus": [gpu.model for gpu in node.telemetry.gpus]}
     if op not in ("plan", "profile", "trial", "end"):
@@ -78,7 +79,7 @@ def _call(node: Node, caller: Caller, op: str, arguments: dict[str, object]) -> 
     return None
 
 
-def _answer(node: Node, connection: socket.socket, private: bool) -> Message:
+def _answer(node: Node, sync: "Sync | None", connection: socket.socket, private: bool) -> Message:
     def ask(**question: Iterable[str]) -> Message:
         wire.send(connection, "question", **question)
         return wire.receive(connection, PATIENCE_S)
@@ -94,13 +95,18 @@ def _answer(node: Node, connection: socket.socket, private: bool) -> Message:
         return _exit(node, caller, request)
     if op in ("prolog", "epilog"):
         return _hook(node, caller, request)
-    return {"json": [to_json(_call(node, caller, op, dict(json.loads(field(request, "json") or "{}")))).decode()]}
+    arguments = dict(json.loads(field(request, "json") or "{}"))
+    if op in review.OPERATIONS:
+        asked = review.Review(node, sync, caller, review.Request.model_validate(arguments))
+        return {"json": [to_json(asked.answer(op)).decode()], "say": [f"warning: {each}" for each in asked.warnings]}
+    return {"json": [to_json(_call(node, caller, op, arguments)).decode()]}
 
 
 class Server:
-    def __init__(self, path: str, node: Node) -> None:
+    def __init__(self, path: str, node: Node, sync: "Sync | None" = None) -> None:
         """A path that starts with @ is abstract, and serves only this process's user."""
         self.node, self._private, self._stopping = node, path.startswith("@"), False
+        self._sync = sync
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(wire.address(path))
         self._listener.listen(BACKLOG)
@@ -136,7 +142,7 @@ class Server:
     def _serve(self, connection: socket.socket) -> None:
         op, reply = "error", Message()
         try:
-            op, reply = "answer", _answer(self.node, connection, self._private)
+            op, reply = "answer", _answer(self.node, self._sync, connection, self._private)
         except (ValidationError, TypeError):
             reply["why"] = ["the request is malformed"]
         except (WireError, ValueError, TimeoutError, ConnectionError) as error:
@@ -156,4 +162,6 @@ class Server:
         for worker in self._workers:
             worker.join()
         self._listener.close()
+        if self._sync:
+            self._sync.stop()
         self.node.stop()

@@ -6,7 +6,7 @@ import os
 import socket
 import struct
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 VERSION = 1
@@ -72,9 +72,12 @@ def exchange(path: str, op: str, timeout_s: float, limit: int = MAX_BYTES, /, **
         return receive(connection, timeout_s, limit)
 
 
-def call(path: str, op: str, timeout_s: float = 30, **arguments: object) -> Any:
+def call(path: str, op: str, timeout_s: float = 30, say: Callable[[str], object] = str, /, **arguments: object) -> Any:
+    """`say` is given each warning."""
     try:
         reply = exchange(path, op, timeout_s, MAX_REPLY_BYTES, json=[json.dumps(arguments)])
+        for warning in reply.get("say", []):
+            say(warning)
         if field(reply, "op") == "error":
             raise WireError(field(reply, "why"))
         return json.loads(field(reply, "json"))

@@ -18,6 +18,15 @@ import pytest
         ("ledger show nothing", 1, "no job or run nothing"),
         ("ledger revoke nothing", 1, "nothing of yours is verified"),
         ("ledger runs --limit 0", 2, "--limit"),
+        ("ledger runs --since yesterday", 2, "'yesterday' is no date"),
+        ("ledger runs --since 1d --until 2d", 2, "--since must come before --until"),
+        ("ledger runs --user no-such-person", 2, "no user 'no-such-person'"),
+        ("ledger runs --json --csv", 2, "not both"),
+        pytest.param("ledger runs --account " + "x" * 257, 2, "at most 256 characters", id="long account"),
+        ("ledger savings --gpu-hour-rate nan", 2, "expected 0 to 1000000"),
+        ("ledger savings --share 20%", 2, "--share needs"),
+        ("ledger prune --before 2999-01-01", 1, "must lie in the past"),
+        ("ledger export absent/file", 1, "No such file"),
     ],
 )
 def test_the_cause_is_named(user, arguments, status, cause):

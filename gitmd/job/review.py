@@ -1,0 +1,165 @@
+"""Answers `gitm ledger`: from the shared database where there is one, else from the node's own."""
+
+import contextlib
+import functools
+import threading
+import time
+import typing
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, TypeVar
+
+import sqlalchemy as sql
+from pydantic import Field, StringConstraints
+
+from gitmd.job.caller import Caller
+from gitmd.job.listings import Listings
+from gitmd.job.node import Node
+from gitmd.job.queries import MAX_ROWS, Queries
+from gitmd.job.wire import WireError
+from gitmd.ledger import prune
+from gitmd.ledger.filters import Filters, Moment, Text
+from gitmd.ledger.reader import Reader
+from gitmd.ledger.records import Action, Run
+from gitmd.ledger.store import LedgerError
+from gitmd.review import decisions, export
+from gitmd.review.savings import By, Rates, Savings
+
+if typing.TYPE_CHECKING:
+    from gitmd.ledger.sync import Sync
+
+T = TypeVar("T")
+MAX_REVIEWS = 4  # at once
+WAIT_S = 10.0
+FLEET_ROWS = 15
+_LISTINGS = ("runs", "shapes", "trials", "audit")
+_DECISIONS = typing.get_args(decisions.Decision)
+OPERATIONS = (*_LISTINGS, *_DECISIONS, "show", "report", "savings", "fleet", "export", "prune")
+
+_places = threading.Semaphore(MAX_REVIEWS)
+
+
+class Request(Filters):
+    id: Text = ""
+    limit: Annotated[int, Field(ge=1, le=MAX_ROWS)] = 1000
+    reason: Annotated[str, StringConstraints(max_length=500)] | None = None
+    by: By = "shape"
+    rates: Rates | None = None
+    cursor: tuple[int, Text] | None = None
+    before: Moment = 0
+    dry_run: bool = False
+
+
+class Review:
+    """One request. `warnings` are for the caller's stderr."""
+
+    def __init__(self, node: Node, sync: "Sync | None", caller: Caller, request: Request) -> None:
+        self._node, self._sync, self._caller, self._request = node, sync, caller, request
+        self.warnings: list[str] = []
+
+    def answer(self, op: str) -> object:
+        request = self._request
+        if op in _DECISIONS:
+            return self._decide(typing.cast(decisions.Decision, op))
+        if op == "report" and self._node.ledger.latest(Run, id=request.job or "", node=self._node.name):
+            return Queries(self._node.ledger, self._caller).report(request.job)
+        if op == "report":
+            return self._read(lambda reader: Queries(reader, self._caller).report(request.job), partial=True)
+        if op == "show":
+            return self._read(lambda reader: self._listings(reader).show(request.id), partial=True)
+        if op in _LISTINGS:
+            return self._read(lambda reader: getattr(self._listings(reader), op)(request, request.limit), partial=True)
+        if op == "prune":
+            return self._prune()
+        return self._read({"savings": self._savings, "fleet": self._fleet, "export": self._export}[op])
+
+    def _listings(self, reader: Reader) -> Listings:
+        return Listings(reader, self._caller, str(self._node.caches))
+
+    @contextlib.contextmanager
+    def _place(self) -> Iterator[None]:
+        if not _places.acquire(timeout=WAIT_S):
+            raise WireError(f"{MAX_REVIEWS} other reviews are under way; try again")
+        try:
+            yield
+        finally:
+            _places.release()
+
+    def _read(self, query: Callable[[Reader], T], partial: bool = False) -> T:
+        """`partial`: this node's records will do while the shared database is away. Totals are never partial."""
+        with self._place():
+            if self._sync:
+                behind = None if self._request.cursor else self._sync.flush()
+                try:
+                    if behind and self._sync.error:
+                        raise LedgerError(behind)
+                    self.warnings += ["some of this node's records are not yet in the shared ledger"] * bool(behind)
+                    with self._sync.hub.reader() as reader:
+                        return query(reader)
+                except LedgerError as error:
+                    if not partial:
+                        raise WireError(f"the shared ledger is out of reach ({error})") from None
+                    self.warnings.append(f"only what this node holds: the shared ledger is out of reach ({error})")
+            with self._node.ledger.reader() as reader:
+                return query(reader)
+
+    def _action(self, name: Any, **detail: Any) -> Action:
+        who = {"uid": self._caller.uid, "node": self._node.name, "reason": self._request.reason}
+        return Action.model_validate(who | {"action": name, "detail": detail})
+
+    def _require_admin(self, what: str) -> None:
+        if not self._caller.is_admin:
+            raise WireError(f"only root and gitmd's own user may {what}")
+
+    def _decide(self, decision: decisions.Decision) -> object:
+        if decision == "confirm":
+            self._require_admin("confirm gains")
+        ledger, request = self._node.ledger, self._request
+        if self._sync and not self._sync.error:
+            self._sync.flush()  # it may have been proved elsewhere a moment ago
+        changed = decisions.decide(ledger, self._action(decision), decision, request.id, self._caller.viewer)
+        self._node.withdraw([kept for kept in changed if kept.barred])
+        if self._sync and (why := self._sync.flush()):
+            self.warnings.append(f"done on this node; the others follow once the shared ledger has it ({why})")
+        return changed
+
+    def _savings(self, reader: Reader) -> object:
+        request = self._request
+        savings = Savings(reader, request, self._caller.viewer)
+        rows = savings.rows(request.by, request.rates)
+        self.warnings += [f"the first {request.limit} of {len(rows)} rows"] * (len(rows) > request.limit)
+        return {"by": request.by, "rows": rows[: request.limit], "total": savings.total(request.rates)}
+
+    def _fleet(self, reader: Reader) -> object:
+        savings, rates = Savings(reader, self._request, self._caller.viewer), self._request.rates
+        rows = {by: savings.rows(by, rates) for by in typing.get_args(By)}
+        with_room = (row for row in rows["shape"] if row["headroom_gpu_hours"])
+        rows["headroom"] = sorted(with_room, key=lambda row: -row["headroom_gpu_hours"])
+        tables = {name: each[:FLEET_ROWS] for name, each in rows.items()}
+        return {**tables, "weeks": savings.weeks(), "total": savings.total(rates)}
+
+    def _export(self, reader: Reader) -> object:
+        request = self._request
+        if request.cursor is None:
+            chosen = request.model_dump(include=set(Filters.model_fields), exclude_none=True)
+            self._node.ledger.add(self._action("export", **chosen))
+        return export.page(reader, request, self._caller.viewer, request.cursor or (0, ""))
+
+    def _prune(self) -> object:
+        self._require_admin("prune the ledger")
+        before, ledger = int(self._request.before), self._node.ledger
+        if not 0 < before <= time.time():
+            raise WireError("--before must lie in the past")
+        runs = self._read(lambda reader: prune.count(reader, before))
+        if not self._request.dry_run:
+            ledger.add(self._action("prune", before=before, runs=runs))
+            if self._sync:  # each node, this one too, prunes its own file when it fetches that line
+                self._read(lambda reader: prune.delete(functools.partial(_commit, reader), before, only_sent=False))
+            else:
+                prune.delete(ledger.execute, before, only_sent=False)
+        return {"runs": runs, "before": before, "dry_run": self._request.dry_run}
+
+
+def _commit(reader: Reader, statement: sql.Delete) -> int:
+    rows = reader.connection.execute(statement).rowcount
+    reader.connection.commit()
+    return rows

@@ -1,0 +1,61 @@
+"""Pins, revocations and confirmations. Each is written with its line of the audit trail, or not at all."""
+
+from typing import Literal
+
+from gitmd.ledger import life
+from gitmd.ledger.records import Action, Kept
+from gitmd.ledger.store import Ledger
+
+Decision = Literal["pin", "unpin", "revoke", "confirm"]
+
+# The states that each acts on: through a shape's id, and besides those through the setting's own.
+_FROM: dict[Decision, tuple[tuple[str, ...], tuple[str, ...]]] = {
+    "pin": (("verified",), ("superseded", "expired")),
+    "unpin": (("pinned",), ()),
+    "revoke": (("verified", "pinned", "stale", "expired"), ("superseded", "quarantined")),
+    "confirm": (("verified", "pinned", "stale", "expired", "superseded"), ()),
+}
+_CHANGES: dict[Decision, dict[str, object]] = {
+    "pin": {"state": "pinned"},
+    "unpin": {"state": "verified"},
+    "revoke": {"state": "revoked"},
+    "confirm": {"confirmed": True},
+}
+
+
+def _targets(ledger: Ledger, decision: Decision, identifier: str, viewer: int | None) -> list[Kept]:
+    mine, (usual, by_id) = {} if viewer is None else {"uid": viewer}, _FROM[decision]
+    named = ledger.find(Kept, None, id=identifier, **mine)
+    found = named or ledger.find(Kept, None, shape=identifier, **mine)
+    usable = [kept for kept in found if kept.state in usual + (by_id if named else ())]
+    if decision == "revoke":
+        usable = [kept for kept in usable if kept.barred != "revoked"]
+    else:
+        usable = [kept for kept in usable if not kept.barred and not (decision == "confirm" and kept.confirmed)]
+    if not usable:
+        wanted = {"unpin": "pinned", "confirm": "verified and unconfirmed"}.get(decision, "verified")
+        states = ", ".join(sorted({kept.barred or kept.state for kept in found}))
+        raise ValueError(f"nothing of yours is {wanted} under {identifier}" + (f" (found: {states})" if found else ""))
+    return usable
+
+
+def decide(ledger: Ledger, action: Action, decision: Decision, identifier: str, viewer: int | None) -> list[Kept]:
+    """`action` says who, where and why. `viewer` may touch only their own. Returns what was decided on."""
+
+    def apply(kept: Kept, decision: Decision) -> Kept:
+        about = {"action": decision, "shape": kept.shape, "kept": kept.id, "owner": kept.uid}
+        ledger.add(Action.model_validate(action.model_dump(exclude={"id"}) | about | {"detail": {"was": kept.state}}))
+        return ledger.update(kept, **_CHANGES[decision])
+
+    with ledger.transaction():
+        targets = _targets(ledger, decision, identifier, viewer)
+        shape, terms = targets[0].shape, [(kept.proof, kept.context) for kept in targets]
+        for earlier in ledger.find(Kept, shape=shape, state="pinned") if decision == "pin" else ():
+            if (earlier.proof, earlier.context) in terms:
+                apply(earlier, "unpin")
+        changed = [apply(kept, decision) for kept in reversed(targets)]
+        known = {kept.id: kept for kept in ledger.find(Kept, shape=shape)}
+        twins = [known[kept.id] for kept in life.spread(list(known.values()))]
+        if decision == "pin" and any(kept.state == "pinned" for kept in twins):
+            raise ValueError(f"the same settings were revoked or quarantined under another proof of shape {shape}")
+        return changed + [apply(kept, "revoke") for kept in twins if decision == "revoke"]

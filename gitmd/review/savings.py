@@ -1,0 +1,156 @@
+"""What kept settings have recovered, net of tuning, and what may be charged for it."""
+
+import collections
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+import sqlalchemy as sql
+from pydantic import BaseModel, ConfigDict, Field
+
+from gitmd.ledger import schema
+from gitmd.ledger.filters import Filters
+from gitmd.ledger.reader import Reader, Term, best_profile, positive
+from gitmd.ledger.records import REPLAYED, Kept, Run, Shape
+
+FLOOR = 1.15
+HOUR_S, KWH_J, WEEK_S = 3600, 3.6e6, 7 * 86400
+MONDAY_S = 4 * 86400  # the epoch's first
+
+By = Literal["shape", "user", "account"]
+Rate = Annotated[float, Field(ge=0, le=1e6)]
+_runs = schema.runs.c
+_SUMS = (
+    sql.func.count(),
+    *map(sql.func.sum, (_runs.gpu_s, _runs.saved_gpu_s, _runs.tuning_gpu_s)),
+    *(sql.func.sum(seconds * _runs.gpu_power_w) for seconds in (_runs.saved_gpu_s, _runs.tuning_gpu_s)),
+)
+
+
+class Rates(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    gpu_hour: Rate = 0
+    kwh: Rate = 0
+    share: Annotated[float, Field(ge=0, le=1)] = 1  # of the value recovered
+
+
+@dataclass
+class _Tally:
+    """One shape's runs under one account."""
+
+    uid: int
+    runs: int = 0
+    gpu_s: float = 0
+    saved_s: float = 0
+    tuning_s: float = 0
+    net_j: float | None = None
+    confirmed_s: float = 0  # net of all tuning
+    confirmed_j: float = 0
+    speedups: list[float] = field(default_factory=list)
+
+    def add(self, proofs: Sequence[Any], sums: Sequence[Any]) -> None:
+        runs, gpu_s, saved_s, tuning_s, saved_j, tuning_j = sums
+        stands, confirmed = _stands(proofs), _stands(proofs) and all(kept.confirmed for kept in proofs)
+        self.runs, self.gpu_s = self.runs + runs, self.gpu_s + gpu_s
+        self.saved_s, self.tuning_s = self.saved_s + saved_s * stands, self.tuning_s + tuning_s
+        self.confirmed_s += saved_s * confirmed - tuning_s
+        if saved_j is not None:
+            self.net_j = (self.net_j or 0) + saved_j * stands - tuning_j
+            self.confirmed_j += saved_j * confirmed - tuning_j
+        if stands:
+            self.speedups.append(math.prod(kept.interval[0] for kept in proofs))
+
+
+def _stands(proofs: Sequence[Any]) -> bool:
+    """A gain is void once a setting that it rests on is revoked or quarantined."""
+    return bool(proofs) and all(kept and not kept.barred for kept in proofs)
+
+
+def _figures(tallies: Sequence[_Tally], rates: Rates | None) -> dict[str, Any]:
+    saved, tuning = (sum(getattr(each, name) for each in tallies) / HOUR_S for name in ("saved_s", "tuning_s"))
+    joules = [each.net_j for each in tallies if each.net_j is not None]
+    hours = sum(max(0, each.confirmed_s) for each in tallies) / HOUR_S
+    kwh = sum(max(0, each.confirmed_j) for each in tallies) / KWH_J
+    return {
+        "runs": sum(each.runs for each in tallies),
+        "gpu_hours": sum(each.gpu_s for each in tallies) / HOUR_S,
+        "saved_gpu_hours": saved,
+        "tuning_gpu_hours": tuning,
+        "net_gpu_hours": saved - tuning,
+        "net_kwh": sum(joules) / KWH_J if joules else None,
+        "confirmed_gpu_hours": hours,
+        "charge": rates and rates.share * (hours * rates.gpu_hour + kwh * rates.kwh),
+    }
+
+
+class Savings:
+    def __init__(self, reader: Reader, filters: Filters, viewer: int | None) -> None:
+        self._execute, whose = reader.connection.execute, Filters(uid=filters.uid, shape=filters.shape)
+        # Adding 0 keeps the planner on the index that holds every sum, and off the one by time.
+        self._terms: list[Term] = [positive(_runs.gpu_s), *filters.terms(Run, viewer, _runs.started + 0)]
+        kept, shapes = schema.kept.c, schema.shapes.c
+        query = sql.select(kept.id, kept.shape, kept.interval, kept.state, kept.barred, kept.confirmed)
+        self._kept = {row.id: row for row in self._execute(query.where(*whose.terms(Kept, viewer)))}
+        profile = best_profile(shapes.id).with_only_columns(_runs.profile).scalar_subquery().label("profile")
+        query = sql.select(shapes.id, shapes.entry, profile).where(*whose.terms(Shape, viewer))
+        self._shapes = {row.id: (row.entry, row.profile or {}) for row in self._execute(query)}
+        self._tallies: dict[tuple[str, str | None], _Tally] = {}
+        keys = (_runs.shape, _runs.account, _runs.basis)
+        query = sql.select(*keys, sql.func.min(_runs.uid), *_SUMS).where(*self._terms).group_by(*keys)
+        for shape, account, basis, uid, *sums in self._execute(query):
+            self._tallies.setdefault((shape, account), _Tally(uid)).add(self._proofs(basis), sums)
+
+    def _proofs(self, basis: str) -> list[Any]:
+        return [self._kept.get(identifier) for identifier in basis.split(",") if identifier]
+
+    def _grouped(self, by: By) -> dict[Any, list[_Tally]]:
+        groups = collections.defaultdict(list)
+        for (shape, account), tally in self._tallies.items():
+            groups[{"shape": shape, "user": tally.uid, "account": account}[by]].append(tally)
+        return groups
+
+    def _by_shape(self, rates: Rates | None) -> Iterable[dict[str, Any]]:
+        proved = collections.defaultdict[str, list[float]](list)
+        for kept in self._kept.values():
+            proved[kept.shape] += [kept.interval[0]] if kept.state in REPLAYED else []
+        for shape, tallies in self._grouped("shape").items():
+            entry, profile = self._shapes.get(shape, (None, {}))
+            speedup = max([*proved[shape], *(each for tally in tallies for each in tally.speedups)], default=None)
+            figures, ceiling = _figures(tallies, rates), profile.get("ceiling_speedup")
+            is_known = isinstance(ceiling, int | float) and 1 <= ceiling < math.inf
+            untuned = figures["gpu_hours"] + figures["net_gpu_hours"]
+            yield {"shape": shape, "uid": tallies[0].uid, "entry": entry, **figures} | {
+                "speedup": speedup,
+                "bottleneck": profile.get("bottleneck", "unknown"),
+                "ceiling_speedup": ceiling if is_known else None,
+                "headroom": profile.get("headroom"),
+                "cleared_floor": (speedup or 1) >= FLOOR if profile.get("headroom") else None,
+                "headroom_gpu_hours": max(0, untuned / (speedup or 1) - untuned / ceiling) if is_known else None,
+            }
+
+    def rows(self, by: By, rates: Rates | None) -> list[dict[str, Any]]:
+        """The largest net gain first."""
+        name = "uid" if by == "user" else by
+        others = ({name: key, **_figures(tallies, rates)} for key, tallies in self._grouped(by).items())
+        return sorted(self._by_shape(rates) if by == "shape" else others, key=lambda row: -row["net_gpu_hours"])
+
+    def total(self, rates: Rates | None) -> dict[str, Any]:
+        floors = [row["cleared_floor"] for row in self._by_shape(None) if row["headroom"]]
+        gate = {"shapes_with_headroom": len(floors), "shapes_cleared_floor": sum(floors)}
+        return _figures(list(self._tallies.values()), rates) | gate
+
+    def weeks(self) -> list[dict[str, float]]:
+        """Each begins on a Monday, in UTC. Weeks with no runs are left out."""
+        week = ((sql.cast(_runs.started, sql.BigInteger) - MONDAY_S) // WEEK_S).label("week")
+        sums = map(sql.func.sum, (_runs.saved_gpu_s, _runs.tuning_gpu_s))
+        query = sql.select(week, _runs.basis, *sums).where(*self._terms).group_by("week", _runs.basis)
+        saved, tuning = collections.defaultdict[int, float](float), collections.defaultdict[int, float](float)
+        for number, basis, saved_s, tuning_s in self._execute(query):
+            saved[int(number)] += saved_s / HOUR_S * _stands(self._proofs(basis))
+            tuning[int(number)] += tuning_s / HOUR_S
+        return [
+            {"started": MONDAY_S + number * WEEK_S, "saved_gpu_hours": hours, "tuning_gpu_hours": tuning[number]}
+            for number, hours in sorted(saved.items())
+        ]
