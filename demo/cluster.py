@@ -42,10 +42,17 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
 class Daemon:
     """A gitmd whose files all lie in `folder`."""
 
-    def __init__(self, folder: Path, command: Sequence[str] = (str(BIN / "gitmd"),), **popen: Any) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        command: Sequence[str] = (str(BIN / "gitmd"),),
+        settings: Mapping[str, object] | None = None,
+        **popen: Any,
+    ) -> None:
         self.socket, self.state, self.config = folder / "gitmd.sock", folder / "state", folder / "gitmd.yaml"
         self.log, self._command, self._popen = folder / "gitmd.log", command, popen
-        self.config.write_text(f"socket: {self.socket}\nstate_dir: {self.state}\n")
+        lines = {"socket": self.socket, "state_dir": self.state, **(settings or {})}
+        self.config.write_text("".join(f"{key}: {value}\n" for key, value in lines.items()))
 
     def start(self) -> Self:
         with self.log.open("wb") as log:
@@ -63,14 +70,14 @@ class Cluster:
     def __init__(
         self,
         folder: Path,
-        daemon_socket: Path | None,
+        daemon_socket: Path | Sequence[Path] | None,
         nodes: int = 1,
         gpus: Sequence[str] = (),
         plugin_arguments: str = "",
         build: Path = BUILD,
         hooks: bool = True,
     ) -> None:
-        """With no `daemon_socket`, this is plain Slurm. `gpus` are device files."""
+        """No `daemon_socket` gives plain Slurm; several give each node its own. `gpus` are device files."""
         self.folder, self._nodes = folder, [f"n{number + 1}" for number in range(nodes)]
         self._processes: list[subprocess.Popen[bytes]] = []
         self.environment = {k: v for k, v in os.environ.items() if not k.startswith(("SLURM", "SBATCH", "GITM_"))}
@@ -79,15 +86,21 @@ class Cluster:
         folder.mkdir(parents=True, exist_ok=True)
         folder.chmod(0o755)
         lines = self._settings(gpus)
-        if daemon_socket:
-            (folder / "plugstack.conf").write_text(
-                f"optional {build}/gitm.so socket={daemon_socket} {plugin_arguments}\n"
-            )
-            lines += [f"Prolog={build}/gitm-prolog", f"Epilog={build}/gitm-epilog"] if hooks else []
-        (folder / "slurm.conf").write_text("\n".join(lines) + "\n")
-        (folder / "gres.conf").write_text("".join(f"Name=gpu File={path} Flags=nvidia_gpu_env\n" for path in gpus))
+        lines += [f"Prolog={build}/gitm-prolog", f"Epilog={build}/gitm-epilog"] if daemon_socket and hooks else []
+        sockets = [daemon_socket] if isinstance(daemon_socket, Path) else daemon_socket or []
+        plugins = [f"optional {build}/gitm.so socket={path} {plugin_arguments}\n" for path in sockets]
+        self._confs = {name: folder / f"{name}.etc" if sockets[1:] else folder for name in self._nodes}
+        self._configure(folder, lines, "".join(plugins[:1]), gpus)
+        for conf, plugin in zip(self._confs.values(), plugins, strict=True) if sockets[1:] else ():
+            self._configure(conf, lines, plugin, gpus)
+
+    def _configure(self, conf: Path, lines: Sequence[str], plugin: str, gpus: Sequence[str]) -> None:
+        conf.mkdir(exist_ok=True)
+        (conf / "plugstack.conf").write_text(plugin)
+        (conf / "slurm.conf").write_text("\n".join((*lines, f"PlugStackConfig={conf}/plugstack.conf\n")))
+        (conf / "gres.conf").write_text("".join(f"Name=gpu File={path} Flags=nvidia_gpu_env\n" for path in gpus))
         release = int(self.run(str(self._slurmd), "-V").stdout.split()[1][:2])
-        (folder / "cgroup.conf").write_text(f"CgroupPlugin={'disabled' if release >= 24 else 'cgroup/v1'}\n")
+        (conf / "cgroup.conf").write_text(f"CgroupPlugin={'disabled' if release >= 24 else 'cgroup/v1'}\n")
 
     def _settings(self, gpus: Sequence[str]) -> list[str]:
         here, user, (port, *ports) = self.folder, getpass.getuser(), _free_ports(len(self._nodes) + 1)
@@ -95,7 +108,7 @@ class Cluster:
         lines = [
             *("ClusterName=gitm", "SlurmctldHost=localhost(127.0.0.1)", f"SlurmctldPort={port}"),
             *(f"SlurmUser={user}", f"SlurmdUser={user}", f"AuthInfo=socket={here}/munge.sock"),
-            *(f"StateSaveLocation={here}/saved", f"SlurmdSpoolDir={here}/%n", f"PlugStackConfig={here}/plugstack.conf"),
+            *(f"StateSaveLocation={here}/saved", f"SlurmdSpoolDir={here}/%n", "DebugFlags=NO_CONF_HASH"),
             *(f"SlurmctldPidFile={here}/ctld.pid", f"SlurmdPidFile={here}/%n.pid"),
             *(f"SlurmctldLogFile={here}/ctld.log", f"SlurmdLogFile={here}/%n.log"),
             *("ProctrackType=proctrack/linuxproc", "SelectType=select/cons_tres", "SelectTypeParameters=CR_CPU"),
@@ -124,10 +137,11 @@ class Cluster:
         )
         return subprocess.run(command, env=self.environment | dict(env or {}), text=True, **options)
 
-    def _spawn(self, *command: str) -> None:
+    def _spawn(self, *command: str, conf: Path | None = None) -> None:
+        env = self.environment | {"SLURM_CONF": str((conf or self.folder) / "slurm.conf")}
         with (self.folder / "daemons.log").open("ab") as log:
             streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-            self._processes.append(subprocess.Popen(command, env=self.environment, start_new_session=True, **streams))
+            self._processes.append(subprocess.Popen(command, env=env, start_new_session=True, **streams))
 
     def states(self) -> list[str]:
         return self.run("sinfo", "--noheader", "--Node", "--format=%T").stdout.split()
@@ -146,8 +160,9 @@ class Cluster:
             wait_for((here / "munge.sock").exists, "munged")
             self._spawn("slurmctld", "-D", "-c")
             stepd = self._slurmd.with_name("slurmstepd")
-            for name in self._nodes:
-                self._spawn(str(self._slurmd), "-D", "-N", name, *(["-d", str(stepd)] if stepd.exists() else []))
+            options = ["-d", str(stepd)] if stepd.exists() else []
+            for name, conf in self._confs.items():
+                self._spawn(str(self._slurmd), "-D", "-N", name, *options, conf=conf)
             wait_for(lambda: self.states() == ["idle"] * len(self._nodes), "Slurm's nodes")
         except BaseException as error:
             self._stop()

@@ -31,6 +31,7 @@ if [ "${2:-}" = slurm ]; then
     need srun slurm-client
     need munged munge
     need git git
+    ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || need initdb postgresql
 fi
 [ -n "$missing" ] || exit 0
 

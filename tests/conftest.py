@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from demo.postgres import Postgres
 from tests.support import ROOT, User
 
 settings.register_profile("quick", derandomize=True, max_examples=150, deadline=None, database=None)
@@ -25,6 +26,12 @@ def public():
     folder.chmod(0o755)
     yield folder
     shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def postgres(public):
+    with Postgres(public / "postgres") as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

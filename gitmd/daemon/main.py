@@ -9,11 +9,14 @@ import signal
 import socket
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from gitmd.daemon import config as configuration
+from gitmd.daemon import facts
 from gitmd.daemon.config import Config
+from gitmd.job import key as keys
 from gitmd.job import wire
 from gitmd.job.node import Node
 from gitmd.job.server import Server
@@ -21,6 +24,9 @@ from gitmd.ledger.store import Ledger, LedgerError
 from gitmd.policy.document import DocumentError
 from gitmd.report.words import plain
 from gitmd.telemetry.nvml import Nvml
+
+if TYPE_CHECKING:
+    from gitmd.ledger.sync import Sync
 
 log = logging.getLogger("gitmd")
 _SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
@@ -40,7 +46,16 @@ def _claim(path: Path) -> None:
         raise OSError(f"another gitmd holds {path}") from None
 
 
-def _start(config: Config) -> Server:
+def _sync(url: str, key: bytes, node: Node, interval_s: float) -> "Sync":
+    from gitmd.ledger.exchange import Exchange
+    from gitmd.ledger.shared import Shared, key_mark
+    from gitmd.ledger.sync import Sync
+
+    hub = Shared(url, key_mark(key))
+    return Sync(Exchange(node.ledger, hub, str(node.caches), node.withdraw), hub, interval_s)
+
+
+def _start(config: Config, key: bytes | None) -> Server:
     state_dir, path = Path(config.state_dir), Path(config.socket)
     os.umask(0o022)
     for folder in (state_dir, path.parent):
@@ -48,11 +63,19 @@ def _start(config: Config) -> Server:
     state_dir.chmod(state_dir.stat().st_mode | 0o011)  # jobs pass through to their spools
     _claim(state_dir / "gitmd.lock")
     _claim(path.with_name(path.name + ".lock"))
-    node = Node(state_dir, Ledger(config.ledger_url or f"sqlite:///{state_dir}/ledger.db"), Nvml(), shared=True)
+    ledger = Ledger((not config.shared_url and config.ledger_url) or f"sqlite:///{state_dir}/ledger.db")
+    node = Node(state_dir, ledger, Nvml(), shared=True, name=config.node_name, cluster_key=key)
+    sync = _sync(config.shared_url, key, node, config.sync_seconds) if config.shared_url and key else None
+    if config.slurm_conf:
+        facts.start(node, config.slurm_conf, config.sync_seconds)
+    if config.metrics:
+        from gitmd.daemon import metrics
+
+        metrics.serve(config.metrics, node, sync)
     if path.is_socket():
         path.unlink()
     os.umask(0o111)  # any user may connect, from the moment that the socket exists
-    server = Server(config.socket, node)
+    server = Server(config.socket, node, sync)
     os.umask(0o022)
     return server
 
@@ -64,7 +87,7 @@ def _reload(path: str | None, running: Config) -> None:
         log.error("%s; keeping the configuration as it was", error)
         return
     log.setLevel(config.log_level.upper())
-    fixed = [key for key in ("socket", "state_dir", "ledger_url") if getattr(config, key) != getattr(running, key)]
+    fixed = [key for key in Config.model_fields if key != "log_level" and getattr(config, key) != getattr(running, key)]
     log.warning("reloaded%s", f"; {', '.join(fixed)} can change only at a restart" if fixed else "")
 
 
@@ -78,10 +101,11 @@ def main(path: str | None, check: bool) -> None:
     try:
         config = configuration.load(path)
         log.setLevel(config.log_level.upper())
+        key = keys.given(Path(config.key_file)) if config.key_file else None
         if check:
             log.info("the configuration is valid")
             return
-        server = _start(config)
+        server = _start(config, key)
     except (DocumentError, LedgerError, OSError) as error:
         log.error("%s", plain(str(error)))
         sys.exit(2 if isinstance(error, DocumentError) else 1)

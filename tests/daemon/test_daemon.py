@@ -7,8 +7,9 @@ import struct
 import pytest
 
 from demo.cluster import Daemon, wait_for
+from gitmd.daemon import config
 from gitmd.injob import link
-from gitmd.job import wire
+from gitmd.job import key, wire
 from tests.support import policy_text
 
 
@@ -140,7 +141,7 @@ def test_a_live_proof_is_stored_once_and_falls_to_a_refusal_made_while_gitmd_was
     assert "applied scans (live): verified 2.00x (2.00 to 2.00) with identical bytes during this run" in said[1]
 
     token, line = live_run(daemon)
-    assert line.order("scans") == link.USE
+    assert line.order("scans").proved
     daemon.stop()
     line.report("scans", stage="screen", refusal=["rolled-back", "other bytes"])
     converse(daemon.start(), "exit", token=token, wait_status="0")
@@ -151,7 +152,7 @@ def test_a_live_proof_is_stored_once_and_falls_to_a_refusal_made_while_gitmd_was
     request = {"token": token, "door": "tune", "stage": "launcher", "mode": "tune", "arg": "./step", "cpus": "1"}
     converse(daemon, "start", **request)
     wire.call(str(daemon.socket), "plan", token=token)
-    assert live_run(daemon)[1].order("scans") == link.TRY
+    assert not live_run(daemon)[1].order("scans").proved
 
 
 def test_a_job_too_short_for_a_live_verdict_is_left_alone_after_three_runs(daemon):
@@ -161,4 +162,28 @@ def test_a_job_too_short_for_a_live_verdict_is_left_alone_after_three_runs(daemo
         orders.append(line.order("scans"))
         line.mark(link.BEGAN, "scans")
         converse(daemon, "exit", token=token, wait_status="0")
-    assert orders == [link.TRY] * 3 + [None]
+    assert [order and order.proved for order in orders] == [False] * 3 + [None]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("ledger_url: mysql://gitm:HUSH@db/gitm", "expected sqlite:////PATH or postgresql://"),
+        ("ledger_url: postgresql://gitm:HUSH@db/gitm", "needs key_file"),
+        ("metrics: 9464", "expected HOST:PORT"),
+        ("sync_seconds: 0", "greater than or equal to 0.1"),
+    ],
+)
+def test_a_bad_configuration_is_named_without_its_password(tmp_path, text, cause):
+    (tmp_path / "gitmd.yaml").write_text(text)
+    with pytest.raises(ValueError, match=cause) as error:
+        config.load(str(tmp_path / "gitmd.yaml"))
+    assert "HUSH" not in str(error.value)
+
+
+@pytest.mark.parametrize(("size", "mode", "cause"), [(31, 0o600, "32 to 4096 bytes"), (32, 0o644, "open to all")])
+def test_a_weak_key_is_refused(tmp_path, size, mode, cause):
+    (tmp_path / "key").write_bytes(bytes(size))
+    (tmp_path / "key").chmod(mode)
+    with pytest.raises(OSError, match=cause):
+        key.given(tmp_path / "key")
