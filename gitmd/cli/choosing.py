@@ -17,8 +17,8 @@ Decorator = Callable[[Any], Any]
 
 def text(limit: int) -> Callable[[str], str]:
     def checked(value: str) -> str:
-        if len(value) > limit or re.search("[\ud800-\udfff]", value):
-            raise ValueError(f"expected at most {limit} characters of UTF-8")
+        if not 0 < len(value) <= limit or re.search("[\ud800-\udfff]", value):
+            raise ValueError(f"expected 1 to {limit} characters of UTF-8")
         return value
 
     return checked

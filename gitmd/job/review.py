@@ -8,7 +8,6 @@ import typing
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, TypeVar
 
-import sqlalchemy as sql
 from pydantic import Field, StringConstraints
 
 from gitmd.job.caller import Caller
@@ -153,13 +152,11 @@ class Review:
         if not self._request.dry_run:
             ledger.add(self._action("prune", before=before, runs=runs))
             if self._sync:  # each node, this one too, prunes its own file when it fetches that line
-                self._read(lambda reader: prune.delete(functools.partial(_commit, reader), before, only_sent=False))
+                from gitmd.ledger import shared
+
+                self._read(
+                    lambda reader: prune.delete(functools.partial(shared.commit, reader), before, only_sent=False)
+                )
             else:
                 prune.delete(ledger.execute, before, only_sent=False)
         return {"runs": runs, "before": before, "dry_run": self._request.dry_run}
-
-
-def _commit(reader: Reader, statement: sql.Delete) -> int:
-    rows = reader.connection.execute(statement).rowcount
-    reader.connection.commit()
-    return rows

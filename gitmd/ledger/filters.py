@@ -28,14 +28,14 @@ class Filters(BaseModel):
         terms = [] if self.since is None else [started >= self.since]
         return terms + ([] if self.until is None else [started < self.until])
 
-    def terms(self, kind: type[Record], viewer: int | None, when: sql.ColumnElement[float] | None = None) -> list[Term]:
+    def terms(self, kind: type[Record], viewer: int | None) -> list[Term]:
         """`viewer` sees only their own records. A record that is no run matches through its runs."""
         table, runs = table_of(kind), schema.runs
         terms = [
             (table.c.uid == uid) | (table.c.owner == uid) if kind is Action else table.c.uid == uid
             for uid in {self.uid, viewer} - {None}
         ]
-        terms += [] if kind is Shape else self._period(table.c.started if when is None else when)
+        terms += [] if kind is Shape else self._period(table.c.started)
         through = self._period(runs.c.started) if kind is Shape else []
         own = {"shape": "id"} if kind is Shape else {"job_id": "id"} if kind.table == "allocations" else {}
         wanted = {"account": self.account, "partition": self.partition, "shape": self.shape, "job_id": self.job}

@@ -89,13 +89,24 @@ runs = _records(
     _partial("runs_by_profile", "profile_source IS NOT NULL", "shape", "context_id", "profile_source", "started"),
     Index("runs_by_job", "job_id"),
     Index("runs_by_time", "started"),
-    # Savings are summed from this index alone, in its own order.
-    _partial(
-        "runs_for_savings",
-        "gpu_s > 0",
-        *("shape", "account", "basis", "started", "uid", "partition"),
-        *("gpu_s", "saved_gpu_s", "tuning_gpu_s", "gpu_power_w"),
-    ),
+)
+totals = Table(  # of runs on a GPU; triggers keep it
+    "totals",
+    metadata,
+    Column("shape", String, primary_key=True),
+    Column("account", String, primary_key=True),
+    Column("basis", String, primary_key=True),
+    Column("uid", BigInteger, primary_key=True),
+    Column("partition", String, primary_key=True),
+    Column("week", Integer, primary_key=True),
+    Column("runs", Integer, nullable=False),
+    Column("gpu_s", Double, nullable=False),
+    Column("saved_gpu_s", Double, nullable=False),
+    Column("tuning_gpu_s", Double, nullable=False),
+    Column("powered", Integer, nullable=False),  # runs whose power is known
+    Column("saved_j", Double, nullable=False),
+    Column("tuning_j", Double, nullable=False),
+    sqlite_with_rowid=False,
 )
 searches = _records(
     "searches",

@@ -116,6 +116,14 @@ def store(reader: Reader, batch: Batch, sender: str) -> int:
     return serial
 
 
+def commit(reader: Reader, statement: sql.Delete) -> int:
+    """In a turn of its own. Returns the number of rows."""
+    reader.connection.execute(_TURN)
+    rows = reader.connection.execute(statement).rowcount
+    reader.connection.commit()
+    return rows
+
+
 def changes(reader: Reader, after: int, limit: int) -> tuple[Batch, int, bool]:
     """About `limit` rows, in whole batches; the serial that they reach; and whether there may be more."""
     upto = reader.marks("serial")["serial"]

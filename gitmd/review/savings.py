@@ -1,6 +1,7 @@
 """What kept settings have recovered, net of tuning, and what may be charged for it."""
 
 import collections
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -9,23 +10,16 @@ from typing import Annotated, Any, Literal
 import sqlalchemy as sql
 from pydantic import BaseModel, ConfigDict, Field
 
-from gitmd.ledger import schema
+from gitmd.ledger import schema, totals
 from gitmd.ledger.filters import Filters
-from gitmd.ledger.reader import Reader, Term, best_profile, positive
-from gitmd.ledger.records import REPLAYED, Kept, Run, Shape
+from gitmd.ledger.reader import Reader, best_profile
+from gitmd.ledger.records import REPLAYED, Kept, Shape
 
 FLOOR = 1.15
-HOUR_S, KWH_J, WEEK_S = 3600, 3.6e6, 7 * 86400
-MONDAY_S = 4 * 86400  # the epoch's first
+HOUR_S, KWH_J = 3600, 3.6e6
 
 By = Literal["shape", "user", "account"]
 Rate = Annotated[float, Field(ge=0, le=1e6)]
-_runs = schema.runs.c
-_SUMS = (
-    sql.func.count(),
-    *map(sql.func.sum, (_runs.gpu_s, _runs.saved_gpu_s, _runs.tuning_gpu_s)),
-    *(sql.func.sum(seconds * _runs.gpu_power_w) for seconds in (_runs.saved_gpu_s, _runs.tuning_gpu_s)),
-)
 
 
 class Rates(BaseModel):
@@ -50,15 +44,17 @@ class _Tally:
     confirmed_j: float = 0
     speedups: list[float] = field(default_factory=list)
 
-    def add(self, proofs: Sequence[Any], sums: Sequence[Any]) -> None:
-        runs, gpu_s, saved_s, tuning_s, saved_j, tuning_j = sums
-        stands, confirmed = _stands(proofs), _stands(proofs) and all(kept.confirmed for kept in proofs)
-        self.runs, self.gpu_s = self.runs + runs, self.gpu_s + gpu_s
-        self.saved_s, self.tuning_s = self.saved_s + saved_s * stands, self.tuning_s + tuning_s
-        self.confirmed_s += saved_s * confirmed - tuning_s
-        if saved_j is not None:
-            self.net_j = (self.net_j or 0) + saved_j * stands - tuning_j
-            self.confirmed_j += saved_j * confirmed - tuning_j
+    def add(self, proofs: Sequence[Any], sums: Any) -> None:
+        stands = _stands(proofs)
+        confirmed = stands and all(kept.confirmed for kept in proofs)
+        self.runs += sums.runs
+        self.gpu_s += sums.gpu_s
+        self.saved_s += sums.saved_gpu_s * stands
+        self.tuning_s += sums.tuning_gpu_s
+        self.confirmed_s += sums.saved_gpu_s * confirmed - sums.tuning_gpu_s
+        if sums.powered:
+            self.net_j = (self.net_j or 0) + sums.saved_j * stands - sums.tuning_j
+            self.confirmed_j += sums.saved_j * confirmed - sums.tuning_j
         if stands:
             self.speedups.append(math.prod(kept.interval[0] for kept in proofs))
 
@@ -87,20 +83,19 @@ def _figures(tallies: Sequence[_Tally], rates: Rates | None) -> dict[str, Any]:
 
 class Savings:
     def __init__(self, reader: Reader, filters: Filters, viewer: int | None) -> None:
-        self._execute, whose = reader.connection.execute, Filters(uid=filters.uid, shape=filters.shape)
-        # Adding 0 keeps the planner on the index that holds every sum, and off the one by time.
-        self._terms: list[Term] = [positive(_runs.gpu_s), *filters.terms(Run, viewer, _runs.started + 0)]
+        execute, whose = reader.connection.execute, Filters(uid=filters.uid, shape=filters.shape)
+        self._sums = functools.partial(totals.sums, reader, filters, viewer)
         kept, shapes = schema.kept.c, schema.shapes.c
         query = sql.select(kept.id, kept.shape, kept.interval, kept.state, kept.barred, kept.confirmed)
-        self._kept = {row.id: row for row in self._execute(query.where(*whose.terms(Kept, viewer)))}
-        profile = best_profile(shapes.id).with_only_columns(_runs.profile).scalar_subquery().label("profile")
+        self._kept = {row.id: row for row in execute(query.where(*whose.terms(Kept, viewer)))}
+        profile = best_profile(shapes.id).with_only_columns(schema.runs.c.profile).scalar_subquery().label("profile")
         query = sql.select(shapes.id, shapes.entry, profile).where(*whose.terms(Shape, viewer))
-        self._shapes = {row.id: (row.entry, row.profile or {}) for row in self._execute(query)}
+        self._shapes = {row.id: (row.entry, row.profile or {}) for row in execute(query)}
         self._tallies: dict[tuple[str, str | None], _Tally] = {}
-        keys = (_runs.shape, _runs.account, _runs.basis)
-        query = sql.select(*keys, sql.func.min(_runs.uid), *_SUMS).where(*self._terms).group_by(*keys)
-        for shape, account, basis, uid, *sums in self._execute(query):
-            self._tallies.setdefault((shape, account), _Tally(uid)).add(self._proofs(basis), sums)
+        for row in self._sums("shape", "account", "basis", "uid"):
+            self._tallies.setdefault((row.shape, row.account or None), _Tally(row.uid)).add(
+                self._proofs(row.basis), row
+            )
 
     def _proofs(self, basis: str) -> list[Any]:
         return [self._kept.get(identifier) for identifier in basis.split(",") if identifier]
@@ -143,14 +138,12 @@ class Savings:
 
     def weeks(self) -> list[dict[str, float]]:
         """Each begins on a Monday, in UTC. Weeks with no runs are left out."""
-        week = ((sql.cast(_runs.started, sql.BigInteger) - MONDAY_S) // WEEK_S).label("week")
-        sums = map(sql.func.sum, (_runs.saved_gpu_s, _runs.tuning_gpu_s))
-        query = sql.select(week, _runs.basis, *sums).where(*self._terms).group_by("week", _runs.basis)
         saved, tuning = collections.defaultdict[int, float](float), collections.defaultdict[int, float](float)
-        for number, basis, saved_s, tuning_s in self._execute(query):
-            saved[int(number)] += saved_s / HOUR_S * _stands(self._proofs(basis))
-            tuning[int(number)] += tuning_s / HOUR_S
+        stands = functools.cache(lambda basis: _stands(self._proofs(basis)))
+        for week, basis, _, _, saved_s, tuning_s, *_ in self._sums("week", "basis"):
+            saved[week] += saved_s / HOUR_S * stands(basis)
+            tuning[week] += tuning_s / HOUR_S
         return [
-            {"started": MONDAY_S + number * WEEK_S, "saved_gpu_hours": hours, "tuning_gpu_hours": tuning[number]}
+            {"started": totals.week_start(number), "saved_gpu_hours": hours, "tuning_gpu_hours": tuning[number]}
             for number, hours in sorted(saved.items())
         ]

@@ -22,7 +22,7 @@ import pytest
         ("ledger runs --since 1d --until 2d", 2, "--since must come before --until"),
         ("ledger runs --user no-such-person", 2, "no user 'no-such-person'"),
         ("ledger runs --json --csv", 2, "not both"),
-        pytest.param("ledger runs --account " + "x" * 257, 2, "at most 256 characters", id="long account"),
+        pytest.param("ledger runs --account " + "x" * 257, 2, "1 to 256 characters", id="long account"),
         ("ledger savings --gpu-hour-rate nan", 2, "expected 0 to 1000000"),
         ("ledger savings --share 20%", 2, "--share needs"),
         ("ledger prune --before 2999-01-01", 1, "must lie in the past"),

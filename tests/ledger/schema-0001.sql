@@ -27,7 +27,7 @@ CREATE TABLE audit (
 	started DOUBLE NOT NULL, unsent INTEGER DEFAULT '1' NOT NULL, serial BIGINT,
 	PRIMARY KEY (id)
 );
-INSERT INTO "audit" VALUES('32f032f6955d33ec',0,'n1','pin','0486ae0ca9ea48c4','6816fb73faeab9c4',0,NULL,'{"was": "verified"}',1.79819625088632798195e+09,1,NULL);
+INSERT INTO "audit" VALUES('9380ec1f1acf48e8',0,'n1','pin','0486ae0ca9ea48c4','6816fb73faeab9c4',0,NULL,'{"was": "verified"}',1.79819625088632798195e+09,1,NULL);
 CREATE TABLE kept (
 	id VARCHAR NOT NULL,
 	uid BIGINT NOT NULL,
@@ -125,6 +125,25 @@ CREATE TABLE shapes (
 	PRIMARY KEY (id)
 );
 INSERT INTO "shapes" VALUES('0486ae0ca9ea48c4',0,NULL,'job.py','[]',1.79819618869459533693e+09,1,NULL);
+CREATE TABLE totals (
+	shape VARCHAR NOT NULL,
+	account VARCHAR NOT NULL,
+	basis VARCHAR NOT NULL,
+	uid BIGINT NOT NULL,
+	partition VARCHAR NOT NULL,
+	week INTEGER NOT NULL,
+	runs INTEGER NOT NULL,
+	gpu_s DOUBLE NOT NULL,
+	saved_gpu_s DOUBLE NOT NULL,
+	tuning_gpu_s DOUBLE NOT NULL,
+	powered INTEGER NOT NULL,
+	saved_j DOUBLE NOT NULL,
+	tuning_j DOUBLE NOT NULL,
+	PRIMARY KEY (shape, account, basis, uid, partition, week)
+)
+ WITHOUT ROWID
+
+;
 CREATE TABLE trials (
 	id VARCHAR NOT NULL,
 	uid BIGINT NOT NULL,
@@ -151,11 +170,14 @@ CREATE INDEX kept_by_shape ON kept (shape, started);
 CREATE INDEX runs_by_job ON runs (job_id);
 CREATE INDEX runs_by_profile ON runs (shape, context_id, profile_source, started) WHERE profile_source IS NOT NULL;
 CREATE INDEX runs_by_time ON runs (started);
-CREATE INDEX runs_for_savings ON runs (shape, account, basis, started, uid, partition, gpu_s, saved_gpu_s, tuning_gpu_s, gpu_power_w) WHERE gpu_s > 0;
 CREATE INDEX runs_by_shape ON runs (shape, started);
 CREATE INDEX searches_by_shape ON searches (shape, context_id, proof, started);
 CREATE INDEX trials_by_search ON trials (search);
 CREATE INDEX trials_by_shape ON trials (shape);
+CREATE TRIGGER totals_insert_new AFTER INSERT ON runs FOR EACH ROW WHEN (NEW.gpu_s > 0) BEGIN INSERT INTO totals (shape, basis, uid, account, "partition", week, runs, powered, gpu_s, saved_gpu_s, tuning_gpu_s, saved_j, tuning_j) VALUES (NEW.shape, NEW.basis, NEW.uid, coalesce(NEW.account, ''), coalesce(NEW."partition", ''), (CAST((NEW.started) AS BIGINT) + 259200) / 604800, 1 * 1, 1 * CASE WHEN NEW.gpu_power_w IS NULL THEN 0 ELSE 1 END, 1 * NEW.gpu_s, 1 * NEW.saved_gpu_s, 1 * NEW.tuning_gpu_s, 1 * coalesce(NEW.saved_gpu_s * NEW.gpu_power_w, 0), 1 * coalesce(NEW.tuning_gpu_s * NEW.gpu_power_w, 0)) ON CONFLICT (shape, basis, uid, account, "partition", week) DO UPDATE SET runs = totals.runs + excluded.runs, powered = totals.powered + excluded.powered, gpu_s = totals.gpu_s + excluded.gpu_s, saved_gpu_s = totals.saved_gpu_s + excluded.saved_gpu_s, tuning_gpu_s = totals.tuning_gpu_s + excluded.tuning_gpu_s, saved_j = totals.saved_j + excluded.saved_j, tuning_j = totals.tuning_j + excluded.tuning_j; END;
+CREATE TRIGGER totals_update_old AFTER UPDATE OF shape, account, "partition", basis, started, gpu_s, saved_gpu_s, tuning_gpu_s, gpu_power_w ON runs FOR EACH ROW WHEN (OLD.gpu_s > 0) BEGIN INSERT INTO totals (shape, basis, uid, account, "partition", week, runs, powered, gpu_s, saved_gpu_s, tuning_gpu_s, saved_j, tuning_j) VALUES (OLD.shape, OLD.basis, OLD.uid, coalesce(OLD.account, ''), coalesce(OLD."partition", ''), (CAST((OLD.started) AS BIGINT) + 259200) / 604800, -1 * 1, -1 * CASE WHEN OLD.gpu_power_w IS NULL THEN 0 ELSE 1 END, -1 * OLD.gpu_s, -1 * OLD.saved_gpu_s, -1 * OLD.tuning_gpu_s, -1 * coalesce(OLD.saved_gpu_s * OLD.gpu_power_w, 0), -1 * coalesce(OLD.tuning_gpu_s * OLD.gpu_power_w, 0)) ON CONFLICT (shape, basis, uid, account, "partition", week) DO UPDATE SET runs = totals.runs + excluded.runs, powered = totals.powered + excluded.powered, gpu_s = totals.gpu_s + excluded.gpu_s, saved_gpu_s = totals.saved_gpu_s + excluded.saved_gpu_s, tuning_gpu_s = totals.tuning_gpu_s + excluded.tuning_gpu_s, saved_j = totals.saved_j + excluded.saved_j, tuning_j = totals.tuning_j + excluded.tuning_j; DELETE FROM totals WHERE runs = 0 AND shape = OLD.shape AND basis = OLD.basis AND uid = OLD.uid AND account = coalesce(OLD.account, '') AND "partition" = coalesce(OLD."partition", '') AND week = (CAST((OLD.started) AS BIGINT) + 259200) / 604800; END;
+CREATE TRIGGER totals_update_new AFTER UPDATE OF shape, account, "partition", basis, started, gpu_s, saved_gpu_s, tuning_gpu_s, gpu_power_w ON runs FOR EACH ROW WHEN (NEW.gpu_s > 0) BEGIN INSERT INTO totals (shape, basis, uid, account, "partition", week, runs, powered, gpu_s, saved_gpu_s, tuning_gpu_s, saved_j, tuning_j) VALUES (NEW.shape, NEW.basis, NEW.uid, coalesce(NEW.account, ''), coalesce(NEW."partition", ''), (CAST((NEW.started) AS BIGINT) + 259200) / 604800, 1 * 1, 1 * CASE WHEN NEW.gpu_power_w IS NULL THEN 0 ELSE 1 END, 1 * NEW.gpu_s, 1 * NEW.saved_gpu_s, 1 * NEW.tuning_gpu_s, 1 * coalesce(NEW.saved_gpu_s * NEW.gpu_power_w, 0), 1 * coalesce(NEW.tuning_gpu_s * NEW.gpu_power_w, 0)) ON CONFLICT (shape, basis, uid, account, "partition", week) DO UPDATE SET runs = totals.runs + excluded.runs, powered = totals.powered + excluded.powered, gpu_s = totals.gpu_s + excluded.gpu_s, saved_gpu_s = totals.saved_gpu_s + excluded.saved_gpu_s, tuning_gpu_s = totals.tuning_gpu_s + excluded.tuning_gpu_s, saved_j = totals.saved_j + excluded.saved_j, tuning_j = totals.tuning_j + excluded.tuning_j; END;
+CREATE TRIGGER totals_delete_old AFTER DELETE ON runs FOR EACH ROW WHEN (OLD.gpu_s > 0) BEGIN INSERT INTO totals (shape, basis, uid, account, "partition", week, runs, powered, gpu_s, saved_gpu_s, tuning_gpu_s, saved_j, tuning_j) VALUES (OLD.shape, OLD.basis, OLD.uid, coalesce(OLD.account, ''), coalesce(OLD."partition", ''), (CAST((OLD.started) AS BIGINT) + 259200) / 604800, -1 * 1, -1 * CASE WHEN OLD.gpu_power_w IS NULL THEN 0 ELSE 1 END, -1 * OLD.gpu_s, -1 * OLD.saved_gpu_s, -1 * OLD.tuning_gpu_s, -1 * coalesce(OLD.saved_gpu_s * OLD.gpu_power_w, 0), -1 * coalesce(OLD.tuning_gpu_s * OLD.gpu_power_w, 0)) ON CONFLICT (shape, basis, uid, account, "partition", week) DO UPDATE SET runs = totals.runs + excluded.runs, powered = totals.powered + excluded.powered, gpu_s = totals.gpu_s + excluded.gpu_s, saved_gpu_s = totals.saved_gpu_s + excluded.saved_gpu_s, tuning_gpu_s = totals.tuning_gpu_s + excluded.tuning_gpu_s, saved_j = totals.saved_j + excluded.saved_j, tuning_j = totals.tuning_j + excluded.tuning_j; DELETE FROM totals WHERE runs = 0 AND shape = OLD.shape AND basis = OLD.basis AND uid = OLD.uid AND account = coalesce(OLD.account, '') AND "partition" = coalesce(OLD."partition", '') AND week = (CAST((OLD.started) AS BIGINT) + 259200) / 604800; END;
 CREATE INDEX allocations_unsent ON allocations (started) WHERE unsent > 0;
 CREATE INDEX allocations_by_serial ON allocations (serial) WHERE serial IS NOT NULL;
 CREATE INDEX audit_unsent ON audit (started) WHERE unsent > 0;
@@ -181,17 +203,16 @@ CREATE VIEW gitm_settings AS
 CREATE VIEW gitm_trials AS
         SELECT id, uid, shape, run, levers, settings, stage, verdict, reason, speedup, started FROM trials;
 CREATE VIEW gitm_savings AS
-        SELECT shape, uid, account, sum(runs) AS runs, sum(used) / 3600 AS gpu_hours,
-            sum(saved) / 3600 AS saved_gpu_hours, sum(tuning) / 3600 AS tuning_gpu_hours,
-            sum(saved - tuning) / 3600 AS net_gpu_hours
+        SELECT shape, uid, nullif(account, '') AS account, sum(runs) AS runs, sum(gpu_s) / 3600 AS gpu_hours,
+            sum(saved) / 3600 AS saved_gpu_hours, sum(tuning_gpu_s) / 3600 AS tuning_gpu_hours,
+            sum(saved - tuning_gpu_s) / 3600 AS net_gpu_hours
         FROM (
-            SELECT shape, account, min(uid) AS uid, count(*) AS runs, sum(gpu_s) AS used, sum(tuning_gpu_s) AS tuning,
-                CASE WHEN EXISTS (
-                    SELECT 1 FROM kept k
-                    WHERE k.shape = r.shape AND k.barred IS NOT NULL AND replace(r.basis, k.id, '') <> r.basis
-                ) THEN 0 ELSE sum(saved_gpu_s) END AS saved
-            FROM runs r WHERE gpu_s > 0 GROUP BY shape, account, basis
-        ) AS by_basis
+            SELECT shape, uid, account, runs, gpu_s, tuning_gpu_s, CASE WHEN EXISTS (
+                SELECT 1 FROM kept k
+                WHERE k.shape = t.shape AND k.barred IS NOT NULL AND replace(t.basis, k.id, '') <> t.basis
+            ) THEN 0 ELSE saved_gpu_s END AS saved
+            FROM totals t
+        ) AS standing
         GROUP BY shape, uid, account;
 CREATE VIEW gitm_audit AS SELECT id, started, uid, node, action, shape, kept, owner, reason, detail FROM audit;
 COMMIT;

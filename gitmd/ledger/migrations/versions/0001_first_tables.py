@@ -18,17 +18,16 @@ VIEWS = {
     "gitm_trials": """
         SELECT id, uid, shape, run, levers, settings, stage, verdict, reason, speedup, started FROM trials""",
     "gitm_savings": """
-        SELECT shape, uid, account, sum(runs) AS runs, sum(used) / 3600 AS gpu_hours,
-            sum(saved) / 3600 AS saved_gpu_hours, sum(tuning) / 3600 AS tuning_gpu_hours,
-            sum(saved - tuning) / 3600 AS net_gpu_hours
+        SELECT shape, uid, nullif(account, '') AS account, sum(runs) AS runs, sum(gpu_s) / 3600 AS gpu_hours,
+            sum(saved) / 3600 AS saved_gpu_hours, sum(tuning_gpu_s) / 3600 AS tuning_gpu_hours,
+            sum(saved - tuning_gpu_s) / 3600 AS net_gpu_hours
         FROM (
-            SELECT shape, account, min(uid) AS uid, count(*) AS runs, sum(gpu_s) AS used, sum(tuning_gpu_s) AS tuning,
-                CASE WHEN EXISTS (
-                    SELECT 1 FROM kept k
-                    WHERE k.shape = r.shape AND k.barred IS NOT NULL AND replace(r.basis, k.id, '') <> r.basis
-                ) THEN 0 ELSE sum(saved_gpu_s) END AS saved
-            FROM runs r WHERE gpu_s > 0 GROUP BY shape, account, basis
-        ) AS by_basis
+            SELECT shape, uid, account, runs, gpu_s, tuning_gpu_s, CASE WHEN EXISTS (
+                SELECT 1 FROM kept k
+                WHERE k.shape = t.shape AND k.barred IS NOT NULL AND replace(t.basis, k.id, '') <> t.basis
+            ) THEN 0 ELSE saved_gpu_s END AS saved
+            FROM totals t
+        ) AS standing
         GROUP BY shape, uid, account""",
     "gitm_audit": "SELECT id, started, uid, node, action, shape, kept, owner, reason, detail FROM audit",
 }
@@ -36,6 +35,36 @@ VIEWS = {
 
 def _partial(name: str, table: str, where: str, *columns: str) -> None:
     op.create_index(name, table, list(columns), sqlite_where=sa.text(where), postgresql_where=sa.text(where))
+
+
+def _counting(row: str, sign: int, second: str) -> str:
+    """Statements that add the run NEW to the totals, or take the run OLD out."""
+    keys = {name: f"{row}.{name}" for name in ("shape", "basis", "uid")}
+    keys |= {name: f"coalesce({row}.{name}, '')" for name in ("account", '"partition"')}
+    keys["week"] = f"(CAST({second}({row}.started) AS BIGINT) + 259200) / 604800"
+    sums = {"runs": "1", "powered": f"CASE WHEN {row}.gpu_power_w IS NULL THEN 0 ELSE 1 END"}
+    sums |= {name: f"{row}.{name}" for name in ("gpu_s", "saved_gpu_s", "tuning_gpu_s")}
+    sums |= {f"{name}_j": f"coalesce({row}.{name}_gpu_s * {row}.gpu_power_w, 0)" for name in ("saved", "tuning")}
+    values = ", ".join((*keys.values(), *(f"{sign} * {value}" for value in sums.values())))
+    added = ", ".join(f"{name} = totals.{name} + excluded.{name}" for name in sums)
+    same = " AND ".join(f"{name} = {value}" for name, value in keys.items())
+    return (
+        f"INSERT INTO totals ({', '.join(keys | sums)}) VALUES ({values})"
+        f" ON CONFLICT ({', '.join(keys)}) DO UPDATE SET {added};"
+    ) + (f" DELETE FROM totals WHERE runs = 0 AND {same};" if sign < 0 else "")
+
+
+def _keep_totals() -> None:
+    update = 'UPDATE OF shape, account, "partition", basis, started, gpu_s, saved_gpu_s, tuning_gpu_s, gpu_power_w'
+    for event, row, sign in (("INSERT", "NEW", 1), (update, "OLD", -1), (update, "NEW", 1), ("DELETE", "OLD", -1)):
+        name = f"totals_{event[:6]}_{row}".lower()
+        head = f"CREATE TRIGGER {name} AFTER {event} ON runs FOR EACH ROW WHEN ({row}.gpu_s > 0)"
+        if op.get_bind().dialect.name == "sqlite":
+            op.execute(f"{head} BEGIN {_counting(row, sign, '')} END")
+        else:
+            body = f"BEGIN {_counting(row, sign, 'floor')} RETURN NULL; END"
+            op.execute(f"CREATE FUNCTION {name}() RETURNS trigger LANGUAGE plpgsql AS $$ {body} $$")
+            op.execute(f"{head} EXECUTE FUNCTION {name}()")
 
 
 def upgrade() -> None:
@@ -120,8 +149,6 @@ def upgrade() -> None:
         "runs_by_profile", "runs", "profile_source IS NOT NULL", "shape", "context_id", "profile_source", "started"
     )
     op.create_index("runs_by_time", "runs", ["started"], unique=False)
-    sums = ("gpu_s", "saved_gpu_s", "tuning_gpu_s", "gpu_power_w")
-    _partial("runs_for_savings", "runs", "gpu_s > 0", "shape", "account", "basis", "started", "uid", "partition", *sums)
     op.create_index("runs_by_shape", "runs", ["shape", "started"], unique=False)
     op.create_table(
         "searches",
@@ -193,6 +220,25 @@ def upgrade() -> None:
         sa.Column("value", sa.BigInteger(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )
+    op.create_table(
+        "totals",
+        sa.Column("shape", sa.String(), nullable=False),
+        sa.Column("account", sa.String(), nullable=False),
+        sa.Column("basis", sa.String(), nullable=False),
+        sa.Column("uid", sa.BigInteger(), nullable=False),
+        sa.Column("partition", sa.String(), nullable=False),
+        sa.Column("week", sa.Integer(), nullable=False),
+        sa.Column("runs", sa.Integer(), nullable=False),
+        sa.Column("gpu_s", sa.Double(), nullable=False),
+        sa.Column("saved_gpu_s", sa.Double(), nullable=False),
+        sa.Column("tuning_gpu_s", sa.Double(), nullable=False),
+        sa.Column("powered", sa.Integer(), nullable=False),
+        sa.Column("saved_j", sa.Double(), nullable=False),
+        sa.Column("tuning_j", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("shape", "account", "basis", "uid", "partition", "week"),
+        sqlite_with_rowid=False,
+    )
+    _keep_totals()
     for table in ("allocations", "audit", "kept", "runs", "searches", "shapes", "trials"):
         op.add_column(table, sa.Column("unsent", sa.Integer(), server_default="1", nullable=False))
         op.add_column(table, sa.Column("serial", sa.BigInteger(), nullable=True))
