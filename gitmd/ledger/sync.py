@@ -10,6 +10,7 @@ from gitmd.ledger.shared import Shared
 from gitmd.ledger.store import LedgerError
 
 PATIENCE_S = 6.0  # a little over the time allowed for connecting
+MAX_BACKOFF_S = 60.0  # without a backoff, nodes that all retry keep a busy server from recovering
 REST_S = 0.01  # between batches, for launches
 
 log = logging.getLogger("gitmd.ledger")
@@ -56,6 +57,7 @@ class Sync:
         return None
 
     def _loop(self) -> None:
+        pause_s = self._interval_s
         while not self._stopping:
             with self._progress:
                 self._wanted.clear()
@@ -70,5 +72,7 @@ class Sync:
             with self._progress:
                 self._ended = self._begun
                 self._progress.notify_all()
+            longer_s = min(2 * pause_s, 8 * self._interval_s, MAX_BACKOFF_S) if error else 0
+            pause_s = max(self._interval_s, longer_s)
             if not self._stopping:
-                self._wanted.wait(self._interval_s * random.uniform(0.5, 1))
+                self._wanted.wait(pause_s * random.uniform(0.5, 1))

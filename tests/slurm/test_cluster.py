@@ -139,7 +139,8 @@ def test_what_is_written_during_an_outage_arrives_once(user, daemons, postgres, 
     assert postgres.sql(f"SELECT {counts}", database) == "4|2|1|1|3"
     assert user.run("srun", "-wn2", *JOB).stdout.endswith("how=fast\n")
 
-    wait_for(lambda: postgres.sql("SELECT count(ended) FROM runs", database) == "5", "the last run")
+    whole = "SELECT count(*) FROM runs WHERE node = 'n2' AND ended IS NOT NULL AND slurm IS NOT NULL"
+    wait_for(lambda: postgres.sql(whole, database) == "2", "the last run and its facts")
     before = int(time.time()) + 1
     wait_for(lambda: time.time() > before, "the next second")
     assert wire.call(str(daemons[0].socket), "prune", before=before)["runs"] == 5
