@@ -32,7 +32,6 @@ WAIT_S = 10.0
 FLEET_ROWS = 15
 _LISTINGS = ("runs", "shapes", "trials", "audit")
 _DECISIONS = typing.get_args(decisions.Decision)
-OPERATIONS = (*_LISTINGS, *_DECISIONS, "show", "report", "savings", "fleet", "export", "prune")
 
 _places = threading.Semaphore(MAX_REVIEWS)
 

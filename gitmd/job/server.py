@@ -16,7 +16,7 @@ from pydantic_core import to_json
 
 from gitmd.diagnosis.result import Diagnosis
 from gitmd.gate.evidence import Evidence
-from gitmd.job import review, wire
+from gitmd.job import wire
 from gitmd.job.node import Caller, Node
 from gitmd.job.plan import Ending
 from gitmd.job.queries import Queries, telling
@@ -31,6 +31,10 @@ if TYPE_CHECKING:
 PATIENCE_S = 5.0
 BACKLOG = 1024
 MAX_WORKERS = 256
+_REVIEWS = (
+    *("runs", "shapes", "trials", "audit", "show", "report", "savings", "fleet"),
+    *("pin", "unpin", "revoke", "confirm", "export", "prune"),
+)
 _DIAGNOSIS = TypeAdapter(Diagnosis)
 
 log = logging.getLogger(__name__)
@@ -96,7 +100,9 @@ def _answer(node: Node, sync: "Sync | None", connection: socket.socket, private:
     if op in ("prolog", "epilog"):
         return _hook(node, caller, request)
     arguments = dict(json.loads(field(request, "json") or "{}"))
-    if op in review.OPERATIONS:
+    if op in _REVIEWS:
+        from gitmd.job import review  # not at the top: `gitm run` would wait for it
+
         asked = review.Review(node, sync, caller, review.Request.model_validate(arguments))
         return {"json": [to_json(asked.answer(op)).decode()], "say": [f"warning: {each}" for each in asked.warnings]}
     return {"json": [to_json(_call(node, caller, op, arguments)).decode()]}

@@ -87,6 +87,7 @@ runs = _records(
     Column("gpu_power_w", Double),
     Index("runs_by_shape", "shape", "started"),
     _partial("runs_by_profile", "profile_source IS NOT NULL", "shape", "context_id", "profile_source", "started"),
+    _partial("runs_by_any_profile", "profile_source IS NOT NULL", "shape", "profile_source", "started"),
     Index("runs_by_job", "job_id"),
     Index("runs_by_time", "started"),
 )

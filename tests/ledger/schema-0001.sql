@@ -27,7 +27,7 @@ CREATE TABLE audit (
 	started DOUBLE NOT NULL, unsent INTEGER DEFAULT '1' NOT NULL, serial BIGINT,
 	PRIMARY KEY (id)
 );
-INSERT INTO "audit" VALUES('9380ec1f1acf48e8',0,'n1','pin','0486ae0ca9ea48c4','6816fb73faeab9c4',0,NULL,'{"was": "verified"}',1.79819625088632798195e+09,1,NULL);
+INSERT INTO "audit" VALUES('01b8a5b29605a19b',0,'n1','pin','0486ae0ca9ea48c4','6816fb73faeab9c4',0,NULL,'{"was": "verified"}',1.79819625088632798195e+09,1,NULL);
 CREATE TABLE kept (
 	id VARCHAR NOT NULL,
 	uid BIGINT NOT NULL,
@@ -169,6 +169,7 @@ INSERT INTO "trials" VALUES('6816fb73faeab9c4',0,'0486ae0ca9ea48c4','cb5c16459af
 CREATE INDEX kept_by_shape ON kept (shape, started);
 CREATE INDEX runs_by_job ON runs (job_id);
 CREATE INDEX runs_by_profile ON runs (shape, context_id, profile_source, started) WHERE profile_source IS NOT NULL;
+CREATE INDEX runs_by_any_profile ON runs (shape, profile_source, started) WHERE profile_source IS NOT NULL;
 CREATE INDEX runs_by_time ON runs (started);
 CREATE INDEX runs_by_shape ON runs (shape, started);
 CREATE INDEX searches_by_shape ON searches (shape, context_id, proof, started);
