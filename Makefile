@@ -69,6 +69,7 @@ test-gpu:
 bench:
 	$(PYTHON) -m benchmarks.launch
 	$(PYTHON) -m benchmarks.gate
+	$(PYTHON) -m benchmarks.ledger
 bench-gpu:
 	@$(MAKE) --no-print-directory -s native slurm
 	$(PYTHON) -m benchmarks.collector.overhead
