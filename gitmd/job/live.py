@@ -18,7 +18,7 @@ from gitmd.injob import link, runtime
 from gitmd.injob.statistics import MAX_CONFIRMATIONS
 from gitmd.job import verdicts
 from gitmd.job.arrival import Arrival
-from gitmd.ledger.records import Kept, Run, Search, Trial
+from gitmd.ledger.records import REPLAYED, Kept, Run, Search, Trial
 from gitmd.ledger.store import Ledger
 from gitmd.levers import live
 from gitmd.levers.live import LIVE_LEVERS
@@ -115,7 +115,7 @@ def plan(ledger: Ledger, run: Run, arrival: Arrival, known: Sequence[Kept]) -> O
     settled = {search.proof for search in searches if search.complete or search.blocks >= MAX_CONFIRMATIONS}
     for name in [name for name in LIVE_LEVERS if name not in used and _permitted(policy, run, name)]:
         kept = proved.get(_proof(run, name))
-        if kept and kept.state == "verified":
+        if kept and kept.state in REPLAYED:
             used.append(name)
             _order(folder, link.USE, name, tolerance=_tolerance(run, name), speedup=kept.speedup)
         elif run.mode != "replay" and _proof(run, name) not in settled:
@@ -137,6 +137,10 @@ def _search(ledger: Ledger, run: Run, name: str) -> Search | None:
     return ledger.latest(Search, shape=run.shape, context_id=run.context_id, proof=_proof(run, name))
 
 
+def _replayed(ledger: Ledger, run: Run, search: Search) -> list[Kept]:
+    return [kept for kept in ledger.find(Kept, shape=run.shape, search=search.id) if kept.state in REPLAYED]
+
+
 def _judge(ledger: Ledger, run: Run, folder: Path, evidence: Evidence) -> None:
     name = next((name for name in LIVE_LEVERS if evidence.candidate == Candidate(levers=(name,))), "")
     is_ordered = any(os.path.lexists(folder / f"{order}{name}") for order in (link.TRY, link.USE))
@@ -145,7 +149,7 @@ def _judge(ledger: Ledger, run: Run, folder: Path, evidence: Evidence) -> None:
         return
     if evidence.refusal and evidence.refusal[0] in ("rolled-back", "failed"):
         withdraw(folder, [name])  # from the job's other processes too
-        for kept in ledger.find(Kept, shape=run.shape, search=search.id, state="verified"):
+        for kept in _replayed(ledger, run, search):
             ledger.update(kept, state="quarantined")
     elif search.complete or ledger.count(Trial, search=search.id) >= MAX_VERDICTS:
         return  # another process was first
@@ -172,6 +176,6 @@ def close(ledger: Ledger, run: Run) -> tuple[list[Kept], list[str]]:
         if search and link.BEGAN + name in marks and not search.complete:
             ledger.update(search, blocks=search.blocks + 1)  # trying has a cost, which a short job never earns back
         if search and link.ON + name in marks:
-            applied += ledger.find(Kept, 1, shape=run.shape, search=search.id, state="verified")
+            applied += _replayed(ledger, run, search)[:1]
     known = f"{runtime.KNOWN_TORCH[0]} to {runtime.KNOWN_TORCH[-1]}"
     return applied, [f"live levers were off: they know only PyTorch {known} for CUDA"] * (runtime.UNSUPPORTED in marks)
