@@ -7,11 +7,11 @@ NATIVE := gitmd/native
 CFLAGS ?= -O2 -g
 HARDEN := -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Werror -U_FORTIFY_SOURCE -D_FORTIFY_SOURCE=2 -fstack-protector-strong \
           -fvisibility=hidden -fPIC -Wl,-z,relro,-z,now,-z,noexecstack
-CLIENT := spank/wire.c spank/env.c spank/ask.c
+CLIENT := spank/wire.c spank/env.c spank/ask.c spank/digest.c spank/packages.c
 HEADERS := $(wildcard spank/*.h prolog/*.h)
 LINK = mkdir -p $(@D) && $(CC) $(CFLAGS) $(HARDEN) -o $@ $(filter %.c,$^)
 
-.PHONY: all native slurm packages demo test test-gpu lint bench bench-gpu clean
+.PHONY: all native slurm packages demo test test-gpu lint bench bench-cpu bench-gpu clean
 .DEFAULT_GOAL := all
 
 all: packages
@@ -53,7 +53,7 @@ build/gitm: | $(SETUP)
 build/policies:
 	mkdir -p build && ln -sfn ../policies $@
 
-demo test bench: packages-slurm
+demo test bench bench-cpu: packages-slurm
 .PHONY: packages-slurm
 packages-slurm:
 	@deploy/packages.sh build slurm
@@ -67,6 +67,8 @@ test-gpu:
 	@$(MAKE) --no-print-directory -s native slurm
 	$(PYTHON) -m pytest -m gpu
 bench:
+	$(PYTHON) -m benchmarks.speed $(CASES)
+bench-cpu:
 	$(PYTHON) -m benchmarks.launch
 	$(PYTHON) -m benchmarks.gate
 	$(PYTHON) -m benchmarks.ledger
@@ -74,7 +76,7 @@ bench-gpu:
 	@$(MAKE) --no-print-directory -s native slurm
 	$(PYTHON) -m benchmarks.collector.overhead
 	$(PYTHON) -m benchmarks.weeks
-	$(PYTHON) -m benchmarks.live
+	$(PYTHON) -m benchmarks.ceiling
 
 lint: $(SETUP)
 	.venv/bin/ruff check .

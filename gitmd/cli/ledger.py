@@ -10,6 +10,7 @@ import click
 
 from gitmd.cli import choosing
 from gitmd.cli.common import json_option, print_json, print_lines, query, write_file
+from gitmd.cli.why import why
 
 PRUNE_TIMEOUT_S = 3600
 id_argument = click.argument("identifier", metavar="ID", type=choosing.text(256))
@@ -56,13 +57,16 @@ def _page(rows: list[Any]) -> str:
     from gitmd.report.views import RunView
 
     run = max((RunView(**row) for row in rows), key=lambda run: run.untuned_s or 0)
-    diagnosis = run.earlier_profile or run.profile or Diagnosis.unknown("Nothing was traced.")
-    return render(diagnosis, f"{run.entry}, job {run.job_id or run.id}", run.verdicts)
+    diagnosis = run.diagnosis or Diagnosis.unknown("Nothing was traced.")
+    return render(diagnosis, f"{run.entry}, job {run.job_id or run.id}", run.verdicts, run.roofline)
 
 
 @click.group()
 def ledger() -> None:
     """Read what gitm remembers. Users see their own records."""
+
+
+ledger.add_command(why)
 
 
 @ledger.command()

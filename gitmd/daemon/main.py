@@ -18,12 +18,14 @@ from gitmd.daemon import facts
 from gitmd.daemon.config import Config
 from gitmd.job import key as keys
 from gitmd.job import wire
+from gitmd.job.calibration import Calibration
 from gitmd.job.node import Node
 from gitmd.job.server import Server
 from gitmd.ledger.store import Ledger, LedgerError
 from gitmd.policy.document import DocumentError
 from gitmd.report.words import plain
 from gitmd.telemetry.nvml import Nvml
+from gitmd.telemetry.peaks import PeakFile
 
 if TYPE_CHECKING:
     from gitmd.ledger.sync import Sync
@@ -55,7 +57,7 @@ def _sync(url: str, key: bytes, node: Node, interval_s: float) -> "Sync":
     return Sync(Exchange(node.ledger, hub, str(node.caches), node.withdraw), hub, interval_s)
 
 
-def _start(config: Config, key: bytes | None) -> Server:
+def _start(config: Config, key: bytes | None) -> tuple[Server, Calibration]:
     state_dir, path = Path(config.state_dir), Path(config.socket)
     os.umask(0o022)
     for folder in (state_dir, path.parent):
@@ -64,7 +66,9 @@ def _start(config: Config, key: bytes | None) -> Server:
     _claim(state_dir / "gitmd.lock")
     _claim(path.with_name(path.name + ".lock"))
     ledger = Ledger((not config.shared_url and config.ledger_url) or f"sqlite:///{state_dir}/ledger.db")
-    node = Node(state_dir, ledger, Nvml(), shared=True, name=config.node_name, cluster_key=key)
+    nvml, peaks = Nvml(), PeakFile(state_dir)
+    calibration = Calibration(ledger, nvml, peaks)
+    node = Node(state_dir, ledger, nvml, shared=True, name=config.node_name, cluster_key=key)
     sync = _sync(config.shared_url, key, node, config.sync_seconds) if config.shared_url and key else None
     if config.slurm_conf:
         facts.start(node, config.slurm_conf, config.sync_seconds)
@@ -75,9 +79,11 @@ def _start(config: Config, key: bytes | None) -> Server:
     if path.is_socket():
         path.unlink()
     os.umask(0o111)  # any user may connect, from the moment that the socket exists
-    server = Server(config.socket, node, sync)
+    server = Server(config.socket, node, peaks, calibration.make_way, sync)
     os.umask(0o022)
-    return server
+    if config.measure_peaks:
+        calibration.start()
+    return server, calibration
 
 
 def _reload(path: str | None, running: Config) -> None:
@@ -105,7 +111,7 @@ def main(path: str | None, check: bool) -> None:
         if check:
             log.info("the configuration is valid")
             return
-        server = _start(config, key)
+        server, calibration = _start(config, key)
     except (DocumentError, LedgerError, OSError) as error:
         log.error("%s", plain(str(error)))
         sys.exit(2 if isinstance(error, DocumentError) else 1)
@@ -116,4 +122,5 @@ def main(path: str | None, check: bool) -> None:
         _reload(path, config)
     _notify("STOPPING=1")
     Path(config.socket).unlink(missing_ok=True)
+    calibration.stop()
     server.stop()

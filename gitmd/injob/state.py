@@ -32,17 +32,19 @@ _CONSTANTS = (
     *(types.CodeType, types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType),
     *(types.MemberDescriptorType, types.ClassMethodDescriptorType, types.GenericAlias, types.UnionType),
     *(torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
-    *(logging.Logger, _thread.LockType, _thread.RLock, functools._lru_cache_wrapper),  # type: ignore[attr-defined]
+    *(logging.Logger, _thread.LockType, _thread.RLock, functools._lru_cache_wrapper),
     *(torch._ops.OpOverload, torch._ops.OpOverloadPacket, torch._ops._OpNamespace, torch._ops._Ops),
 )
 _HOLDERS = {
     *(object, tuple, frozenset, slice, types.CellType, types.MethodType, types.MethodWrapperType, functools.partial),
     *(types.SimpleNamespace, types.MappingProxyType, property, classmethod, staticmethod, typing.Generic),
-    *(operator.attrgetter, operator.itemgetter, type(collections.namedtuple("_", "x").x), _thread._local),  # type: ignore[name-match]
+    *(operator.attrgetter, operator.itemgetter, vars(collections)["_tuplegetter"], _thread._local),
 }
 _CONTAINERS = {dict, collections.OrderedDict, collections.defaultdict, list, set, collections.deque}
 _FUNCTIONS = (types.FunctionType, property, classmethod, staticmethod)
 _MISSING = object()
+_BOOKKEEPING = {name for name in vars(torch.nn.Module()) if "hook" in name or "persistent" in name}
+_version = torch._C._dynamo.guards.dict_version if sys.version_info < (3, 13) else None  # then attributes bypass it
 _ROUTINES = (types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType)
 
 
@@ -56,11 +58,12 @@ def _is_native(cls: type) -> bool:
     )
 
 
-@functools.lru_cache(4096)
-def kind_of(cls: type) -> str:
+def _kind_of(cls: Any) -> str:
     library = str(cls.__module__).partition(".")[0]
     bases = {base.__name__ for base in cls.__mro__}
     if issubclass(cls, _CONSTANTS) or library in ("typing", "typing_extensions") or "__members__" in vars(cls):
+        return "constant"
+    if cls.__name__ == "instancemethod":  # of a native class, whose calls are followed
         return "constant"
     if library == "numpy" and bases & {"generic", "dtype", "ufunc", "_ArrayFunctionDispatcher", "ndarray"}:
         return "array" if "ndarray" in bases else "constant"
@@ -78,6 +81,9 @@ def kind_of(cls: type) -> str:
     return "object" if set(filter(_is_native, cls.__mro__)) <= _HOLDERS | _CONTAINERS else "opaque"
 
 
+kind_of: Callable[[Any], str] = functools.lru_cache(4096)(_kind_of)
+
+
 def is_bare(cls: type) -> bool:
     """Whether an instance is no more than its attributes and, for a mapping, its items."""
     natives = set(filter(_is_native, cls.__mro__)) - {typing.Generic}
@@ -89,6 +95,10 @@ def _is_library(name: object) -> bool:
     """Whose modules hold no settings of the user's, and so matter only by the names that a function spells out."""
     package = str(name).partition(".")[0]
     return package in ("torch", "numpy") or package in sys.stdlib_module_names
+
+
+def _items(tables: list[Any]) -> list[Any]:
+    return [*itertools.chain(*map(dict.keys, tables), *map(dict.values, tables))]
 
 
 def _contents(array: Any) -> bytes:
@@ -107,8 +117,9 @@ class Snapshot:
         self._seen, self._names = seen, seen.names
         self._visited: dict[int, Any] = {}
         self._named: set[tuple[int, str]] = set()
-        self._pending: list[Any] = [type(root), *self._attributes(root, views := [])]
-        self._views: list[Any] = views
+        self._views: list[Any] = []
+        self._dicts: list[Any] = []
+        self._pending: list[Any] = [type(root), *self._attributes(root)]
         self._empty: list[Any] = []
         self._holders: list[Any] = []
         self._tables: list[dict[str, Any]] = []
@@ -129,6 +140,8 @@ class Snapshot:
         self.containers = set(self._visited)
         del self._seen, self._visited, self._named
         self._sizes, self._values = list(map(len, self._views)), list(self._current())
+        self._items, self._versions = _items(self._dicts), list(map(_version, self._dicts)) if _version else None
+        self._lengths = list(map(dict.__len__, self._dicts))
         self._bytes = list(map(_contents, self._arrays))
         self._addresses = list(map(torch.Tensor.data_ptr, self.tensors))
         self._guards = torch._C._dynamo.guards.TensorGuards(
@@ -144,10 +157,21 @@ class Snapshot:
             [_MISSING],
         )
 
+    def _dicts_hold(self) -> bool:
+        """A version also moves when a value is stored again, or changed and changed back."""
+        versions = list(map(_version, self._dicts)) if _version else None
+        if versions is None or versions != self._versions:
+            items = _items(self._dicts)
+            if list(map(dict.__len__, self._dicts)) != self._lengths or not all(map(operator.is_, items, self._items)):
+                return False
+            self._versions = versions
+        return True
+
     def holds(self) -> bool:
         try:
             return (
                 not any(self._empty)
+                and self._dicts_hold()
                 and list(map(len, self._views)) == self._sizes
                 and all(map(operator.is_, self._current(), self._values))
                 and list(map(torch.Tensor.data_ptr, self.tensors)) == self._addresses
@@ -157,7 +181,7 @@ class Snapshot:
         except RuntimeError:  # another thread has changed a container meanwhile
             return False
 
-    def _attributes(self, owner: Any, views: list[Any]) -> Iterable[Any]:
+    def _attributes(self, owner: Any) -> Iterable[Any]:
         try:
             table = (_thread._local if isinstance(owner, _thread._local) else object).__getattribute__(
                 owner, "__dict__"
@@ -165,8 +189,8 @@ class Snapshot:
         except AttributeError:
             return ()
         self._visited[id(table)] = table
-        views.append(table.values())
-        return list(table.values())
+        self._dicts.append(table)
+        return [value for name, value in table.items() if name not in _BOOKKEEPING or name in self._names]
 
     def _follow(self, table: dict[str, Any], names: Iterable[str]) -> None:
         """Through chains such as `torch.nn.functional.relu`."""
@@ -185,15 +209,20 @@ class Snapshot:
     def _module(self, module: Any) -> None:
         table = vars(module)
         if not _is_library(table.get("__name__")):
-            self._views.append(table.values())
+            self._dicts.append(table)
             self._pending += [table[name] for name in self._names & table.keys()]
 
     def _class(self, cls: type) -> None:
         if not _is_native(cls):
             [table] = gc.get_referents(vars(cls))
-            self._views.append(table.values())
-            self._pending += [v for name, v in table.items() if name in self._names or isinstance(v, _FUNCTIONS)]
+            self._dicts.append(table)
+            self._pending += [v for name, v in table.items() if name in self._names or self._was_run(v)]
             self._pending += cls.__bases__
+
+    def _was_run(self, member: Any) -> bool:
+        """As special methods are, without being named."""
+        function = getattr(member, "fget", getattr(member, "__func__", member)) if type(member) in _FUNCTIONS else None
+        return getattr(function, "__code__", None) in self._seen.codes
 
     def _function(self, function: Any) -> None:
         if function.__globals__.get("__package__") == __package__:
@@ -201,12 +230,12 @@ class Snapshot:
         if function.__code__ in self._seen.codes:
             self._holders.append(function)
             self._pending += [function.__closure__, function.__defaults__, function.__kwdefaults__]
-            self._pending += self._attributes(function, self._views)
+            self._pending += self._attributes(function)
         elif function.__dict__:
-            self._pending += self._attributes(function, self._views)
+            self._pending += self._attributes(function)
 
     def _builtin(self, function: Any) -> None:
-        if not reads.is_pure(function):
+        if function.__name__ and not reads.is_pure(function):  # a native class's property has no name
             raise Unfit(f"uses {reads.title(function)}")
         if not isinstance(function.__self__, types.ModuleType) and kind_of(type(function.__self__)) != "opaque":
             self._pending.append(function.__self__)
@@ -236,9 +265,10 @@ class Snapshot:
         if type(container) in _CONTAINERS and not container:
             self._empty.append(container)
         elif isinstance(container, dict):
-            base: Any = collections.OrderedDict if isinstance(container, collections.OrderedDict) else dict
-            self._views += [base.keys(container), base.values(container)]
-            self._pending += [*base.keys(container), *base.values(container)]
+            self._dicts.append(container)
+            self._pending += [*dict.keys(container), *dict.values(container)]
+            if isinstance(container, collections.OrderedDict):
+                self._views.append(collections.OrderedDict.keys(container))
         elif type(container) in _CONTAINERS:
             self._views.append(container)
             self._pending += container
@@ -249,7 +279,7 @@ class Snapshot:
             return
         self._contents(value)
         if type(value) not in _CONTAINERS:
-            self._pending += self._attributes(value, self._views)
+            self._pending += self._attributes(value)
             if not isinstance(value, _thread._local):
                 self._pending += gc.get_referents(value)
                 self._holders += [] if type(value) is tuple else [value]

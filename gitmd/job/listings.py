@@ -10,14 +10,15 @@ from gitmd.ledger.reader import Reader
 from gitmd.ledger.records import REPLAYED, Action, Allocation, Kept, Record, Run, Shape, Trial
 from gitmd.report.views import ShapeView
 from gitmd.review.receipt import receipt
+from gitmd.telemetry.peaks import PeakFile
 
 R = TypeVar("R", bound=Record)
 
 
 class Listings:
-    def __init__(self, reader: Reader, caller: Caller, caches: str) -> None:
+    def __init__(self, reader: Reader, caller: Caller, caches: str, peaks: PeakFile) -> None:
         self._reader, self._viewer, self._caches = reader, caller.viewer, caches
-        self._queries = Queries(reader, caller)
+        self._queries = Queries(reader, caller, peaks)
 
     def _matching(self, kind: type[R], filters: Filters, limit: int) -> list[R]:
         """Oldest first, of the newest `limit`."""

@@ -14,6 +14,7 @@ from gitmd.job.caller import Caller
 from gitmd.job.listings import Listings
 from gitmd.job.node import Node
 from gitmd.job.queries import MAX_ROWS, Queries
+from gitmd.job.why import why
 from gitmd.job.wire import WireError
 from gitmd.ledger import prune
 from gitmd.ledger.filters import Filters, Moment, Text
@@ -22,6 +23,7 @@ from gitmd.ledger.records import Action, Run
 from gitmd.ledger.store import LedgerError
 from gitmd.review import decisions, export
 from gitmd.review.savings import By, Rates, Savings
+from gitmd.telemetry.peaks import PeakFile
 
 if typing.TYPE_CHECKING:
     from gitmd.ledger.sync import Sync
@@ -50,8 +52,9 @@ class Request(Filters):
 class Review:
     """One request. `warnings` are for the caller's stderr."""
 
-    def __init__(self, node: Node, sync: "Sync | None", caller: Caller, request: Request) -> None:
+    def __init__(self, node: Node, peaks: PeakFile, sync: "Sync | None", caller: Caller, request: Request) -> None:
         self._node, self._sync, self._caller, self._request = node, sync, caller, request
+        self._peaks = peaks
         self.warnings: list[str] = []
 
     def answer(self, op: str) -> object:
@@ -59,9 +62,13 @@ class Review:
         if op in _DECISIONS:
             return self._decide(typing.cast(decisions.Decision, op))
         if op == "report" and self._node.ledger.latest(Run, id=request.job or "", node=self._node.name):
-            return Queries(self._node.ledger, self._caller).report(request.job)
+            return Queries(self._node.ledger, self._caller, self._peaks).report(request.job)
         if op == "report":
-            return self._read(lambda reader: Queries(reader, self._caller).report(request.job), partial=True)
+            return self._read(
+                lambda reader: Queries(reader, self._caller, self._peaks).report(request.job), partial=True
+            )
+        if op == "why":
+            return self._read(lambda reader: why(reader, self._caller.viewer, request.job or ""), partial=True)
         if op == "show":
             return self._read(lambda reader: self._listings(reader).show(request.id), partial=True)
         if op in _LISTINGS:
@@ -71,7 +78,7 @@ class Review:
         return self._read({"savings": self._savings, "fleet": self._fleet, "export": self._export}[op])
 
     def _listings(self, reader: Reader) -> Listings:
-        return Listings(reader, self._caller, str(self._node.caches))
+        return Listings(reader, self._caller, str(self._node.caches), self._peaks)
 
     @contextlib.contextmanager
     def _place(self) -> Iterator[None]:
@@ -116,8 +123,8 @@ class Review:
             self._sync.flush()  # it may have been proved elsewhere a moment ago
         changed = decisions.decide(ledger, self._action(decision), decision, request.id, self._caller.viewer)
         self._node.withdraw([kept for kept in changed if kept.barred])
-        if self._sync and (why := self._sync.flush()):
-            self.warnings.append(f"done on this node; the others follow once the shared ledger has it ({why})")
+        if self._sync and (cause := self._sync.flush()):
+            self.warnings.append(f"done on this node; the others follow once the shared ledger has it ({cause})")
         return changed
 
     def _savings(self, reader: Reader) -> object:

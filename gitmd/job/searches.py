@@ -14,6 +14,7 @@ from gitmd.levers.catalogue import LEVERS
 
 HISTORY = 50
 MAX_TRIALS = 4096  # in one search
+MAX_PROFILE = 16_384  # characters; each launch of the shape reads it
 
 
 class Searches:
@@ -70,6 +71,7 @@ class Searches:
                 step=run.step,
                 job_s=self._longest_s(self._run),
                 needs_s=self._needs_s(siblings),
+                job_follows=run.door != "tune",
                 spent_s=sum(each.tuning_s for each in siblings),
                 folder=str(self._node.user_folder(run.uid)),
                 cpus=run.context.cpus,
@@ -79,7 +81,7 @@ class Searches:
             )
 
     def profile(self, diagnosis: Diagnosis) -> None:
-        if len(diagnosis.reason) <= MAX_REASON:
+        if len(diagnosis.reason) <= MAX_REASON and len(repr(diagnosis)) <= MAX_PROFILE:
             store_profile(self._ledger, self._run.id, diagnosis, "trial")
 
     def _check_allowed(self, evidence: Evidence) -> None:

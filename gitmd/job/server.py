@@ -7,7 +7,7 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from importlib import metadata
 from typing import TYPE_CHECKING
 
@@ -24,6 +24,7 @@ from gitmd.job.searches import Searches
 from gitmd.job.wire import Message, WireError, field, run_id
 from gitmd.ledger.records import Allocation, Run
 from gitmd.report import summary
+from gitmd.telemetry.peaks import PeakFile
 
 if TYPE_CHECKING:
     from gitmd.ledger.sync import Sync
@@ -32,21 +33,24 @@ PATIENCE_S = 5.0
 BACKLOG = 1024
 MAX_WORKERS = 256
 _REVIEWS = (
-    *("runs", "shapes", "trials", "audit", "show", "report", "savings", "fleet"),
+    *("runs", "shapes", "trials", "audit", "show", "report", "why", "savings", "fleet"),
     *("pin", "unpin", "revoke", "confirm", "export", "prune"),
 )
 _DIAGNOSIS = TypeAdapter(Diagnosis)
 
+MakeWay = Callable[[bool], None]
+"""Hears that a job is coming, and whether the prolog said so."""
+
 log = logging.getLogger(__name__)
 
 
-def _exit(node: Node, caller: Caller, request: Message) -> Message:
+def _exit(node: Node, peaks: PeakFile, caller: Caller, request: Message) -> Message:
     """Closes the run, and answers with the lines that the user reads."""
     status = int(field(request, "wait_status")) & 0xFFFF
     run = node.closer.close(run_id(field(request, "token")), status, caller)
     if not run:
         raise WireError("no such run")
-    queries, runs = Queries(node.ledger, Caller(run.uid, 0)), [run]
+    queries, runs = Queries(node.ledger, Caller(run.uid, 0), peaks), [run]
     if run.door == "batch":  # its steps have spoken for themselves
         runs = [
             each for each in telling(queries.find(Run, 1000, job_id=run.job_id)) if run.id in (each.id, each.parent)
@@ -66,9 +70,14 @@ def _hook(node: Node, caller: Caller, request: Message) -> Message:
     return {}
 
 
-def _call(node: Node, caller: Caller, op: str, arguments: dict[str, object]) -> object:
+def _call(node: Node, peaks: PeakFile, caller: Caller, op: str, arguments: dict[str, object]) -> object:
     if op == "hello":
-        return {"version": metadata.version("gitm"), "gpus": [gpu.model for gpu in node.telemetry.gpus]}
+        models = [gpu.model for gpu in node.telemetry.gpus]
+        return {
+            "version": metadata.version("gitm"),
+            "gpus": models,
+            "peaks": {each: peaks.get(each) for each in models},
+        }
     if op not in ("plan", "profile", "trial", "end"):
         raise WireError(f"unknown operation {op[:40]!r}")
     searches = Searches(node, caller, str(arguments.get("token")))
@@ -83,7 +92,9 @@ def _call(node: Node, caller: Caller, op: str, arguments: dict[str, object]) -> 
     return None
 
 
-def _answer(node: Node, sync: "Sync | None", connection: socket.socket, private: bool) -> Message:
+def _answer(
+    node: Node, peaks: PeakFile, sync: "Sync | None", connection: socket.socket, private: bool, make_way: MakeWay
+) -> Message:
     def ask(**question: Iterable[str]) -> Message:
         wire.send(connection, "question", **question)
         return wire.receive(connection, PATIENCE_S)
@@ -93,26 +104,30 @@ def _answer(node: Node, sync: "Sync | None", connection: socket.socket, private:
     op = field(request, "op")
     if private and not caller.is_admin:
         raise WireError("this ledger is another user's")
+    if op in ("start", "prolog"):
+        make_way(op == "prolog" and caller.is_admin)
     if op == "start":
         return node.start(caller, request, ask)
     if op == "exit":
-        return _exit(node, caller, request)
+        return _exit(node, peaks, caller, request)
     if op in ("prolog", "epilog"):
         return _hook(node, caller, request)
     arguments = dict(json.loads(field(request, "json") or "{}"))
     if op in _REVIEWS:
         from gitmd.job import review  # not at the top: `gitm run` would wait for it
 
-        asked = review.Review(node, sync, caller, review.Request.model_validate(arguments))
+        asked = review.Review(node, peaks, sync, caller, review.Request.model_validate(arguments))
         return {"json": [to_json(asked.answer(op)).decode()], "say": [f"warning: {each}" for each in asked.warnings]}
-    return {"json": [to_json(_call(node, caller, op, arguments)).decode()]}
+    return {"json": [to_json(_call(node, peaks, caller, op, arguments)).decode()]}
 
 
 class Server:
-    def __init__(self, path: str, node: Node, sync: "Sync | None" = None) -> None:
+    def __init__(
+        self, path: str, node: Node, peaks: PeakFile, make_way: MakeWay = lambda _: None, sync: "Sync | None" = None
+    ) -> None:
         """A path that starts with @ is abstract, and serves only this process's user."""
         self.node, self._private, self._stopping = node, path.startswith("@"), False
-        self._sync = sync
+        self._peaks, self._make_way, self._sync = peaks, make_way, sync
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(wire.address(path))
         self._listener.listen(BACKLOG)
@@ -148,7 +163,7 @@ class Server:
     def _serve(self, connection: socket.socket) -> None:
         op, reply = "error", Message()
         try:
-            op, reply = "answer", _answer(self.node, self._sync, connection, self._private)
+            op, reply = "answer", _answer(self.node, self._peaks, self._sync, connection, self._private, self._make_way)
         except (ValidationError, TypeError):
             reply["why"] = ["the request is malformed"]
         except (WireError, ValueError, TimeoutError, ConnectionError) as error:

@@ -51,6 +51,9 @@ class Reader:
     def find(self, kind: type[R], limit: int | None = None, **equal: object) -> list[R]:
         return self.matching(kind, [table_of(kind).c[name] == value for name, value in equal.items()], limit)
 
+    def latest(self, kind: type[R], **equal: object) -> R | None:
+        return next(iter(self.find(kind, 1, **equal)), None)
+
     def profiled(self, shape: str, context_id: str | None = None) -> Run | None:
         return next(iter(self.records(Run, best_profile(shape, context_id))), None)
 

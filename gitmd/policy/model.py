@@ -143,21 +143,56 @@ class Levers(Section):
         return name not in self.deny and (self.allow is None or name in self.allow)
 
 
+class Model(Section):
+    """The least work that one iteration needs on one GPU."""
+
+    flops: Annotated[float, Field(gt=0, lt=1e30)] | None = None
+    bytes: Annotated[float, Field(gt=0, lt=1e30)] | None = None
+    precision: Annotated[Literal["fp8", "fp16", "bf16", "tf32", "fp32", "fp64"], BeforeValidator(_lower)] = "bf16"
+
+
+class Shape(Section):
+    mask: Annotated[tuple[str, ...], Field(max_length=64)] = ()
+    mask_values: Annotated[tuple[Value, ...], Field(max_length=16)] = ()
+    keep: Annotated[tuple[str, ...], Field(max_length=64)] = ()
+    files: Annotated[tuple[Text, ...], Field(max_length=16)] = ()
+    variables: Annotated[tuple[str, ...], Field(max_length=64)] = ()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for name in (*self.mask, *self.keep):
+            if not re.fullmatch(r"[-+]{0,2}[A-Za-z_][A-Za-z0-9_.-]{0,127}=?", name):
+                raise ValueError(f"{name[:40]!r} should look like --tag, tag= or TAG; wildcards go in 'mask_values'")
+        for name in self.variables:
+            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,127}", name) or name.startswith("GITM_"):
+                raise ValueError(f"{name[:40]!r} is not the name of a variable of the job's")
+        for name in set(self.mask) & {*self.keep, *self.variables}:
+            raise ValueError(f"{name} cannot both be masked and count")
+        for path in self.files:
+            if re.search(r"[*?\[].*/|\*\*|/$", path):
+                raise ValueError(f"{path[:80]!r} should name files, with wildcards in its last part only: conf/*.yaml")
+        return self
+
+
 class Policy(Section):
     version: Annotated[Literal[1], BeforeValidator(lambda value: 1 if value == "1" else value)]
     name: Annotated[Text, StringConstraints(max_length=100), _typed("string", "number")] | None = None
     numerics: Annotated[Literal["exact", "tolerant"], BeforeValidator(_lower)] = "exact"
     budget: Annotated[units.Budget, BeforeValidator(units.budget), _typed("string", "number")] | None = None
+    model: Model | None = None
     min_gain: Annotated[float, BeforeValidator(units.share), _typed("string", "number")] = 0.02
     trial: Trial | None = None
     outputs: Annotated[tuple[Output, ...], Field(max_length=64)] = ()
     knobs: Annotated[tuple[Knob, ...], Field(max_length=16)] = ()
     levers: Levers = Levers()
+    shape: Shape = Shape()
 
     @property
     def proof(self) -> str:
         """Names all that a verdict depends on. Defaults are left out, so that new keys do not change it."""
-        terms = self.model_dump_json(exclude={"budget": True, "trial": {"timeout"}}, exclude_defaults=True)
+        terms = self.model_dump_json(
+            exclude={"budget": True, "model": True, "trial": {"timeout"}}, exclude_defaults=True
+        )
         return hashlib.sha256(terms.encode()).hexdigest()
 
     @property

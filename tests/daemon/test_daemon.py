@@ -123,25 +123,24 @@ def test_a_steps_history_frees_the_budget_only_if_the_rest_of_the_allocation_is_
     assert needs_s(6, alone=1, threads=2) is None
 
 
-def live_run(daemon):
+def live_run(daemon, policy="levers: {allow: [scans]}"):
     """Its token, and its processes' line to gitmd if it has orders."""
     before = set((daemon.state / "spool").iterdir())
-    token = start(daemon, policy="version: 1\nlevers: {allow: [scans]}")
+    token = start(daemon, policy=f"version: 1\n{policy}")
     [spool] = set((daemon.state / "spool").iterdir()) - before
     return token, link.Link(str(spool))
 
 
 def test_a_live_proof_is_stored_once_and_falls_to_a_refusal_made_while_gitmd_was_down(daemon):
     token, line = live_run(daemon)
-    pairs = [[{"seconds": 2, "wall_s": 2}, {"seconds": 1, "wall_s": 1}]] * 4
     for _process in range(2):
-        line.report("scans", stage="confirm", pairs=pairs, identical=True)
+        line.report("scans", stage="confirm", pairs=pairs(4), identical=True)
     line.mark(link.ON, "scans")
     said = converse(daemon, "exit", token=token, wait_status="0")["say"]
     assert "applied scans (live): verified 2.00x (2.00 to 2.00) with identical bytes during this run" in said[1]
 
     token, line = live_run(daemon)
-    assert line.order("scans").proved
+    assert line.order("scans") == link.Order(speedup=2)
     daemon.stop()
     line.report("scans", stage="screen", refusal=["rolled-back", "other bytes"])
     converse(daemon.start(), "exit", token=token, wait_status="0")
@@ -152,7 +151,7 @@ def test_a_live_proof_is_stored_once_and_falls_to_a_refusal_made_while_gitmd_was
     request = {"token": token, "door": "tune", "stage": "launcher", "mode": "tune", "arg": "./step", "cpus": "1"}
     converse(daemon, "start", **request)
     wire.call(str(daemon.socket), "plan", token=token)
-    assert not live_run(daemon)[1].order("scans").proved
+    assert live_run(daemon)[1].order("scans") == link.Order(proved=False)
 
 
 def test_a_job_too_short_for_a_live_verdict_is_left_alone_after_three_runs(daemon):
@@ -162,7 +161,60 @@ def test_a_job_too_short_for_a_live_verdict_is_left_alone_after_three_runs(daemo
         orders.append(line.order("scans"))
         line.mark(link.BEGAN, "scans")
         converse(daemon, "exit", token=token, wait_status="0")
-    assert [order and order.proved for order in orders] == [False] * 3 + [None]
+    assert orders == [link.Order(proved=False)] * 3 + [None]
+
+
+def pairs(count):
+    return [[{"seconds": 2, "wall_s": 2}, {"seconds": 1, "wall_s": 1}]] * count
+
+
+def test_a_promising_screen_carries_over_to_the_next_run(daemon):
+    token, line = live_run(daemon)
+    line.report("scans", stage="screen", pairs=pairs(2), baseline_s=[2, 2, 2], identical=True)
+    converse(daemon, "exit", token=token, wait_status="0")
+    assert live_run(daemon)[1].order("scans").screened == [[2, 1], [2, 1]]
+
+
+def test_a_tolerant_proof_holds_only_at_its_tolerance(daemon):
+    def policy(numerics, tolerance="1%", more=""):
+        return f"numerics: {numerics}\nlevers: {{allow: [graphs, bf16], tolerance: {tolerance}}}\n{more}"
+
+    token, line = live_run(daemon, policy("tolerant"))
+    for name in ("graphs", "bf16"):
+        line.report(name, stage="confirm", pairs=pairs(4))
+        line.mark(link.ON, name)
+    assert "within the policy's tolerance" in converse(daemon, "exit", token=token, wait_status="0")["say"][1]
+    assert live_run(daemon, policy("tolerant"))[1].order("bf16") == link.Order(tolerance=0.01, speedup=2)
+    assert live_run(daemon, policy("tolerant", "0.1%"))[1].order("bf16") == link.Order(False, tolerance=0.001)
+    for other in (policy("exact"), policy("tolerant", more="outputs: [out.json]")):
+        _, line = live_run(daemon, other)
+        assert (line.order("bf16"), line.order("graphs")) == (None, link.Order(proved=False))
+
+
+def test_a_lever_that_was_being_tried_when_the_job_died_is_not_tried_again(daemon):
+    token, line = live_run(daemon)
+    line.mark(link.BEGAN, "scans")
+    assert "failed before scans had a verdict" in str(converse(daemon, "exit", token=token, wait_status="11")["say"])
+    assert live_run(daemon)[1].order("scans") is None
+
+
+@pytest.mark.parametrize(("verdict", "is_tried_again"), [("oom", True), ("skipped", False)])
+def test_a_lack_of_memory_settles_nothing_and_one_process_does_not_speak_for_all(daemon, verdict, is_tried_again):
+    token, line = live_run(daemon)
+    line.report("scans", stage="screen", refusal=[verdict, "here"])
+    wait_for(lambda: wire.call(str(daemon.socket), "trials", limit=1), "the verdict")
+    assert (live_run(daemon)[1].order("scans") is not None) == is_tried_again
+    line.report("scans", stage="confirm", pairs=pairs(4), identical=True)
+    converse(daemon, "exit", token=token, wait_status="0")
+    assert live_run(daemon)[1].order("scans").proved
+
+
+def test_a_rank_that_follows_another_nodes_proof_keeps_its_runtime(daemon):
+    for _ in range(5):
+        token, line = live_run(daemon)
+        assert line.order("scans")
+        line.mark(link.ON, "scans")
+        converse(daemon, "exit", token=token, wait_status="0")
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from gitmd.ledger.records import Kept, Run
 from gitmd.ledger.shared import Shared
 from gitmd.ledger.store import Ledger
 from gitmd.telemetry.devices import Gpu, Reading
+from gitmd.telemetry.peaks import PeakFile
 from tests.support import policy_text
 
 ME = Caller(os.getuid(), 0)
@@ -71,7 +72,7 @@ class Member:
         return self.begin_search(**options)({"HOW": how})
 
     def ask(self, op, caller=ME, **request):
-        return Review(self.node, None, caller, Request(**request)).answer(op)
+        return Review(self.node, PeakFile(self.node.caches.parent), None, caller, Request(**request)).answer(op)
 
     def states(self):
         return {kept.id: kept.state for kept in self.ledger.find(Kept)}
