@@ -71,6 +71,7 @@ bench:
 bench-cpu:
 	$(PYTHON) -m benchmarks.launch
 	$(PYTHON) -m benchmarks.gate
+	$(PYTHON) -m benchmarks.ledger
 bench-gpu:
 	@$(MAKE) --no-print-directory -s native slurm
 	$(PYTHON) -m benchmarks.collector.overhead

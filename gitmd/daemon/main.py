@@ -9,11 +9,14 @@ import signal
 import socket
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from gitmd.daemon import config as configuration
+from gitmd.daemon import facts
 from gitmd.daemon.config import Config
+from gitmd.job import key as keys
 from gitmd.job import wire
 from gitmd.job.calibration import Calibration
 from gitmd.job.node import Node
@@ -24,9 +27,11 @@ from gitmd.report.words import plain
 from gitmd.telemetry.nvml import Nvml
 from gitmd.telemetry.peaks import PeakFile
 
+if TYPE_CHECKING:
+    from gitmd.ledger.sync import Sync
+
 log = logging.getLogger("gitmd")
 _SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
-_FIXED = ("socket", "state_dir", "ledger_url", "measure_peaks")
 
 
 def _notify(state: str) -> None:
@@ -43,7 +48,16 @@ def _claim(path: Path) -> None:
         raise OSError(f"another gitmd holds {path}") from None
 
 
-def _start(config: Config) -> tuple[Server, Calibration]:
+def _sync(url: str, key: bytes, node: Node, interval_s: float) -> "Sync":
+    from gitmd.ledger.exchange import Exchange
+    from gitmd.ledger.shared import Shared, key_mark
+    from gitmd.ledger.sync import Sync
+
+    hub = Shared(url, key_mark(key))
+    return Sync(Exchange(node.ledger, hub, str(node.caches), node.withdraw), hub, interval_s)
+
+
+def _start(config: Config, key: bytes | None) -> tuple[Server, Calibration]:
     state_dir, path = Path(config.state_dir), Path(config.socket)
     os.umask(0o022)
     for folder in (state_dir, path.parent):
@@ -51,12 +65,21 @@ def _start(config: Config) -> tuple[Server, Calibration]:
     state_dir.chmod(state_dir.stat().st_mode | 0o011)  # jobs pass through to their spools
     _claim(state_dir / "gitmd.lock")
     _claim(path.with_name(path.name + ".lock"))
-    ledger, nvml, peaks = Ledger(config.ledger_url or f"sqlite:///{state_dir}/ledger.db"), Nvml(), PeakFile(state_dir)
-    node, calibration = Node(state_dir, ledger, nvml, shared=True), Calibration(ledger, nvml, peaks)
+    ledger = Ledger((not config.shared_url and config.ledger_url) or f"sqlite:///{state_dir}/ledger.db")
+    nvml, peaks = Nvml(), PeakFile(state_dir)
+    calibration = Calibration(ledger, nvml, peaks)
+    node = Node(state_dir, ledger, nvml, shared=True, name=config.node_name, cluster_key=key)
+    sync = _sync(config.shared_url, key, node, config.sync_seconds) if config.shared_url and key else None
+    if config.slurm_conf:
+        facts.start(node, config.slurm_conf, config.sync_seconds)
+    if config.metrics:
+        from gitmd.daemon import metrics
+
+        metrics.serve(config.metrics, node, sync)
     if path.is_socket():
         path.unlink()
     os.umask(0o111)  # any user may connect, from the moment that the socket exists
-    server = Server(config.socket, node, peaks, calibration.make_way)
+    server = Server(config.socket, node, peaks, calibration.make_way, sync)
     os.umask(0o022)
     if config.measure_peaks:
         calibration.start()
@@ -70,7 +93,7 @@ def _reload(path: str | None, running: Config) -> None:
         log.error("%s; keeping the configuration as it was", error)
         return
     log.setLevel(config.log_level.upper())
-    fixed = [key for key in _FIXED if getattr(config, key) != getattr(running, key)]
+    fixed = [key for key in Config.model_fields if key != "log_level" and getattr(config, key) != getattr(running, key)]
     log.warning("reloaded%s", f"; {', '.join(fixed)} can change only at a restart" if fixed else "")
 
 
@@ -84,10 +107,11 @@ def main(path: str | None, check: bool) -> None:
     try:
         config = configuration.load(path)
         log.setLevel(config.log_level.upper())
+        key = keys.given(Path(config.key_file)) if config.key_file else None
         if check:
             log.info("the configuration is valid")
             return
-        server, calibration = _start(config)
+        server, calibration = _start(config, key)
     except (DocumentError, LedgerError, OSError) as error:
         log.error("%s", plain(str(error)))
         sys.exit(2 if isinstance(error, DocumentError) else 1)

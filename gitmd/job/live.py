@@ -18,7 +18,7 @@ from gitmd.injob import link, runtime
 from gitmd.injob.statistics import MAX_CONFIRMATIONS
 from gitmd.job import verdicts
 from gitmd.job.arrival import Arrival
-from gitmd.ledger.records import Kept, Run, Search, Trial
+from gitmd.ledger.records import REPLAYED, Kept, Run, Search, Trial
 from gitmd.ledger.store import Ledger
 from gitmd.levers import live
 from gitmd.levers.live import LIVE_LEVERS
@@ -125,7 +125,7 @@ def plan(ledger: Ledger, run: Run, arrival: Arrival, known: Sequence[Kept]) -> O
     settled = {search.proof for search in searches if search.complete or search.blocks >= MAX_CONFIRMATIONS}
     for name in [name for name in LIVE_LEVERS if name not in used and _permitted(policy, run, name)]:
         kept = proved.get(_proof(run, name))
-        if kept and kept.state == "verified":
+        if kept and kept.state in REPLAYED:
             used.append(name)
             _order(folder, link.USE, name, tolerance=_tolerance(run, name), speedup=kept.speedup)
         elif run.mode != "replay" and _proof(run, name) not in settled:
@@ -148,9 +148,14 @@ def _search(ledger: Ledger, run: Run, name: str) -> Search | None:
     return ledger.latest(Search, shape=run.shape, context_id=run.context_id, proof=_proof(run, name))
 
 
+def _replayed(ledger: Ledger, run: Run, search: Search) -> list[Kept]:
+    return [kept for kept in ledger.find(Kept, shape=run.shape, search=search.id) if kept.state in REPLAYED]
+
+
 def _quarantine(ledger: Ledger, run: Run, name: str, search: Search | None) -> None:
-    for kept in ledger.find(Kept, shape=run.shape, state="verified"):
-        if (search and kept.search == search.id) or (kept.id == run.kept and name in kept.levers):
+    for kept in ledger.find(Kept, shape=run.shape):
+        is_its = (search and kept.search == search.id) or (kept.id == run.kept and name in kept.levers)
+        if is_its and kept.state in REPLAYED:
             ledger.update(kept, state="quarantined")
 
 
@@ -192,7 +197,7 @@ def close(ledger: Ledger, run: Run, has_failed: bool) -> tuple[list[Kept], list[
     for name in LIVE_LEVERS:
         search = _search(ledger, run, name) if marks & {attempt + name, link.ON + name} else None
         if search and link.ON + name in marks:
-            applied += ledger.find(Kept, 1, shape=run.shape, search=search.id, state="verified")
+            applied += _replayed(ledger, run, search)[:1]
         elif search and not search.complete and has_failed and attempt == link.BEGAN:
             ledger.update(search, blocks=MAX_CONFIRMATIONS)
             notes.append(f"the job failed before {name} had a verdict, so it is not tried again until `gitm tune`")

@@ -1,11 +1,10 @@
 """Explains a run's match or miss from what the ledger holds: names and keyed hashes, never values."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from gitmd.job.wire import WireError
-from gitmd.ledger.records import Kept, Run, Shape
-from gitmd.ledger.store import Ledger
+from gitmd.ledger.reader import Reader
+from gitmd.ledger.records import REPLAYED, Kept, Run, Shape
 from gitmd.report.why import Earlier, Match, Setting, Why
 from gitmd.shape import difference
 from gitmd.shape.difference import Difference
@@ -25,7 +24,7 @@ def _is_copy(one: Context, other: Context) -> bool:
     return bool(one.terms) and (one.program, one.terms) == (other.program, other.terms)
 
 
-def _neighbours(ledger: Ledger, run: Run, shape: Shape) -> Iterator[tuple[tuple[bool, int, int], Earlier]]:
+def _neighbours(ledger: Reader, run: Run, shape: Shape) -> Iterator[tuple[tuple[bool, int, int], Earlier]]:
     """The user's earlier shapes with this entry point or this program, each with its distance."""
     named = ledger.find(Shape, MAX_SHAPES, uid=run.uid, entry=shape.entry)
     for other in {each.id: each for each in (*named, *ledger.find(Shape, MAX_SHAPES, uid=run.uid))}.values():
@@ -56,7 +55,7 @@ def _setting(run: Run, kept: Kept) -> Setting:
         reason = "stale"
     elif noted and not noted.startswith("stale"):
         reason = noted
-    elif kept.state != "verified":
+    elif kept.state not in REPLAYED:
         reason = f"it is {kept.state}"
     elif not kept.settings:
         reason = "a live lever that the policy left out, or that the process did not show to be on"
@@ -70,7 +69,7 @@ def _setting(run: Run, kept: Kept) -> Setting:
     return Setting.model_validate(facts | {"applied": applied, "reason": reason, "differences": stale})
 
 
-def _explain(ledger: Ledger, run: Run) -> Why:
+def _explain(ledger: Reader, run: Run) -> Why:
     recent = ledger.find(Run, MAX_EARLIER_RUNS, shape=run.shape)
     before = [each for each in recent if each.started < run.started]
     last = next((each for each in before if each.context == run.context), next(iter(before), None))
@@ -99,8 +98,9 @@ def _explain(ledger: Ledger, run: Run) -> Why:
     )
 
 
-def why(ledger: Ledger, mine: Mapping[str, Any], job: str) -> list[Why]:
-    """For each workload of a job, or for the run with this id. `mine` confines it to the caller's records."""
+def why(ledger: Reader, viewer: int | None, job: str) -> list[Why]:
+    """For each workload of a job, or for the run with this id. `viewer` confines it to that user's records."""
+    mine = {} if viewer is None else {"uid": viewer}
     runs = ledger.find(Run, MAX_RUNS, job_id=job, **mine) or ledger.find(Run, 1, id=job, **mine)
     if not runs:
         raise WireError(f"no job or run {job[:40]} of yours is in this ledger")

@@ -7,8 +7,9 @@ import struct
 import pytest
 
 from demo.cluster import Daemon, wait_for
+from gitmd.daemon import config
 from gitmd.injob import link
-from gitmd.job import wire
+from gitmd.job import key, wire
 from tests.support import policy_text
 
 
@@ -214,3 +215,27 @@ def test_a_rank_that_follows_another_nodes_proof_keeps_its_runtime(daemon):
         assert line.order("scans")
         line.mark(link.ON, "scans")
         converse(daemon, "exit", token=token, wait_status="0")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("ledger_url: mysql://gitm:HUSH@db/gitm", "expected sqlite:////PATH or postgresql://"),
+        ("ledger_url: postgresql://gitm:HUSH@db/gitm", "needs key_file"),
+        ("metrics: 9464", "expected HOST:PORT"),
+        ("sync_seconds: 0", "greater than or equal to 0.1"),
+    ],
+)
+def test_a_bad_configuration_is_named_without_its_password(tmp_path, text, cause):
+    (tmp_path / "gitmd.yaml").write_text(text)
+    with pytest.raises(ValueError, match=cause) as error:
+        config.load(str(tmp_path / "gitmd.yaml"))
+    assert "HUSH" not in str(error.value)
+
+
+@pytest.mark.parametrize(("size", "mode", "cause"), [(31, 0o600, "32 to 4096 bytes"), (32, 0o644, "open to all")])
+def test_a_weak_key_is_refused(tmp_path, size, mode, cause):
+    (tmp_path / "key").write_bytes(bytes(size))
+    (tmp_path / "key").chmod(mode)
+    with pytest.raises(OSError, match=cause):
+        key.given(tmp_path / "key")

@@ -82,5 +82,5 @@ def test_an_unknown_job_or_another_users_is_refused(user):
     user.run("gitm", "ledger", "why", status=2)
     ledger = Ledger(f"sqlite:///{user.env['GITM_HOME']}/ledger.db")
     with pytest.raises(WireError, match="of yours"):
-        why(ledger, {"uid": os.getuid() + 1}, "71")
+        why(ledger, os.getuid() + 1, "71")
     ledger.close()
