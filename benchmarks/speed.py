@@ -55,6 +55,8 @@ class Site:
         if name.endswith(".cu"):
             subprocess.run(["nvcc", "-O2", "-arch=native", name, "-o", case], cwd=folder, check=True)
             self._command = [f"./{case}", "10000", "result"]
+        else:  # so that no arm pays for a cold disk
+            subprocess.run([sys.executable, name, "--help"], cwd=folder, check=True, stdout=subprocess.DEVNULL)
         trial = HERE / f"policies/{case}.yaml"  # start-up levers are proved by trial
         exact = f"--gitm-policy={trial}" if trial.exists() and case in HEADROOM else "--gitm=on"
         self._options = {"plain": [], "exact": [exact], "tolerant": ["--gitm-policy=tolerant"]}
@@ -107,13 +109,10 @@ def measure(case: str, done: int, wanted: int) -> Iterator[dict[str, Any]]:
             tuning = {arm: site.tune(arm) for arm in arms[1:] if case in HEADROOM}  # others start on an empty ledger
             for index in range(done, done + 1 if case in FIRST_RUNS else wanted):
                 runs = {arm: site.run(arm) for arm in (arms if index % 2 else arms[::-1])}
-                verdicts = site.verdicts()
-                history, tuning, seen = (
-                    {"tuning": tuning, "verdicts": verdicts[: len(verdicts) - seen]},
-                    {},
-                    len(verdicts),
-                )
+                verdicts = site.verdicts()[::-1][seen:]
+                history = {"tuning": tuning if index == done else {}, "verdicts": verdicts}
                 yield runs | history | {"machine": record.machine(), "revision": revision()}
+                seen += len(verdicts)
             done = index + 1
 
 

@@ -13,7 +13,7 @@ from . import gradients, hooks, tape, tensors, variants
 from .hooks import Unfit
 from .tape import Slot
 
-MIN_KERNELS = 8
+MIN_KERNELS = 24  # guards and copies cost a replay about as much as so many launches
 MAX_USES = 4  # of a weight, on average: each has a gradient of its own
 
 

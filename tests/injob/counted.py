@@ -110,6 +110,7 @@ else:
     torch.cuda.empty_cache = lambda: setattr(Card, "marker", Card.marker + 1)
 
 __import__("_gitm.turns").turns.Turns.can_afford = lambda *_: True
+__import__("_gitm.recording").recording.MIN_KERNELS = 8  # the programs' models are tiny
 modules = __import__("_gitm.modules").modules
 give_up = modules.Lever._give_up
 modules.Lever._give_up = lambda *args: (reasons.setdefault(case(), []).append(str(args[-1])), give_up(*args))
