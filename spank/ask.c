@@ -61,6 +61,10 @@ static bool make_private(const char *path) {
     return !lstat(path, &s) && S_ISDIR(s.st_mode) && s.st_uid == geteuid() && !(s.st_mode & 077);
 }
 
+static struct wire asking;
+
+bool facts_are_late(void) { return wire_is_late(&asking); }
+
 /* gitmd sees only the variables that it names, and never opens a user's path itself. */
 static struct message reply_to(const struct message *question) {
     struct message m = {0};
@@ -106,7 +110,7 @@ const char *ask_start(const struct ticket *t, const char *stage, char *const arg
     message_add(m, "cpus=%d", sched_getaffinity(0, sizeof cpus, &cpus) ? 0 : CPU_COUNT(&cpus));
     for (; *argv; argv++) message_add(m, "arg=%s", *argv);
 
-    struct wire w = wire_open(t->socket, t->timeout_ms);
+    struct wire w = asking = wire_open(t->socket, t->timeout_ms);
     for (int round = 0; wire_exchange(&w, m) && is_op(m, "question") && round < MAX_ROUNDS; round++) {
         struct message facts = reply_to(m);
         message_free(m);

@@ -99,7 +99,7 @@ static unsigned long long hash_text(const char *text, const char *end) {
 static void describe(struct message *m, const char *path, long *budget, char digest[48]) {
     struct stat s;
     *digest = 0;
-    if (stat(path, &s) || !S_ISREG(s.st_mode)) return;
+    if (facts_are_late() || stat(path, &s) || !S_ISREG(s.st_mode)) return;
     snprintf(digest, 48, "%lld@%lld", (long long)s.st_size, (long long)s.st_mtime);
     if (s.st_size > MAX_HASHED_BYTES || s.st_size > *budget) return;
     int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
@@ -132,9 +132,9 @@ void digest_pattern(struct message *m, const char *pattern, long *budget) {
     int stem = last - pattern, listed = 0, matches = 0;
     unsigned long long sum = 0; /* the same in any order */
     snprintf(path, sizeof path, "%.*s.", stem, pattern);
-    DIR *folder = opendir(path);
+    DIR *folder = facts_are_late() ? NULL : opendir(path);
     for (struct dirent *entry; folder && (entry = readdir(folder));) {
-        if (++listed > MAX_LISTED) break;
+        if (++listed > MAX_LISTED || facts_are_late()) break;
         if (fnmatch(last, entry->d_name, FNM_PERIOD)) continue;
         if (++matches > MAX_MATCHES) break;
         snprintf(path, sizeof path, "%.*s%s", stem, pattern, entry->d_name);

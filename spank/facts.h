@@ -12,3 +12,5 @@ void digest_pattern(struct message *m, const char *pattern, long *budget);
 /* Adds `package=NAME-VERSION` for the Python behind `program`, and for its packages that start with one of
  * `prefixes`, which spaces separate. Adds nothing if `program` is neither a Python nor a script of one. */
 void packages_list(struct message *m, const char *program, const char *prefixes);
+/* Whether the time for asking is up. Nothing more is then looked at, and what was found is never sent. */
+bool facts_are_late(void);

@@ -55,8 +55,8 @@ static void cut_to_prefix(char *path) {
 }
 
 static void list(struct listing *l, const char *path) {
-    DIR *folder = opendir(path);
-    for (struct dirent *entry; folder && l->left-- > 0 && (entry = readdir(folder));) {
+    DIR *folder = facts_are_late() ? NULL : opendir(path);
+    for (struct dirent *entry; folder && l->left-- > 0 && !facts_are_late() && (entry = readdir(folder));) {
         const char *name = entry->d_name, *dot = strrchr(name, '.');
         if (!dot || (strcmp(dot, ".dist-info") && strcmp(dot, ".egg-info"))) continue;
         for (int i = 0; i < l->count; i++)
@@ -85,7 +85,7 @@ static int probe_minor(const char *prefix) {
 void packages_list(struct message *m, const char *program, const char *prefixes) {
     char prefix[PATH_MAX], base[PATH_MAX], path[PATH_MAX + 64], venv[1024], wanted[2048];
     int minor = 0;
-    if (!find_python(program, prefix) || !realpath(prefix, base)) return;
+    if (facts_are_late() || !find_python(program, prefix) || !realpath(prefix, base)) return;
     cut_to_prefix(prefix);
     if (sscanf(basename(base), "python3.%2d", &minor) != 1 && !(minor = probe_minor(prefix))) return;
     cut_to_prefix(base);

@@ -104,6 +104,8 @@ bool wire_exchange(struct wire *w, struct message *m) {
     return !w->error;
 }
 
+bool wire_is_late(const struct wire *w) { return now_ms() >= w->deadline_ms; }
+
 void wire_close(struct wire *w) {
     if (w->fd >= 0) close(w->fd);
     w->fd = -1;

@@ -32,4 +32,5 @@ void message_free(struct message *m);
 struct wire wire_open(const char *socket_path, int timeout_ms);
 /* Sends `m` and replaces it with the reply. */
 bool wire_exchange(struct wire *w, struct message *m);
+bool wire_is_late(const struct wire *w);
 void wire_close(struct wire *w);

@@ -1,6 +1,7 @@
 """Turns a launch request into a shape, by asking the caller for the few facts that only it may read."""
 
 import functools
+import hashlib
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -20,6 +21,7 @@ MODES = ("profile", "on", "replay", "tune")
 DOORS = ("step", "batch", "python", "run", "tune")
 STAGES = ("shim", "shim-only", "launcher", "tuned")
 MAX_ARGUMENTS = 100_000
+EDGE_WORDS = 128  # at each end of a long command
 
 _RANK_COUNTS = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "WORLD_SIZE")
 _VARIABLES = (
@@ -68,6 +70,15 @@ def _count(variables: Mapping[str, str], *names: str) -> int:
     return max(int(_digits(variables.get(name)) or 0) for name in names)
 
 
+def _folded(workload: command.Workload) -> command.Workload:
+    """A wildcard may give thousands of words, and masking them would keep other launches waiting."""
+    args = workload.args
+    if len(args) <= 4 * EDGE_WORDS or "$" in (middle := "\0".join(args[EDGE_WORDS:-EDGE_WORDS])):
+        return workload
+    word = f"--more-words={hashlib.sha256(os.fsencode(middle)).hexdigest()}"
+    return replace(workload, args=(*args[:EDGE_WORDS], word, *args[-EDGE_WORDS:]))
+
+
 @functools.lru_cache(maxsize=64)
 def _terms(text: str, hasher: identity.Hasher) -> tuple[Policy, str, tuple[str, ...]]:
     """The policy, the name of its proof, and the variables that it may tune."""
@@ -85,7 +96,7 @@ def receive(request: Message, ask: Ask, uid: int, hasher: identity.Hasher, gpus:
     policy, proof, tuning = _terms(field(request, "policy"), hasher)
     workload = command.Workload("shell", argv[0], tuple(argv[1:])) if door == "batch" else command.unwrap(argv)
 
-    facts = Facts(ask, workload, policy.shape, is_batch=door == "batch")
+    facts = Facts(ask, _folded(workload), policy.shape, is_batch=door == "batch")
     facts.gather(_VARIABLES, tuning)
     workload, variables, mask = facts.workload, facts.variables, facts.mask
 

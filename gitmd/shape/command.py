@@ -55,7 +55,7 @@ def _name(word: str) -> str:
 def _shell_string(argv: Sequence[str]) -> int | None:
     if _name(argv[0]) in _SHELLS:
         for index, word in enumerate(argv[1:-1], 1):
-            if re.fullmatch(r"-[a-z]*c[a-z]*", word):
+            if re.fullmatch(r"-[abd-z]*c[a-z]*", word):
                 return index + 1
             if not word.startswith("-") and not argv[index - 1].endswith("o"):
                 break
@@ -70,10 +70,15 @@ def _main_command(commands: list[list[shell.Word]], depth: int) -> list[shell.Wo
 def _interpreted(argv: Sequence[str], depth: int) -> Workload:
     is_shell, index = _name(argv[0]) in _SHELLS, 1
     while index < len(argv) and argv[index].startswith("-") and argv[index] != "-":
-        word, rest = argv[index], tuple(argv[index + 1 :])
-        if not is_shell and rest and re.fullmatch(r"-[A-Za-z]*?[mc]", word):
-            if word.endswith("c"):
-                return Workload("code", "python", rest)
+        word = argv[index]
+        if is_shell and "s" in word and word[1:].isalpha():  # the script is on stdin, and all words are its arguments
+            return Workload("program", argv[0], tuple(argv[1:]))
+        runs = None if is_shell else re.fullmatch(r"-[bBdEiIOPqRsSuvx]*([mc])(.*)", word, re.DOTALL)
+        if runs and (runs[2] or index + 1 < len(argv)):
+            rest = tuple(argv[index + 1 :])
+            if runs[1] == "c":
+                return Workload("code", "python", (word, *rest) if runs[2] else rest)
+            rest = (runs[2], *rest) if runs[2] else rest
             is_launcher = rest[0] in launchers.LAUNCHERS
             return unwrap(rest, depth + 1) if is_launcher else Workload("module", rest[0], rest[1:])
         index += 2 if word in ("-X", "-W") or (is_shell and word.endswith("o")) else 1
@@ -146,7 +151,8 @@ def with_arguments(argv: Sequence[str], settings: Mapping[str, str]) -> list[str
     args = unwrap(argv).args
     if "--" in args:
         return None
-    start = next((i for i in range(len(argv) - 1) if _shell_string(argv[i:]) is not None), None)
+    shells = (i for i, word in enumerate(argv[:-1]) if _name(word) in _SHELLS)
+    start = next((i for i in shells if _shell_string(argv[i:]) is not None), None)
     replaced, added = _edits(args, settings)
     if start is None:
         return [*argv[: len(argv) - len(args)], *(replaced.get(i, word) for i, word in enumerate(args)), *added]

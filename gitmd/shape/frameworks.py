@@ -31,14 +31,14 @@ def _conda(name: str, variables: dict[str, str]) -> list[str]:
 
 def _environments(words: tuple[str, ...], variables: dict[str, str]) -> list[str] | None:
     """The prefixes that the launchers or a shell string may switch to; None if they leave PATH alone."""
-    found, in_conda = None, False
+    found, in_conda, runs = None, False, "run" in words
     for word, following in itertools.pairwise((*words, "")):
         in_conda |= word in ("conda", "mamba", "micromamba")
         if word.endswith("bin/activate") and not (following and following.isidentifier() and "conda" in word):
             found = [word.removesuffix("bin/activate") + "."]
         elif word.endswith("activate") or (in_conda and word in ("-n", "--name", "-p", "--prefix")):
             found, in_conda = _conda(following, variables), False
-        elif word in ("uv", "poetry", "pixi") and "run" in words:
+        elif word in ("uv", "poetry", "pixi") and runs:
             found = [".pixi/envs/default" if word == "pixi" else ".venv"]
         elif found is None and (word in _CHANGES_PATH or word.startswith("PATH=")):
             found = []

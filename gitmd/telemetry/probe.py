@@ -142,6 +142,7 @@ def measure(uuid: str) -> Peaks:
 
 
 def main() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # gitmd's mask is inherited, and blocks SIGTERM
     signal.alarm(LIMIT_S)
     try:
         print(measure(os.environ["CUDA_VISIBLE_DEVICES"]).model_dump_json())

@@ -123,3 +123,9 @@ def test_a_long_command_leaves_a_bounded_record(tmp_path, arrives):
     run = "python train.py " + " ".join(f"--o{number} {number}.yaml" for number in range(5000)) + " [[a|b]]"
     first, second = (arrives(run, side).context.terms for side in (0, 1))
     assert first != second and len(first) < 4096
+
+
+def test_every_word_of_a_wildcard_counts(tmp_path):
+    names = " ".join(f"{number}.jpg" for number in range(1000))
+    assert matches(tmp_path / "work", run=f"python train.py {names} --seed [[1|2]]")
+    assert not matches(tmp_path / "work", run=f"python train.py {names} [[a|b]].jpg {names}")

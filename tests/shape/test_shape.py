@@ -1,4 +1,5 @@
 import shlex
+import time
 
 import pytest
 from hypothesis import given
@@ -55,6 +56,16 @@ def test_next_weeks_job_matches(this_week, next_week):
 )
 def test_another_job_does_not(one, other):
     assert family(f"python train.py {one}") != family(f"python train.py {other}", job="4902")
+
+
+@pytest.mark.parametrize(
+    ("start", "name"),
+    [("python -mfit", "fit"), ("python -umvllm", "vllm"), ("python -cpass", "python"), ("bash -s --", "bash")],
+)
+def test_an_argument_is_not_taken_for_the_entry_point(start, name):
+    argv = [*start.split(), "--token", "HUSH"]
+    assert unwrap(argv).name == name
+    assert with_arguments(argv, {"--size": "2"}) in (None, [*argv, "--size", "2"])
 
 
 def test_user_policy_name_and_variables_in_a_shell_string_tell_jobs_apart():
@@ -152,3 +163,10 @@ def test_any_command_has_a_shape_and_keeps_its_program(argv):
     assert HASHER.family(0, None, unwrap(argv), Mask({"1"})).entry
     edited = with_arguments(argv, {"--size": "1"})
     assert edited is None or edited[0] == argv[0]
+
+
+@pytest.mark.parametrize("argv", [["bash", "-" + "c" * 30_000 + "1", "x"], ["python", "a.py", *["f.jpg"] * 50_000]])
+def test_a_long_command_takes_linear_time(argv):
+    began = time.process_time()
+    with_arguments(argv, {"--size": "2"})
+    assert time.process_time() - began < 1
