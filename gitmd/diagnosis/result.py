@@ -70,6 +70,13 @@ class Sketch:
 
 
 @dataclass(frozen=True)
+class Fingerprint:
+    shares: dict[str, float]  # of the launches, by a hash of the kernel's label
+    launches_per_s: float
+    threads_per_s: float
+
+
+@dataclass(frozen=True)
 class Diagnosis:
     """The figures describe the part of the trace that was diagnosed, as recorded. None means unknown."""
 

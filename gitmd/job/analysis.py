@@ -10,20 +10,29 @@ from pathlib import Path
 
 import msgspec
 
-from gitmd.diagnosis.result import Diagnosis
+from gitmd.diagnosis.result import Diagnosis, Fingerprint
 from gitmd.job import install
 
 MEMORY_BYTES = 4 << 30
 TIMEOUT_S = 120
 
 
-def analyse(spool: Path, window_id: int) -> Diagnosis:
-    command = [*install.python_command(__name__), str(spool), str(window_id)]
+def _output(what: str, spool: Path, window_id: int) -> bytes:
+    command = [*install.python_command(__name__), what, str(spool), str(window_id)]
+    env = {"OPENBLAS_NUM_THREADS": "1"}
+    return subprocess.run(command, env=env, capture_output=True, timeout=TIMEOUT_S, check=True).stdout
+
+
+def fingerprint(spool: Path, window_id: int) -> Fingerprint | None:
     try:
-        done = subprocess.run(
-            command, env={"OPENBLAS_NUM_THREADS": "1"}, capture_output=True, timeout=TIMEOUT_S, check=True
-        )
-        return msgspec.json.decode(done.stdout, type=Diagnosis)
+        return msgspec.json.decode(_output("fingerprint", spool, window_id), type=Fingerprint)
+    except (OSError, subprocess.SubprocessError, msgspec.DecodeError):
+        return None
+
+
+def analyse(spool: Path, window_id: int) -> Diagnosis:
+    try:
+        return msgspec.json.decode(_output("diagnosis", spool, window_id), type=Diagnosis)
     except (OSError, subprocess.SubprocessError, msgspec.DecodeError):
         return Diagnosis.unknown(f"The trace could not be analysed in {TIMEOUT_S} s and {MEMORY_BYTES >> 30} GiB.")
 
@@ -33,6 +42,10 @@ def main() -> None:
     hard = resource.getrlimit(resource.RLIMIT_AS)[1]
     cap = MEMORY_BYTES if hard == resource.RLIM_INFINITY else min(hard, MEMORY_BYTES)
     resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+    from gitmd.diagnosis.fingerprint import take
     from gitmd.diagnosis.window import diagnose_window
+    from gitmd.trace.native import read_window
 
-    json.dump(dataclasses.asdict(diagnose_window(Path(sys.argv[1]), int(sys.argv[2]))), sys.stdout)
+    window = Path(sys.argv[2]), int(sys.argv[3])
+    found = take(read_window(*window)) if sys.argv[1] == "fingerprint" else diagnose_window(*window)
+    json.dump(found and dataclasses.asdict(found), sys.stdout)

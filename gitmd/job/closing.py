@@ -1,15 +1,16 @@
 """A run's end: its status, its gain, and the blame if it failed."""
 
 import collections
+import functools
 import math
 import os
-import signal
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from gitmd.job import decide, live, spools
+from gitmd.injob import link
+from gitmd.job import ageing, decide, live, spools, stops
 from gitmd.job.caller import Caller
 from gitmd.job.credit import credit
 from gitmd.job.observer import Observer
@@ -17,20 +18,34 @@ from gitmd.ledger.records import REPLAYED, Allocation, Kept, Run, Trial
 from gitmd.ledger.store import Ledger
 from gitmd.telemetry.devices import Telemetry
 
-_ASKED_TO_STOP = {128 + signal.SIGTERM, 128 + signal.SIGINT, 128 + signal.SIGHUP}
+
+def _died_by_itself(child: Run, script_status: int | None) -> bool:
+    """A Python under the preload library that left no status died of a signal. That counts against its settings
+    unless the script was told to stop as well."""
+    undisturbed = script_status is not None and script_status not in stops.ASKED
+    took = script_status or any(child.applied.values())
+    return bool((child.kept or child.live) and child.exit_status is None and undisturbed and took)
 
 
 class Closer:
-    def __init__(self, ledger: Ledger, telemetry: Telemetry, caches: Path, on_close: Callable[[str], object]) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        telemetry: Telemetry,
+        caches: Path,
+        slurm_conf: str | None,
+        on_close: Callable[[str], object],
+    ) -> None:
         self._ledger, self._caches, self._on_close = ledger, f"{caches}/", on_close
         self._closing: dict[str, threading.Lock] = {}
-        self.observer = Observer(ledger, telemetry, self.close)
+        self._stops = stops.Stops(slurm_conf)
+        self.observer = Observer(ledger, telemetry, self.close, self._stops.look)
         self.totals = collections.defaultdict[str, float](float)  # since this process started
 
     def close_allocation(self, job_id: str, uid: int) -> None:
         runs = self._ledger.find(Run, job_id=job_id, uid=uid)
         for run in runs:
-            self.close(run.id)
+            self.close(run.id, is_late=True)
         with self._ledger.transaction():
             allocation = self._ledger.latest(Allocation, id=job_id)
             if allocation and runs:
@@ -38,19 +53,22 @@ class Closer:
             elif allocation:
                 self._ledger.remove(allocation)  # it never opted in
 
-    def close(self, identifier: str, wait_status: int | None = None, caller: Caller | None = None) -> Run | None:
-        """Ends a run, once. Without a wait status, the process's own report is used, if it left one."""
+    def close(
+        self, identifier: str, wait_status: int | None = None, caller: Caller | None = None, is_late: bool = False
+    ) -> Run | None:
+        """Ends a run, once. Without a wait status, the process's own report is used, if it left one.
+        `is_late`: the job is over, so its state in Slurm no longer tells whether it was stopped."""
         with self._closing.setdefault(identifier, threading.Lock()):
             try:
                 run = self._ledger.latest(Run, id=identifier)
                 if not run or (caller and not caller.is_admin and caller.uid != run.uid):
                     return None
                 self._on_close(identifier)
-                return run if run.ended else self._close(run, wait_status)
+                return run if run.ended else self._close(run, wait_status, is_late)
             finally:
                 self._closing.pop(identifier, None)
 
-    def _close(self, run: Run, wait_status: int | None) -> Run:
+    def _close(self, run: Run, wait_status: int | None, is_late: bool) -> Run:
         ledger, ended, folder = self._ledger, time.time(), Path(run.spool or "/nonexistent")
         status, killer, applied = None, None, spools.applied(folder, run.settings)
         if wait_status is None:
@@ -58,7 +76,14 @@ class Closer:
         else:
             killer = os.WTERMSIG(wait_status) if os.WIFSIGNALED(wait_status) else None
             status = 128 + killer if killer else os.WEXITSTATUS(wait_status)
-        proofs, notes = live.close(ledger, run, bool(status) and status not in _ASKED_TO_STOP)
+        by_slurm = functools.cache(lambda: not is_late and self._stops.by_slurm(run.job_id))
+        is_trying = live.marked(run, link.BEGAN)
+        is_at_stake = run.kept or is_trying or live.marked(run, link.ON)
+        was_stopped = status in stops.ASKED or bool(status and is_at_stake and by_slurm())
+        # As from `scancel JOB.STEP`, a step's own time limit, or a second Ctrl-C.
+        was_killed = status == stops.KILLED and not was_stopped and not self._stops.may_lack_memory(run.started)
+        has_failed = bool(status) and not (was_stopped or was_killed)
+        proofs, notes = live.close(ledger, run, has_failed, was_stopped or (was_killed and not is_trying))
         # As if a live lever had been on throughout, so `untuned_s` errs on the long side: the safe one for a budget.
         speedup, tuning_s = math.prod((run.speedup or 1.0, *(kept.speedup for kept in proofs))), run.tuning_s
         gained: dict[str, object] = {"notes": (*run.notes, *notes)}
@@ -67,10 +92,12 @@ class Closer:
         if run.door == "batch":
             steps = [r for r in ledger.find(Run, job_id=run.job_id, uid=run.uid) if r.started > run.started]
             for child in (step for step in steps if step.parent == run.id):
-                self._judge_unreported(self.close(child.id) or child, status)
+                child = self.close(child.id, is_late=is_late) or child
+                if _died_by_itself(child, status) and not was_killed and not by_slurm():
+                    self._quarantine(child)
             speedup, tuning_s = max([1.0, *(step.speedup or 1 for step in steps)]), sum(s.tuning_s for s in steps)
         untuned_s = None if run.door == "tune" else max(0.0, ended - run.started - tuning_s) * speedup
-        usage, traced, excuse = self.observer.finish(run)
+        usage, traced, excuse, check = self.observer.finish(run)
         closed = {"ended": ended, "untuned_s": untuned_s, "exit_status": status, "signal": killer}
         done = run.model_copy(update=closed | {"applied": applied, "telemetry": usage})
         # A script's time is its steps'.
@@ -82,7 +109,10 @@ class Closer:
             self.totals["replayed" if run.kept or run.live else "unchanged"] += 1
             for name in ("gpu_s", "saved_gpu_s", "tuning_gpu_s"):
                 self.totals[name] += earned.get(name, 0)
-            return self._quarantine(run) if status and status not in _ASKED_TO_STOP else run
+            if has_failed or (was_killed and ageing.is_second_kill(ledger, run)):
+                return self._quarantine(run)
+            notes = ageing.note_replay(ledger, run, check, not is_trying)
+            return ledger.update(run, notes=(*run.notes, *notes)) if notes else run
 
     def _effective(self, run: Run) -> Kept | None:
         """The run's start-up settings, unless they name a cache that was still empty on this node."""
@@ -93,13 +123,6 @@ class Closer:
             return kept
         trial = self._ledger.latest(Trial, id=kept.id)
         return kept if trial and self._ledger.latest(Run, id=trial.run, node=run.node) else None
-
-    def _judge_unreported(self, child: Run, script_status: int | None) -> None:
-        """A Python under the preload library that left no status died of a signal. That counts against its
-        settings unless the script was told to stop as well."""
-        undisturbed = script_status is not None and script_status not in _ASKED_TO_STOP
-        if child.exit_status is None and undisturbed and (script_status or any(child.applied.values())):
-            self._quarantine(child)
 
     def _quarantine(self, run: Run) -> Run:
         with self._ledger.transaction():

@@ -2,8 +2,10 @@
 
 import re
 import shlex
+import time
 from collections.abc import Sequence
 
+from gitmd.job import drift
 from gitmd.job.arrival import Arrival
 from gitmd.ledger.records import Kept, Run, Search
 from gitmd.levers import lever
@@ -68,6 +70,16 @@ def wants_windows(run: Run, profiled: Run | None) -> bool:
     return not (profiled.profile_source == "window" or profiled.profile.graphs or run.settings)
 
 
+def wants_check(run: Run, kept: Kept | None, profiled: Run | None) -> bool:
+    """Whether a replay with no live levers gets a window for its fingerprint: only where a trace has shown a job
+    without graphs, on one GPU, so that the collector can detach."""
+    if not kept or not profiled or not profiled.profile or profiled.profile.graphs is not False:
+        return False
+    may_add_graphs = "graph" in str(kept.settings).lower()
+    is_alone = run.context.gpus == run.context.tasks == 1
+    return is_alone and not may_add_graphs and drift.wants_window(kept.replays, time.time())
+
+
 def _holds_under(kept: Kept, arrival: Arrival, searched: bool) -> bool:
     """A proof belongs to its policy. A portable one holds under any policy that allows its levers, until that
     policy has a search of its own."""
@@ -88,7 +100,8 @@ def replay(arrival: Arrival, known: Sequence[Kept], searched: bool) -> tuple[Kep
         elif not _holds_under(kept, arrival, searched):
             notes.append(f"{names} not replayed: proved under another policy")
         elif kept.state in ("stale", "expired"):
-            return None, f"{names} not replayed: its proof is {kept.state}; {AGAIN} verifies it anew"
+            why = f" ({kept.replays.drift})" if kept.replays and kept.replays.drift else ""
+            return None, f"{names} not replayed: its proof is {kept.state}{why}; the next trials verify it anew"
         elif kept.state == "quarantined":
             return None, f"{names} not replayed: the job failed with it; {AGAIN} verifies it anew"
         elif kept.state == "revoked":

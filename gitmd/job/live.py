@@ -18,7 +18,7 @@ from gitmd.injob import link, runtime
 from gitmd.injob.statistics import MAX_CONFIRMATIONS
 from gitmd.job import verdicts
 from gitmd.job.arrival import Arrival
-from gitmd.ledger.records import REPLAYED, Kept, Run, Search, Trial
+from gitmd.ledger.records import BARRED, REPLAYED, Kept, Run, Search, Trial
 from gitmd.ledger.store import Ledger
 from gitmd.levers import live
 from gitmd.levers.live import LIVE_LEVERS
@@ -123,12 +123,13 @@ def plan(ledger: Ledger, run: Run, arrival: Arrival, known: Sequence[Kept]) -> O
     proved = {kept.proof: kept for kept in reversed(known) if kept.context == run.context}
     searches = _searches(ledger, run) if run.mode != "replay" else []
     settled = {search.proof for search in searches if search.complete or search.blocks >= MAX_CONFIRMATIONS}
+    settled |= {kept.proof for kept in known if kept.state == "revoked"}  # in any context
     for name in [name for name in LIVE_LEVERS if name not in used and _permitted(policy, run, name)]:
         kept = proved.get(_proof(run, name))
         if kept and kept.state in REPLAYED:
             used.append(name)
             _order(folder, link.USE, name, tolerance=_tolerance(run, name), speedup=kept.speedup)
-        elif run.mode != "replay" and _proof(run, name) not in settled:
+        elif run.mode != "replay" and _proof(run, name) not in settled and not (kept and kept.state in BARRED):
             still_open.append(name)
     return Orders(ledger, run, policy, tuple(used), tuple(still_open)) if used or still_open else None
 
@@ -142,6 +143,9 @@ def reopen(ledger: Ledger, run: Run, fresh: bool) -> None:
             ledger.update(search, complete=False, blocks=0)
             for kept in known:
                 ledger.update(kept, state="superseded")
+    for kept in ledger.find(Kept, shape=run.shape, state="revoked"):
+        if not kept.settings:
+            ledger.update(kept, state="superseded")
 
 
 def _search(ledger: Ledger, run: Run, name: str) -> Search | None:
@@ -188,7 +192,11 @@ def collect(ledger: Ledger, run: Run) -> None:
             _judge(ledger, run, folder, Evidence.model_validate_json(text))
 
 
-def close(ledger: Ledger, run: Run, has_failed: bool) -> tuple[list[Kept], list[str]]:
+def marked(run: Run, mark: str) -> bool:
+    return bool(run.spool and spool.entries(Path(run.spool), mark))
+
+
+def close(ledger: Ledger, run: Run, has_failed: bool, was_stopped: bool) -> tuple[list[Kept], list[str]]:
     """The proofs of the levers that a process showed to be on, and notes for the user."""
     collect(ledger, run)
     marks, applied, notes = {path.name for path in spool.entries(Path(run.spool or "/nonexistent"), "")}, [], []
@@ -201,7 +209,7 @@ def close(ledger: Ledger, run: Run, has_failed: bool) -> tuple[list[Kept], list[
         elif search and not search.complete and has_failed and attempt == link.BEGAN:
             ledger.update(search, blocks=MAX_CONFIRMATIONS)
             notes.append(f"the job failed before {name} had a verdict, so it is not tried again until `gitm tune`")
-        elif search and not (search.complete or _screen(ledger, search, run=run.id)):
+        elif search and not (search.complete or was_stopped or _screen(ledger, search, run=run.id)):
             ledger.update(search, blocks=search.blocks + 1)
     if runtime.UNSUPPORTED in marks:
         known = f"{runtime.KNOWN_TORCH[0]} to {runtime.KNOWN_TORCH[-1]}"

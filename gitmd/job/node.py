@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gitmd.diagnosis.result import Diagnosis
+from gitmd.job import ageing, decide, install, live, spools
 from gitmd.job import arrival as arrivals
-from gitmd.job import decide, install, live, spools
 from gitmd.job import key as keys
 from gitmd.job.arrival import Arrival, Ask
 from gitmd.job.caller import Caller
@@ -37,6 +37,7 @@ class Node:
         shared: bool,
         name: str | None = None,
         cluster_key: bytes | None = None,
+        slurm_conf: str | None = None,
     ) -> None:
         """`shared`: other users' jobs come here, and must reach their spools and caches."""
         self.ledger, self.telemetry, self.name = ledger, telemetry, name or socket.gethostname()
@@ -47,7 +48,9 @@ class Node:
         self._hasher = Hasher(cluster_key or keys.own(state_dir / "key"))
         self.tuning: dict[str, Arrival] = {}  # by run, while its trials are under way
         self.arrived = collections.deque[Run](maxlen=MAX_ARRIVED)  # Slurm has yet to be asked about their jobs
-        self.closer = Closer(ledger, telemetry, self.caches, lambda identifier: self.tuning.pop(identifier, None))
+        self.closer = Closer(
+            ledger, telemetry, self.caches, slurm_conf, lambda identifier: self.tuning.pop(identifier, None)
+        )
         self._observer, self._withdrawals = self.closer.observer, 0
 
     def stop(self) -> None:
@@ -69,8 +72,8 @@ class Node:
             return {}
         shape = arrival.family.id
         owner = self.ledger.latest(Allocation, id=arrival.job_id, ended=None) if arrival.job_id else None
+        withdrawals, known = self._withdrawals, ageing.expire(self.ledger, self.ledger.known(shape, MAX_KEPT))
         search = self.ledger.latest(Search, shape=shape, context_id=arrival.context_id, proof=arrival.proof)
-        withdrawals, known = self._withdrawals, self.ledger.known(shape, MAX_KEPT)
         if owner and owner.uid != caller.uid:
             raise WireError(f"job {arrival.job_id} belongs to another user")
 
@@ -169,7 +172,9 @@ class Node:
             own |= {"GITM_RUN_LAUNCHER": install.LAUNCHER, "GITM_RUN_BOOTSTRAP": install.BOOTSTRAP}
 
         pid = caller.pid if arrival.door == "python" else 0
-        self._observer.watch(run, [gpu.uuid for gpu in arrival.gpus], windows, pid, orders)
+        kept = next((each for each in known if each.id == run.kept), None)
+        is_check = injects and not (windows or orders) and decide.wants_check(run, kept, profiled)
+        self._observer.watch(run, [gpu.uuid for gpu in arrival.gpus], windows, pid, orders, is_check)
         answer = {"set": _assignments(variables), "prepend": _assignments(lists), "own": _assignments(own)}
         if arguments := lever.arguments(run.settings):
             answer["arg"] = command.with_arguments(arrival.argv, arguments) or []

@@ -9,13 +9,16 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
-from gitmd.diagnosis.result import Diagnosis
+from gitmd.diagnosis.result import Diagnosis, Fingerprint
 from gitmd.job import analysis, live, spools
-from gitmd.job.watch import Watch
+from gitmd.job.ageing import Check
+from gitmd.job.watch import Watch, has_detached
 from gitmd.ledger.records import Run
 from gitmd.ledger.store import Ledger
 from gitmd.telemetry.devices import Telemetry
+from gitmd.trace import spool
 
 TICK_S = 0.25
 ANALYSIS_WAIT_S = 2.0  # the shim waits 3 s for the summary
@@ -41,13 +44,17 @@ def _is_gone(pid: int) -> bool:
 
 
 class Observer:
-    def __init__(self, ledger: Ledger, telemetry: Telemetry, on_gone: Callable[[str], object]) -> None:
+    def __init__(
+        self, ledger: Ledger, telemetry: Telemetry, on_gone: Callable[[str], object], on_tick: Callable[[], object]
+    ) -> None:
         """`on_gone` hears of a run whose own process has ended."""
+        self._on_tick = on_tick
+        self._checks: dict[str, concurrent.futures.Future[Fingerprint | None]] = {}
         self._ledger, self._telemetry, self._on_gone = ledger, telemetry, on_gone
         self._watches: dict[str, Watch] = {}
         self._orders: dict[str, live.Orders] = {}
         self._analyses: dict[str, concurrent.futures.Future[None]] = {}
-        self._spent = collections.deque[tuple[Path, concurrent.futures.Future[None] | None]]()
+        self._spent = collections.deque[tuple[Path, concurrent.futures.Future[Any] | None]]()
         self._pool = concurrent.futures.ThreadPoolExecutor(1)
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._loop, daemon=True)
@@ -62,6 +69,8 @@ class Observer:
     def _loop(self) -> None:
         while not self._stopping.wait(TICK_S):
             self._sweep()
+            if self._watches:
+                self._on_tick()
             for run_id, watch in list(self._watches.items()):
                 try:
                     watch.tick(time.monotonic())
@@ -73,17 +82,23 @@ class Observer:
                     log.exception("run %s is no longer watched", run_id)
                     self._watches.pop(run_id, None)
 
-    def watch(self, run: Run, uuids: Sequence[str], windows: bool, pid: int, orders: live.Orders | None) -> None:
-        """`pid` is 0 unless nobody else will report the run's end."""
+    def watch(
+        self, run: Run, uuids: Sequence[str], windows: bool, pid: int, orders: live.Orders | None, is_check: bool
+    ) -> None:
+        """`pid` is 0 unless nobody else will report the run's end. `is_check`: one window, for a fingerprint."""
         if run.spool and run.id not in self._watches:
-            analyse = functools.partial(self._submit, run.id, Path(run.spool)) if windows else None
+            submit = self._submit_check if is_check else self._submit
+            analyse = functools.partial(submit, run.id, Path(run.spool)) if windows or is_check else None
             trace_graphs = run.mode == "profile"
-            self._watches[run.id] = Watch(Path(run.spool), uuids, self._telemetry, analyse, pid, trace_graphs)
+            self._watches[run.id] = Watch(Path(run.spool), uuids, self._telemetry, analyse, pid, trace_graphs, is_check)
             if orders:
                 self._orders[run.id] = orders
 
     def _submit(self, run_id: str, folder: Path, window_id: int) -> None:
         self._analyses[run_id] = self._pool.submit(self._analyse, run_id, folder, window_id)
+
+    def _submit_check(self, run_id: str, folder: Path, window_id: int) -> None:
+        self._checks[run_id] = self._pool.submit(analysis.fingerprint, folder, window_id)
 
     def _analyse(self, run_id: str, folder: Path, window_id: int) -> None:
         diagnosis = analysis.analyse(folder, window_id)
@@ -92,18 +107,21 @@ class Observer:
         if orders and orders.give(diagnosis.bottleneck) and watch:
             watch.stop_tracing()  # levers may replay graphs
 
-    def finish(self, run: Run) -> tuple[dict[str, dict[str, float | None]], bool, Diagnosis | None]:
+    def finish(self, run: Run) -> tuple[dict[str, dict[str, float | None]], bool, Diagnosis | None, Check | None]:
         """Each GPU's usage, whether a window was analysed, and why not. Waits briefly for the last analysis; the
         spool is removed later, when no job waits for that."""
         self._orders.pop(run.id, None)
         watch = self._watches.pop(run.id, None)
         usage, excuse = watch.finish() if watch else ({}, None)
-        pending = self._analyses.pop(run.id, None)
+        pending, checking, check = self._analyses.pop(run.id, None), self._checks.pop(run.id, None), None
+        if checking and run.spool:
+            detached = has_detached(spool.read_statuses(Path(run.spool)))
+            check = Check(checking.result() if checking.done() else None, detached)
         if run.spool:
-            self._spent.append((Path(run.spool), pending))
+            self._spent.append((Path(run.spool), pending or checking))
         if pending and concurrent.futures.wait([pending], ANALYSIS_WAIT_S).not_done:
             excuse = Diagnosis.unknown("The trace is still being analysed.")
-        return usage, pending is not None, excuse
+        return usage, pending is not None, excuse, check
 
     def _sweep(self) -> None:
         for _ in range(len(self._spent)):

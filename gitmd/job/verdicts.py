@@ -19,5 +19,17 @@ def store(
     ledger.add(trial)
     if judged.verdict == "kept":
         terms = {"id": trial.id, "context": run.context, "proof": search.proof, "identical": evidence.identical}
-        ledger.add(Kept.model_validate(common | terms | {"portable": portable and evidence.identical}))
+        _keep(ledger, run, Kept.model_validate(common | terms | {"portable": portable and evidence.identical}))
     return judged
+
+
+def _keep(ledger: Ledger, run: Run, kept: Kept) -> None:
+    """A revocation outlasts a new driver or script, after which the same settings would win again unasked."""
+    revoked = ledger.find(Kept, shape=run.shape, state="revoked")
+    twins = [each for each in revoked if (each.levers, each.settings) == (kept.levers, kept.settings)]
+    ledger.add(kept)
+    if run.door == "tune":
+        for twin in twins:
+            ledger.update(twin, state="superseded")
+    elif twins:
+        ledger.update(kept, state="revoked")

@@ -1,5 +1,6 @@
 """Watches one running workload: samples its GPUs, and opens windows once it is past start-up."""
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -16,12 +17,22 @@ WINDOW_S = 1.5
 FLUSH_S = 5.0
 LATER_S = 300.0  # one more window, for jobs whose first minutes are not typical
 MAX_WINDOWS = 2
+CHECK_AFTER_S = 120.0  # of work on the GPU before a replay's one window
 
 
 def _may_wait_for_the_host(reading: Reading) -> bool:
     """Starting CUPTI waits for running kernels and holds up the host's calls, so it would deadlock with a kernel
     that spins until the host stops it. Such a kernel keeps the GPU always busy, and its memory idle."""
     return reading.busy_percent == 100 and (reading.memory_busy_percent or 0) < BUSY_PERCENT
+
+
+def _can_detach(statuses: Sequence[spool.Status]) -> bool:
+    """Processes that share a GPU may wait for each other's kernels."""
+    return len(statuses) == 1 and has_detached(statuses) and len(statuses[0].gpu_uuids) <= 1
+
+
+def has_detached(statuses: Sequence[spool.Status]) -> bool:
+    return all(status.state == "clean" and not status.graphs for status in statuses)
 
 
 class Watch:
@@ -33,6 +44,7 @@ class Watch:
         analyse: Callable[[int], None] | None,
         pid: int,
         trace_graphs: bool = False,
+        is_check: bool = False,
     ) -> None:
         """`analyse` is given each finished window's id; None means that no window is wanted."""
         self.folder, self.pid = folder, pid
@@ -45,7 +57,7 @@ class Watch:
         self._opened: float | None = None
         self._is_open = self._spinning = False
         self._windows = 0
-        self._trace_graphs = trace_graphs
+        self._trace_graphs, self._is_check = trace_graphs, is_check
 
     def tick(self, now: float) -> None:
         statuses = spool.read_statuses(self.folder) if self._analyse else []
@@ -61,11 +73,16 @@ class Watch:
                 flushed = all(status.finished_window >= self._windows for status in statuses)
                 if flushed or now - self._opened > WINDOW_S + FLUSH_S:
                     self._close_window()
-            elif self._windows == MAX_WINDOWS or (self._windows and any(status.graphs for status in statuses)):
+            elif self._has_seen_enough(statuses):
                 self._analyse = None
             elif now >= self._due(self._cuda_since) and not self._spinning:
                 self._windows, self._opened, self._is_open = self._windows + 1, now, True
                 spool.open_window(self.folder, spool.Window(self._windows, WINDOW_S, graphs=self._trace_graphs))
+
+    def _has_seen_enough(self, statuses: Sequence[spool.Status]) -> bool:
+        if self._is_check:
+            return bool(self._windows) or not _can_detach(statuses)
+        return self._windows == MAX_WINDOWS or bool(self._windows and any(status.graphs for status in statuses))
 
     def stop_tracing(self) -> None:
         with self._lock:
@@ -74,6 +91,8 @@ class Watch:
     def _due(self, cuda_since: float) -> float:
         if self._opened is not None:
             return self._opened + LATER_S
+        if self._is_check:
+            return math.inf if self._busy_since is None else self._busy_since + CHECK_AFTER_S
         return cuda_since + PATIENCE_S if self._busy_since is None else self._busy_since + SETTLE_S
 
     def _sample(self, now: float, announced: set[str]) -> None:
@@ -101,7 +120,7 @@ class Watch:
             excuse = None
             if self._is_open:
                 self._close_window()
-            elif self._analyse and not self._windows:
+            elif self._analyse and not self._windows and not self._is_check:
                 excuse = "The job ended before a window was due."
                 if self._spinning:
                     excuse = (

@@ -47,7 +47,9 @@ def join(one: R, other: R) -> R:
     if isinstance(one, Kept) and isinstance(other, Kept):
         winner = max(one, other, key=_strength)
         merged = {"state": winner.state, "barred": winner.barred, "epoch": max(one.epoch, other.epoch)}
-        return one.model_copy(update=merged | {"confirmed": one.confirmed or other.confirmed})
+        seen = [kept.replays for kept in (one, other) if kept.replays]
+        latest = max(seen, key=lambda each: (each.last, repr(each)), default=None)
+        return one.model_copy(update=merged | {"confirmed": one.confirmed or other.confirmed, "replays": latest})
     if isinstance(one, Search) and isinstance(other, Search):
         both, epoch = (one, other), max(one.epoch, other.epoch)
         last = max(both, key=lambda each: (each.edited, each.min_gain, each.note or ""))

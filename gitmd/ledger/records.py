@@ -3,11 +3,11 @@
 import hashlib
 import secrets
 import time
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from gitmd.diagnosis.result import Diagnosis
+from gitmd.diagnosis.result import Diagnosis, Fingerprint
 from gitmd.policy.model import Model
 from gitmd.shape.identity import Context
 
@@ -15,6 +15,8 @@ Bar = Literal["quarantined", "revoked"]
 State = Literal["verified", "stale", "expired", "superseded", "pinned"] | Bar
 BARRED: tuple[Bar, ...] = ("quarantined", "revoked")
 REPLAYED = ("verified", "pinned")
+Band = dict[str, tuple[float, float]]
+"""The least and the greatest value of each measure."""
 
 
 class Record(BaseModel):
@@ -23,7 +25,7 @@ class Record(BaseModel):
 
     id: str = Field(default_factory=lambda: secrets.token_hex(8))
     uid: int
-    started: float = Field(default_factory=time.time)
+    started: float = Field(default_factory=lambda: time.time())  # a simulation replaces the clock
 
 
 class Allocation(Record):
@@ -126,6 +128,31 @@ class Trial(Record):
     self_reported: bool = True
 
 
+class Replays(BaseModel):
+    """What a proof's replays have looked like. It is kept with the proof because runs do not reach other nodes."""
+
+    model_config = ConfigDict(frozen=True)
+
+    basis: str  # a hash of the context and of all the levers that were on
+    last: float = 0.0  # to within a day
+    length_s: tuple[float, float] | None = None
+    usual: Band = {}
+    learnt: int = 0  # runs that `usual` was taken from
+    strikes: int = 0  # unusual runs in a row
+    struck: float = 0.0
+    unusual: Band = {}
+    fingerprints: tuple[Fingerprint, ...] = ()
+    mismatched: bool = False  # the last window
+    traced: float = 0.0
+    traceable: bool = True
+    suspect: bool = False  # a window is due early
+    killed: bool = False
+    drift: str | None = None  # why the proof is stale
+
+    def but(self, **changes: object) -> Self:
+        return self.model_copy(update=changes)
+
+
 class Kept(Record):
     """Settings that passed the gate. Its id is the confirming trial's."""
 
@@ -144,6 +171,7 @@ class Kept(Record):
     barred: Bar | None = None  # for good, even once it is superseded
     epoch: int = 0  # how often its state was deliberately lowered
     confirmed: bool = False  # by an administrator
+    replays: Replays | None = None
 
 
 class Action(Record):

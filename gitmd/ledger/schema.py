@@ -166,6 +166,7 @@ kept = _records(
     Column("barred", String),
     Column("epoch", Integer, nullable=False, server_default="0"),
     Column("confirmed", Boolean, nullable=False, server_default=false()),
+    Column("replays", JSON(none_as_null=True)),
     Column("started", Double, nullable=False),
     Index("kept_by_shape", "shape", "started"),
 )

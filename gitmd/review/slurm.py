@@ -13,6 +13,8 @@ from pydantic import BaseModel, Field, TypeAdapter
 
 TIMEOUT_S = 20
 MAX_JOBS = 200  # in one question
+STATE_TIMEOUT_S = 1.0  # a failed job's end waits for it
+_STOPPING = ("COMPLETING", "CANCELLED", "TIMEOUT", "DEADLINE", "PREEMPTED", "NODE_FAIL", "PENDING", "REQUEUE")
 
 
 class Facts(BaseModel):
@@ -26,9 +28,9 @@ class Facts(BaseModel):
     source: str
 
 
-def _output(command: Sequence[str], conf: str) -> str:
+def _output(command: Sequence[str], conf: str, timeout_s: float = TIMEOUT_S) -> str:
     env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")} | {"SLURM_CONF": conf}
-    done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=TIMEOUT_S)
+    done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout_s)
     if done.returncode and b"Invalid job id" not in done.stderr:
         raise OSError(done.stderr.decode(errors="replace").strip().rpartition("\n")[2][:300])
     return done.stdout.decode(errors="replace")
@@ -50,6 +52,13 @@ def _from_squeue(job_ids: Collection[str], conf: str) -> list[Facts]:
     return [
         Facts.model_validate(job | {"time_limit_s": _limit_s(job["limit"] or ""), "source": "squeue"}) for job in said
     ]
+
+
+def is_stopping(job_id: str, conf: str) -> bool:
+    """A job that is preempted with a grace time is still running, and has a preemption time."""
+    options = ("--noheader", "--all", "--states=all", "--Format=JobID:24,State:24,PreemptTime:24", f"--jobs={job_id}")
+    rows = map(str.split, _output(["squeue", *options], conf, STATE_TIMEOUT_S).splitlines())
+    return any(row[1].startswith(_STOPPING) or row[2][0].isdigit() for row in rows if len(row) > 2 and row[0] == job_id)
 
 
 def ask(job_ids: Collection[str], conf: str, helper: Sequence[str]) -> list[Facts]:

@@ -8,6 +8,7 @@ from typing import Protocol
 VARIABLES = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "CUDA_VISIBLE_DEVICES")
 ACTIVE_PERCENT = 1
 START_UP_SAMPLES = 3
+_MEANS = ("mean_busy_percent", "mean_power_w", "working_busy_percent", "working_memory_percent", "working_power_w")
 
 
 @dataclass(frozen=True)
@@ -87,13 +88,18 @@ class Usage:
 
     def __init__(self) -> None:
         self._samples = 0
-        self._sums = {"mean_busy_percent": (0.0, 0), "mean_power_w": (0.0, 0)}
+        self._working = 0  # samples with work in them: their means do not depend on how long start-up took
+        self._sums = dict.fromkeys(_MEANS, (0.0, 0))
         self._peak_bytes: int | None = None
         self._counters = _Counters()
 
     def add(self, reading: Reading) -> None:
         self._samples += 1
-        for name, value in (("mean_busy_percent", reading.busy_percent), ("mean_power_w", reading.power_w)):
+        values = [reading.busy_percent, reading.power_w]
+        if (reading.busy_percent or 0) >= ACTIVE_PERCENT:
+            self._working += 1
+            values += [reading.busy_percent, reading.memory_busy_percent, reading.power_w]
+        for name, value in zip(_MEANS, values, strict=False):
             if value is not None:
                 total, count = self._sums[name]
                 self._sums[name] = (total + value, count + 1)
@@ -104,4 +110,5 @@ class Usage:
 
     def summary(self) -> dict[str, float | None]:
         means = {name: round(total / count, 1) if count else None for name, (total, count) in self._sums.items()}
-        return {"samples": self._samples, "peak_memory_bytes": self._peak_bytes, **means, **self._counters.summary()}
+        counts = {"samples": self._samples, "working_samples": self._working}
+        return {**counts, "peak_memory_bytes": self._peak_bytes, **means, **self._counters.summary()}

@@ -12,9 +12,9 @@ GPUS = [Gpu(uuid, index, "model", "1") for index, uuid in enumerate(UUIDS)]
 class Job:
     gpus, absence = GPUS, ""
 
-    def __init__(self, folder):
+    def __init__(self, folder, **options):
         self.folder, self.now, self.analysed, self.reading = folder, 0.0, [], Reading(0, 10, None, 0)
-        self.watch = watch.Watch(folder, UUIDS[:1], self, self.analysed.append, 0)
+        self.watch = watch.Watch(folder, UUIDS[:1], self, self.analysed.append, 0, **options)
 
     def read(self, uuid):
         return self.reading
@@ -60,6 +60,28 @@ def test_an_idle_gpu_is_traced_in_the_end_and_a_job_with_graphs_only_once(job):
     assert job.opens_within(watch.PATIENCE_S + 1)
     job.publish(1, graphs=1)
     assert not job.opens_within(2 * watch.LATER_S)
+
+
+def test_a_replay_gets_one_late_window(tmp_path):
+    job = Job(tmp_path, is_check=True)
+    job.publish()
+    assert not job.opens_within(2 * watch.PATIENCE_S)
+    job.reading = Reading(60, 30, 200, 20)
+    assert not job.opens_within(watch.CHECK_AFTER_S) and job.opens_within(2)
+    job.publish(1)
+    assert not job.opens_within(2 * watch.LATER_S)
+    usage = job.watch.finish()[0][UUIDS[1]]
+    assert job.analysed == [1] and usage["mean_busy_percent"] < usage["working_busy_percent"] == 60
+
+
+@pytest.mark.parametrize("obstacle", [{"graphs": 1}, {"state": "residual"}, {}])
+def test_a_replay_gets_none_with_graphs_or_a_second_process(tmp_path, obstacle):
+    job = Job(tmp_path, is_check=True)
+    job.reading = Reading(60, 30, 200, 20)
+    job.publish(**obstacle)
+    if not obstacle:
+        (tmp_path / "status-2").write_text((tmp_path / "status-1").read_text())
+    assert not job.opens_within(2 * watch.CHECK_AFTER_S)
 
 
 def test_no_window_opens_while_a_kernel_may_be_waiting_for_the_host(job):

@@ -45,10 +45,11 @@ CREATE TABLE kept (
 	barred VARCHAR,
 	epoch INTEGER DEFAULT '0' NOT NULL,
 	confirmed BOOLEAN DEFAULT 0 NOT NULL,
+	replays JSON,
 	started DOUBLE NOT NULL, unsent INTEGER DEFAULT '1' NOT NULL, serial BIGINT,
 	PRIMARY KEY (id)
 );
-INSERT INTO "kept" VALUES('6816fb73faeab9c4',0,'0486ae0ca9ea48c4','cb5c16459af2d925','{"gpu_model": null, "driver": null, "program": "b6b12dd93696f5d2", "launcher": "b49c7467d81cc9d8", "variables": {}, "gpus": 0, "cpus": 1, "tasks": 1, "nodes": 1}','30027c1f37466be4','["HOW"]','{"HOW": "fast"}',2.0000001049429747546e+00,'[1.9968954026954102, 2.0031096342716337]',1,0,'pinned',NULL,0,0,1.79819619088632798187e+09,2,NULL);
+INSERT INTO "kept" VALUES('6816fb73faeab9c4',0,'0486ae0ca9ea48c4','cb5c16459af2d925','{"gpu_model": null, "driver": null, "program": "b6b12dd93696f5d2", "launcher": "b49c7467d81cc9d8", "variables": {}, "gpus": 0, "cpus": 1, "tasks": 1, "nodes": 1}','30027c1f37466be4','["HOW"]','{"HOW": "fast"}',2.0000001049429747546e+00,'[1.9968954026954102, 2.0031096342716337]',1,0,'pinned',NULL,0,0,NULL,1.79819619088632798187e+09,2,NULL);
 CREATE TABLE marks (
 	id VARCHAR NOT NULL,
 	value BIGINT NOT NULL,

@@ -4,12 +4,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gitmd.ledger import life
-from gitmd.ledger.records import BARRED, REPLAYED, Kept, Search
+from gitmd.ledger.records import BARRED, REPLAYED, Kept, Replays, Search
 
 KEPT = Kept.model_construct(id="k", uid=1, started=0)
 SEARCH = Search(id="s", uid=1, shape="", context_id="", proof="", min_gain=0.02)
 STATES = st.sampled_from(["verified", "stale", "expired", "superseded", "pinned", *BARRED])
-KEPT_CHANGES = st.lists(st.fixed_dictionaries({"state": STATES}) | st.just({"confirmed": True}), max_size=5)
+REPLAYS = st.builds(Replays, basis=st.just(""), last=st.integers(0, 2), strikes=st.integers(0, 2))
+KEPT_CHANGE = st.fixed_dictionaries({"state": STATES}) | st.fixed_dictionaries({"replays": REPLAYS})
+KEPT_CHANGES = st.lists(KEPT_CHANGE | st.just({"confirmed": True}), max_size=5)
 SEARCH_CHANGES = st.lists(
     st.fixed_dictionaries(
         {}, optional={"complete": st.booleans(), "blocks": st.integers(0, 3), "min_gain": st.sampled_from([0.01, 0.1])}

@@ -27,7 +27,7 @@ def cluster(_site):
 @pytest.fixture
 def daemon(cluster):
     """With an empty ledger."""
-    daemon = Daemon(cluster.folder.parent)
+    daemon = Daemon(cluster.folder.parent, env=cluster.environment)
     daemon.state = daemon.state.with_name(f"state-{next(_NUMBERS)}")
     daemon.config.write_text(f"socket: {daemon.socket}\nstate_dir: {daemon.state}\n")
     yield daemon.start()

@@ -158,20 +158,28 @@ def test_scancel_during_trials_leaves_nothing_running_or_open(user):
     assert not (user.folder / "result.json").exists()
 
 
-@pytest.mark.parametrize("step", ["srun ", ""])
-def test_scancel_is_not_held_against_a_setting(user, step):
-    user.write(
-        "job.py",
-        "import os\nif os.path.exists('stay'): os.system('sleep 985')\n" + (user.folder / "job.py").read_text(),
-    )
+@pytest.mark.parametrize(
+    ("step", "on_term", "stop"),
+    [
+        ("srun ", "signal.SIG_DFL", "scancel {}"),
+        ("", "signal.SIG_DFL", "scancel {}"),
+        ("exec ", "lambda *_: sys.exit(1)", "scancel {}"),
+        ("srun ", "lambda *_: sys.exit(1)", "scontrol requeuehold {}"),
+        ("srun ", "signal.SIG_DFL", "scancel {}.0"),
+    ],
+)
+def test_a_stop_is_not_held_against_a_setting(user, step, on_term, stop):
+    stays = f"signal.signal(signal.SIGTERM, {on_term})\nif os.path.exists('stay'): os.system('sleep 985')\n"
+    user.write("job.py", f"import os, signal, sys\n{stays}" + (user.folder / "job.py").read_text())
     user.policy()
     user.run("srun", "-c1", POLICY, *JOB)
     user.write("stay", "")
     job = user.run("sbatch", "--parsable", "-c1", POLICY, "--wrap", f"{step}python job.py").stdout.strip()
     wait_for(lambda: user.is_running("sleep", "985"), "the job")
-    user.run("scancel", job)
-    wait_for(lambda: not user.run("squeue", "--noheader").stdout, "the job to end")
-    assert user.json("ledger", "runs")[-1]["settings"] == {"HOW": "fast"}
+    user.run(*stop.format(job).split())
+    wait_for(lambda: not user.run("squeue", "--noheader", "--states=R,CG").stdout, "the job to end")
+    run = user.json("ledger", "runs")[-1]
+    assert run["settings"] == {"HOW": "fast"} and run["ended"] and run["exit_status"] != 0
     assert user.json("ledger", "shapes")[0]["kept"][0]["state"] == "verified"
 
 

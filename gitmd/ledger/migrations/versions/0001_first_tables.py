@@ -96,6 +96,7 @@ def upgrade() -> None:
         sa.Column("barred", sa.String(), nullable=True),
         sa.Column("epoch", sa.Integer(), server_default="0", nullable=False),
         sa.Column("confirmed", sa.Boolean(), server_default=sa.false(), nullable=False),
+        sa.Column("replays", sa.JSON(none_as_null=True), nullable=True),
         sa.Column("started", sa.Double(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )

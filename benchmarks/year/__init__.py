@@ -1,0 +1,1 @@
+"""A year of weekly jobs on a made-up clock and GPU, through the real decision code, tuner and ledger."""

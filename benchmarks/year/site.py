@@ -1,0 +1,174 @@
+"""One node that runs the jobs, and a record kept apart from its ledger of what should never be replayed."""
+
+import collections
+import contextlib
+import os
+import secrets
+import signal
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from pydantic_core import to_jsonable_python
+
+from benchmarks.year import population, stand_ins
+from benchmarks.year.population import Job
+from gitmd.diagnosis.result import Diagnosis
+from gitmd.injob import link
+from gitmd.job import server, spools, tuner, watch
+from gitmd.job.ageing import Check
+from gitmd.job.node import Caller, Node
+from gitmd.job.observer import store_profile
+from gitmd.job.review import Request, Review
+from gitmd.job.wire import run_id
+from gitmd.ledger.records import REPLAYED, Kept, Run
+from gitmd.ledger.store import Ledger
+from gitmd.levers.live import LIVE_LEVERS
+from gitmd.telemetry.peaks import PeakFile
+from gitmd.tuning.budget import Clock
+
+ME = Caller(os.getuid(), 0)
+
+
+class Site(contextlib.ExitStack):
+    def __init__(self, folder: Path, now: float) -> None:
+        super().__init__()
+        self.now, self.driver, self.card, self._is_stopping = now, 0, stand_ins.Card(), False
+        replaced = {
+            "time.time": lambda: self.now,
+            "gitmd.job.closing.Observer": stand_ins.Observer,
+            "gitmd.job.stops.Stops.by_slurm": lambda *_: self._is_stopping,
+            "gitmd.job.install.original_environment": lambda: self._environment,
+            "gitmd.job.wire.call": self._call,
+            "gitmd.job.tuner.SandboxBench": self._new_bench,
+            "gitmd.job.tuner.Sandbox": lambda *_: None,
+            "gitmd.job.tuner.signal": mock.Mock(),
+            "gitmd.job.tuner.random": mock.Mock(Random=lambda: self._job.rng),
+            "gitmd.job.tuner._seconds_since_start": lambda: 0,
+            "gitmd.tuning.budget.slurm_clock": lambda *_: Clock(3 * self._job.usual_s, 3 * self._job.usual_s),
+            "gitmd.report.words.say": lambda _: None,
+        }
+        for name, value in replaced.items():
+            self.enter_context(mock.patch(name, value))
+        self.ledger, self._peaks = Ledger(f"sqlite:///{folder}/ledger.db"), PeakFile(folder)
+        self.node = Node(folder, self.ledger, self.card, shared=False)
+        self.callback(self.node.stop)
+        self.node.user_folder(ME.uid).mkdir()
+        self._observer: Any = self.node.closer.observer
+        self.counts, self.lags = collections.Counter[str](), list[int]()
+        self.seconds = collections.defaultdict[str, collections.Counter[str]](collections.Counter)
+        self._proved: dict[str, tuple[tuple[int, int, int], int]] = {}  # the versions, and the drifts so far
+        self._ended: dict[str, str] = {}  # every proof ever seen in a state that is not replayed
+        self._revoked: set[str] = set()  # shapes and settings
+        self._late = collections.Counter[str]()
+
+    def _call(self, _: str, op: str, __: float, **arguments: object) -> object:
+        return to_jsonable_python(server._call(self.node, self._peaks, ME, op, to_jsonable_python(arguments)))
+
+    def _new_bench(self, *arguments: Any) -> stand_ins.Bench:
+        self._bench = stand_ins.Bench(self._job, arguments[4])
+        return self._bench
+
+    def _start(self, job: Job) -> Run:
+        token, policy = secrets.token_hex(16), (population.TRIAL_POLICY if job.has_trials else "").encode().hex()
+        request = {"token": token, "door": "step", "stage": "launcher", "mode": "on", "policy": policy}
+        request |= {"arg": job.name, "cpus": "1"}
+        env = [f"SLURM_JOB_ID={self.counts['runs']}", "SLURM_STEP_ID=0", "SLURM_GITM_ALONE=1"]
+        env += [f"LOADEDMODULES=pytorch/2.{job.framework}"]
+        facts = {"readable": ["1"], "private": ["1"], "env": env, "digest": [f"{job.script:064x}"] * 4}
+
+        def start() -> object:
+            return self.node.start(ME, {key: [value] for key, value in request.items()}, lambda **_: facts).get("tuner")
+
+        if start():
+            self._environment = {"GITM_RUN_SOCKET": "", "GITM_RUN_TOKEN": token, "GITM_RUN_POLICY": policy}
+            self._bench = stand_ins.Bench(job, 0)
+            tuner.Tuner([job.name]).run()
+            self._pass(job, "trials", self._bench.spent_s)
+            request["stage"] = "tuned"
+            start()
+        return self.ledger.find(Run, id=run_id(token))[0]
+
+    def _pass(self, job: Job, what: str, seconds: float) -> None:
+        self.now += seconds
+        self.seconds[job.name][what] += seconds
+
+    def _live(self, job: Job, run: Run) -> list[str]:
+        """Plays the job's process. Returns the levers that were on from the start."""
+        if self._observer.windows:
+            self._pass(job, "windows", watch.MAX_WINDOWS * watch.WINDOW_S)
+            store_profile(self.ledger, run.id, Diagnosis("launch-bound", "made up", graphs=job.has_graphs), "window")
+            if self._observer.orders:
+                self._observer.orders.give("launch-bound")
+        line, used = link.Link(run.spool or ""), []
+        for name in LIVE_LEVERS if self._observer.orders else ():
+            if (order := line.order(name)) and order.proved:
+                used.append(name)
+                line.mark(link.ON, name)
+            elif order:
+                line.mark(link.BEGAN, name)
+                self._pass(job, "live", min(population.LIVE_CHECK_S, order.share * job.usual_s))
+                pairs = [[job.seconds(1, arm) for arm in ([], [name])] for _ in range(8)]
+                samples = [[{"seconds": each, "wall_s": each} for each in pair] for pair in pairs]
+                line.report(name, stage="confirm", pairs=samples, identical=True)
+        return used
+
+    def _audit(self, job: Job, shape: str) -> dict[str, Kept]:
+        known = {kept.id: kept for kept in self.ledger.find(Kept, shape=shape)}
+        for kept in known.values():
+            self._proved.setdefault(kept.id, ((self.driver, job.framework, job.script), job.drifts))
+            if kept.state not in REPLAYED and kept.id not in self._ended:
+                self._ended[kept.id] = kept.state
+                self.counts[kept.state] += 1
+                if kept.state == "stale" and self._proved[kept.id][1] == job.drifts:
+                    self.counts["stale_without_drift"] += 1
+                elif kept.state == "stale":
+                    self.lags.append(self._late[kept.id])
+        return known
+
+    def _judge_replays(self, job: Job, used: list[Kept]) -> None:
+        self.counts["replays"] += bool(used)
+        for kept in used:
+            versions, drifts = self._proved[kept.id]
+            self.counts["replays_of_a_withdrawn_proof"] += kept.id in self._ended
+            self.counts["replays_across_an_upgrade"] += versions != (self.driver, job.framework, job.script)
+            self.counts["replays_of_revoked_settings_proved_anew"] += _terms(kept) in self._revoked
+            self.counts["replays_after_unnoticed_drift"] += drifts != job.drifts
+            self.counts["proofs_replayed_after_drift"] += drifts != job.drifts and not self._late[kept.id]
+            self._late[kept.id] += drifts != job.drifts
+
+    def run(self, job: Job) -> None:
+        self._job = job
+        self.counts["runs"] += 1
+        run = self._start(job)
+        known, levers = self._audit(job, run.shape), self._live(job, run)
+        choices, plain_s = [*run.settings.values(), *levers], job.usual_s * job.size
+        self._is_stopping, fails = job.happens("stop"), job.happens("fail")
+        plain_s *= job.rng.random() if self._is_stopping or fails else 1
+        self._pass(job, "work", length_s := job.seconds(plain_s, choices))
+        self.seconds[job.name]["plain"] += plain_s
+        self._observer.usage, self._observer.check = {"GPU-0": job.usage(length_s)}, None
+        if self._observer.is_check and length_s > watch.CHECK_AFTER_S:
+            self._pass(job, "checks", watch.WINDOW_S)
+            self._observer.check = Check(job.fingerprint(), detached=True)
+            self.counts["check_windows"] += 1
+            self.counts["check_windows_with_graphs"] += job.has_graphs or bool(levers)
+        status = job.rng.choice([signal.SIGTERM, signal.SIGKILL, 1 << 8]) if self._is_stopping else fails << 8
+        ended = self.node.closer.close(run.id, status) or run
+        spools.remove(Path(run.spool or "/nonexistent"))
+
+        used = [known[each] for each in (run.kept, *ended.live) if each in known]
+        self.counts["live_levers_on_without_a_proof"] += len(levers) - len(ended.live)
+        self._judge_replays(job, used)
+        before = self.counts["quarantined"]
+        known = self._audit(job, run.shape)
+        self.counts["stops"] += self._is_stopping
+        self.counts["stops_held_against_a_setting"] += self._is_stopping and self.counts["quarantined"] > before
+        if job.happens("revoke") and any(kept.state in REPLAYED for kept in known.values()):
+            for kept in Review(self.node, self._peaks, None, ME, Request(id=run.shape)).answer("revoke"):
+                self._revoked.add(_terms(kept))
+            self._audit(job, run.shape)
+
+
+def _terms(kept: Kept) -> str:
+    return str((kept.shape, kept.levers, kept.settings))
