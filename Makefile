@@ -72,6 +72,7 @@ bench-cpu:
 	$(PYTHON) -m benchmarks.launch
 	$(PYTHON) -m benchmarks.gate
 	$(PYTHON) -m benchmarks.ledger
+	$(PYTHON) -m benchmarks.year
 bench-gpu:
 	@$(MAKE) --no-print-directory -s native slurm
 	$(PYTHON) -m benchmarks.collector.overhead

@@ -6,9 +6,10 @@ from benchmarks.year.population import Job
 from gitmd.diagnosis.result import Diagnosis
 from gitmd.gate.bench import Survey
 from gitmd.gate.evidence import BASELINE, Candidate, OutOfBudget, Sample
-from gitmd.job import live
+from gitmd.job import ageing, live
 from gitmd.job.ageing import Check
 from gitmd.ledger.records import Run
+from gitmd.ledger.store import Ledger
 from gitmd.telemetry.devices import Gpu
 
 
@@ -62,12 +63,14 @@ class Bench:
 class Observer:
     """Holds what the launch asked for, and hands the closer what the simulation says was seen."""
 
-    def __init__(self, *_: object) -> None:
+    def __init__(self, ledger: Ledger, *_: object) -> None:
+        self._ledger = ledger
         self.usage: dict[str, dict[str, float | None]] = {}
         self.check: Check | None = None
 
-    def watch(self, _: Run, __: object, windows: bool, ___: int, orders: live.Orders | None, is_check: bool) -> None:
-        self.windows, self.orders, self.is_check = windows, orders, is_check
+    def watch(self, run: Run, _: object, windows: bool, __: int, orders: live.Orders | None, may_check: bool) -> None:
+        self.windows, self.orders = windows, orders
+        self.is_check = may_check and ageing.is_check_due(self._ledger, run)
 
     def finish(self, _: Run) -> tuple[object, ...]:
         return self.usage, True, None, self.check

@@ -37,12 +37,23 @@ def _retire(ledger: Ledger, kept: Kept, state: str) -> Kept:
     return kept
 
 
+def _replays(ledger: Ledger, identifier: str | None) -> Replays | None:
+    kept = ledger.latest(Kept, id=identifier)
+    return kept.replays if kept else None
+
+
+def is_check_due(ledger: Ledger, run: Run) -> bool:
+    return drift.wants_window(_replays(ledger, run.kept), run.started)
+
+
 def expire(ledger: Ledger, known: Sequence[Kept]) -> list[Kept]:
     """`known`, as it stands once those that have long gone unreplayed have expired."""
     before = time.time() - EXPIRY_S
 
     def aged(kept: Kept) -> Kept:
-        if kept.state != "verified" or max(kept.started, kept.replays.last if kept.replays else 0) > before:
+        if kept.state != "verified" or kept.started > before:
+            return kept
+        if (seen := _replays(ledger, kept.id)) and seen.last > before:
             return kept
         with ledger.transaction():
             return _retire(ledger, kept, "expired")

@@ -2,10 +2,8 @@
 
 import re
 import shlex
-import time
 from collections.abc import Sequence
 
-from gitmd.job import drift
 from gitmd.job.arrival import Arrival
 from gitmd.ledger.records import Kept, Run, Search
 from gitmd.levers import lever
@@ -70,14 +68,13 @@ def wants_windows(run: Run, profiled: Run | None) -> bool:
     return not (profiled.profile_source == "window" or profiled.profile.graphs or run.settings)
 
 
-def wants_check(run: Run, kept: Kept | None, profiled: Run | None) -> bool:
-    """Whether a replay with no live levers gets a window for its fingerprint: only where a trace has shown a job
+def allows_check(run: Run, profiled: Run | None) -> bool:
+    """Whether a replay with no live levers may get a window for its fingerprint: only where a trace has shown a job
     without graphs, on one GPU, so that the collector can detach."""
-    if not kept or not profiled or not profiled.profile or profiled.profile.graphs is not False:
+    if not run.kept or not profiled or not profiled.profile or profiled.profile.graphs is not False:
         return False
-    may_add_graphs = "graph" in str(kept.settings).lower()
-    is_alone = run.context.gpus == run.context.tasks == 1
-    return is_alone and not may_add_graphs and drift.wants_window(kept.replays, time.time())
+    may_add_graphs = "graph" in str(run.settings).lower()
+    return run.context.gpus == run.context.tasks == 1 and not may_add_graphs
 
 
 def _holds_under(kept: Kept, arrival: Arrival, searched: bool) -> bool:
@@ -100,8 +97,7 @@ def replay(arrival: Arrival, known: Sequence[Kept], searched: bool) -> tuple[Kep
         elif not _holds_under(kept, arrival, searched):
             notes.append(f"{names} not replayed: proved under another policy")
         elif kept.state in ("stale", "expired"):
-            why = f" ({kept.replays.drift})" if kept.replays and kept.replays.drift else ""
-            return None, f"{names} not replayed: its proof is {kept.state}{why}; the next trials verify it anew"
+            return None, f"{names} not replayed: its proof is {kept.state}; the next trials verify it anew"
         elif kept.state == "quarantined":
             return None, f"{names} not replayed: the job failed with it; {AGAIN} verifies it anew"
         elif kept.state == "revoked":

@@ -172,9 +172,8 @@ class Node:
             own |= {"GITM_RUN_LAUNCHER": install.LAUNCHER, "GITM_RUN_BOOTSTRAP": install.BOOTSTRAP}
 
         pid = caller.pid if arrival.door == "python" else 0
-        kept = next((each for each in known if each.id == run.kept), None)
-        is_check = injects and not (windows or orders) and decide.wants_check(run, kept, profiled)
-        self._observer.watch(run, [gpu.uuid for gpu in arrival.gpus], windows, pid, orders, is_check)
+        may_check = injects and not (windows or orders) and decide.allows_check(run, profiled)
+        self._observer.watch(run, [gpu.uuid for gpu in arrival.gpus], windows, pid, orders, may_check)
         answer = {"set": _assignments(variables), "prepend": _assignments(lists), "own": _assignments(own)}
         if arguments := lever.arguments(run.settings):
             answer["arg"] = command.with_arguments(arrival.argv, arguments) or []

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from gitmd.diagnosis.result import Diagnosis, Fingerprint
-from gitmd.job import analysis, live, spools
+from gitmd.job import ageing, analysis, live, spools
 from gitmd.job.ageing import Check
 from gitmd.job.watch import Watch, has_detached
 from gitmd.ledger.records import Run
@@ -83,14 +83,17 @@ class Observer:
                     self._watches.pop(run_id, None)
 
     def watch(
-        self, run: Run, uuids: Sequence[str], windows: bool, pid: int, orders: live.Orders | None, is_check: bool
+        self, run: Run, uuids: Sequence[str], windows: bool, pid: int, orders: live.Orders | None, may_check: bool
     ) -> None:
-        """`pid` is 0 unless nobody else will report the run's end. `is_check`: one window, for a fingerprint."""
+        """`pid` is 0 unless nobody else will report the run's end. `may_check`: a fingerprint may be taken."""
         if run.spool and run.id not in self._watches:
-            submit = self._submit_check if is_check else self._submit
-            analyse = functools.partial(submit, run.id, Path(run.spool)) if windows or is_check else None
+            submit = self._submit_check if may_check else self._submit
+            is_check_due = functools.partial(ageing.is_check_due, self._ledger, run) if may_check else None
+            analyse = functools.partial(submit, run.id, Path(run.spool)) if windows or may_check else None
             trace_graphs = run.mode == "profile"
-            self._watches[run.id] = Watch(Path(run.spool), uuids, self._telemetry, analyse, pid, trace_graphs, is_check)
+            self._watches[run.id] = Watch(
+                Path(run.spool), uuids, self._telemetry, analyse, pid, trace_graphs, is_check_due
+            )
             if orders:
                 self._orders[run.id] = orders
 

@@ -1,5 +1,6 @@
 """Watches one running workload: samples its GPUs, and opens windows once it is past start-up."""
 
+import functools
 import math
 import threading
 from collections.abc import Callable, Sequence
@@ -44,9 +45,10 @@ class Watch:
         analyse: Callable[[int], None] | None,
         pid: int,
         trace_graphs: bool = False,
-        is_check: bool = False,
+        is_check_due: Callable[[], bool] | None = None,
     ) -> None:
-        """`analyse` is given each finished window's id; None means that no window is wanted."""
+        """`analyse` is given each finished window's id; None means that no window is wanted. With `is_check_due`,
+        which no launch waits for, there is at most one."""
         self.folder, self.pid = folder, pid
         self._uuids, self._telemetry, self._analyse = set(uuids), telemetry, analyse
         self._usage: dict[str, Usage] = {}
@@ -57,7 +59,7 @@ class Watch:
         self._opened: float | None = None
         self._is_open = self._spinning = False
         self._windows = 0
-        self._trace_graphs, self._is_check = trace_graphs, is_check
+        self._trace_graphs, self._is_check_due = trace_graphs, is_check_due and functools.cache(is_check_due)
 
     def tick(self, now: float) -> None:
         statuses = spool.read_statuses(self.folder) if self._analyse else []
@@ -80,8 +82,8 @@ class Watch:
                 spool.open_window(self.folder, spool.Window(self._windows, WINDOW_S, graphs=self._trace_graphs))
 
     def _has_seen_enough(self, statuses: Sequence[spool.Status]) -> bool:
-        if self._is_check:
-            return bool(self._windows) or not _can_detach(statuses)
+        if self._is_check_due:
+            return bool(self._windows) or not (_can_detach(statuses) and self._is_check_due())
         return self._windows == MAX_WINDOWS or bool(self._windows and any(status.graphs for status in statuses))
 
     def stop_tracing(self) -> None:
@@ -91,7 +93,7 @@ class Watch:
     def _due(self, cuda_since: float) -> float:
         if self._opened is not None:
             return self._opened + LATER_S
-        if self._is_check:
+        if self._is_check_due:
             return math.inf if self._busy_since is None else self._busy_since + CHECK_AFTER_S
         return cuda_since + PATIENCE_S if self._busy_since is None else self._busy_since + SETTLE_S
 
@@ -120,7 +122,7 @@ class Watch:
             excuse = None
             if self._is_open:
                 self._close_window()
-            elif self._analyse and not self._windows and not self._is_check:
+            elif self._analyse and not self._windows and not self._is_check_due:
                 excuse = "The job ended before a window was due."
                 if self._spinning:
                     excuse = (

@@ -49,7 +49,8 @@ def _profiled(any_context: bool) -> _Query:
 @functools.cache
 def _known(limit: int) -> _Query:
     kept = schema.kept.c
-    query = sql.select(*fields(schema.kept)).where(kept.shape == sql.bindparam("shape"))
+    columns = (sql.null() if column is kept.replays else column for column in fields(schema.kept))
+    query = sql.select(*columns).where(kept.shape == sql.bindparam("shape"))
     return _compiled(query.order_by(kept.state != "pinned", kept.started.desc()).limit(limit))
 
 
@@ -194,7 +195,7 @@ class Ledger:
         return next(iter(self.find(kind, 1, **equal)), None)
 
     def known(self, shape: str, limit: int) -> list[Kept]:
-        """What a launch chooses from: the pinned first, then the newest."""
+        """What a launch chooses from: the pinned first, then the newest. Their `replays` are left out, for speed."""
         return self._read(Kept, _known(limit), {"shape": shape})
 
     def profiled(self, shape: str, context_id: str | None = None) -> Run | None:

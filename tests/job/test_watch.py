@@ -63,7 +63,7 @@ def test_an_idle_gpu_is_traced_in_the_end_and_a_job_with_graphs_only_once(job):
 
 
 def test_a_replay_gets_one_late_window(tmp_path):
-    job = Job(tmp_path, is_check=True)
+    job = Job(tmp_path, is_check_due=lambda: True)
     job.publish()
     assert not job.opens_within(2 * watch.PATIENCE_S)
     job.reading = Reading(60, 30, 200, 20)
@@ -76,11 +76,18 @@ def test_a_replay_gets_one_late_window(tmp_path):
 
 @pytest.mark.parametrize("obstacle", [{"graphs": 1}, {"state": "residual"}, {}])
 def test_a_replay_gets_none_with_graphs_or_a_second_process(tmp_path, obstacle):
-    job = Job(tmp_path, is_check=True)
+    job = Job(tmp_path, is_check_due=lambda: True)
     job.reading = Reading(60, 30, 200, 20)
     job.publish(**obstacle)
     if not obstacle:
         (tmp_path / "status-2").write_text((tmp_path / "status-1").read_text())
+    assert not job.opens_within(2 * watch.CHECK_AFTER_S)
+
+
+def test_a_replay_gets_none_until_one_is_due(tmp_path):
+    job = Job(tmp_path, is_check_due=lambda: False)
+    job.reading = Reading(60, 30, 200, 20)
+    job.publish()
     assert not job.opens_within(2 * watch.CHECK_AFTER_S)
 
 
