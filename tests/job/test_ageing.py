@@ -15,7 +15,7 @@ from gitmd.job import closing, stops
 from gitmd.job.ageing import Check
 from gitmd.job.drift import DAY_S
 from gitmd.job.observer import store_profile
-from gitmd.ledger.records import Kept, Run
+from gitmd.ledger.records import Kept, Run, Search
 from tests.ledger.nodes import TWICE_AS_FAST, Member
 
 LIVE = "version: 1\nlevers: {allow: [scans]}"
@@ -45,6 +45,7 @@ class Weekly(Member):
 
     def tuned(self, graphs=False, **options):
         kept = self.tune(**options)
+        self.ledger.update(self.ledger.latest(Search, id=kept.search), complete=True)
         store_profile(self.ledger, self.ledger.latest(Run).id, Diagnosis("host-bound", "", graphs=graphs), "trial")
         return kept
 
