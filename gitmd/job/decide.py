@@ -68,6 +68,15 @@ def wants_windows(run: Run, profiled: Run | None) -> bool:
     return not (profiled.profile_source == "window" or profiled.profile.graphs or run.settings)
 
 
+def allows_check(run: Run, profiled: Run | None) -> bool:
+    """Whether a replay with no live levers may get a window for its fingerprint: only where a trace has shown a job
+    without graphs, on one GPU, so that the collector can detach."""
+    if not run.kept or not profiled or not profiled.profile or profiled.profile.graphs is not False:
+        return False
+    may_add_graphs = "graph" in str(run.settings).lower()
+    return run.context.gpus == run.context.tasks == 1 and not may_add_graphs
+
+
 def _holds_under(kept: Kept, arrival: Arrival, searched: bool) -> bool:
     """A proof belongs to its policy. A portable one holds under any policy that allows its levers, until that
     policy has a search of its own."""
@@ -88,7 +97,7 @@ def replay(arrival: Arrival, known: Sequence[Kept], searched: bool) -> tuple[Kep
         elif not _holds_under(kept, arrival, searched):
             notes.append(f"{names} not replayed: proved under another policy")
         elif kept.state in ("stale", "expired"):
-            return None, f"{names} not replayed: its proof is {kept.state}; {AGAIN} verifies it anew"
+            return None, f"{names} not replayed: its proof is {kept.state}; the next trials verify it anew"
         elif kept.state == "quarantined":
             return None, f"{names} not replayed: the job failed with it; {AGAIN} verifies it anew"
         elif kept.state == "revoked":
