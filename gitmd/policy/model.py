@@ -3,6 +3,7 @@
 import hashlib
 import re
 import shlex
+from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -17,7 +18,7 @@ from pydantic import (
 )
 
 from gitmd.levers.catalogue import NAMES
-from gitmd.policy import units
+from gitmd.policy import ranges, units
 
 DEFAULT_RTOL, DEFAULT_ATOL = 1e-3, 1e-5
 DEFAULT_LIVE_TOLERANCE = 0.01
@@ -64,6 +65,7 @@ LeverName = Annotated[str, BeforeValidator(_lower), AfterValidator(_lever), With
 Seconds = Annotated[float, BeforeValidator(units.seconds), _typed("string", "number")]
 Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Value = Annotated[Text, StringConstraints(max_length=256), _typed("string", "number", "boolean")]
+Number = Annotated[Decimal, BeforeValidator(ranges.number), _typed("string", "number")]
 
 
 class Section(BaseModel):
@@ -114,7 +116,10 @@ class Output(Section):
 class Knob(Section):
     arg: str | None = None
     env: str | None = None
-    values: Annotated[tuple[Value, ...], Field(min_length=1, max_length=64)]
+    values: Annotated[tuple[Value, ...], Field(min_length=1, max_length=64)] = ()
+    range: Annotated[tuple[Number, Number], BeforeValidator(ranges.ends)] | None = None
+    step: Number | None = None
+    scale: Annotated[Literal["linear", "log"], BeforeValidator(_lower)] = "linear"
 
     @model_validator(mode="after")
     def _named(self) -> Self:
@@ -127,6 +132,23 @@ class Knob(Section):
         if self.env is not None and _RESERVED.match(self.env):
             raise ValueError(f"{self.env} belongs to Slurm or gitm, and cannot be a knob")
         return self
+
+    @model_validator(mode="after")
+    def _valued(self) -> Self:
+        if bool(self.values) == bool(self.range):
+            raise ValueError("a knob needs either 'values' or 'range'")
+        if self.range:
+            ranges.check(*self.range, self.step, self.scale == "log")
+        elif self.step is not None or self.scale != "linear":
+            raise ValueError("'step' and 'scale' need a 'range'")
+        return self
+
+    @property
+    def points(self) -> tuple[str, ...]:
+        """Every value that it may take."""
+        if self.range:
+            return ranges.points(*map(str, self.range), self.step, self.scale == "log")
+        return tuple(dict.fromkeys(self.values))
 
     @property
     def name(self) -> str:
