@@ -174,6 +174,18 @@ class SandboxBench:
             self._collector = collector if traced.kernels else None
             return Survey(traced, loaded, outcome.read_stdin)
 
+    def diagnose(self, winner: Candidate) -> Diagnosis | None:
+        """From one untimed, traced run. None where the baseline's trace had no kernels, or this run fails."""
+        if not self._collector:
+            return None
+        self._tell(winner, "traced", False)
+        try:
+            with self._attempt(winner) as folder:
+                self._run(winner, folder, _tracing(folder, self._collector, _WHOLE_RUN))
+                return diagnose_window(folder / "spool", _WHOLE_RUN.id, whole_run=True)
+        except Refused:
+            return None
+
     def census(self, candidate: Candidate) -> Census | None:
         """Nothing that goes wrong here counts against the candidate, or leaves the search unfinished."""
         unprimed = candidate.key not in self._identical

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
+from gitmd.diagnosis.result import Bottleneck
 from gitmd.injob import statistics as stats
 
 MAX_BASELINE_RUNS = 256
@@ -101,7 +102,10 @@ Repeat = tuple[Literal["baseline", "candidate"], Sample]
 
 class Evidence(Frozen):
     candidate: Candidate
-    stage: Literal["screen", "confirm", "untried"]
+    against: Candidate = BASELINE  # the first arm of each pair: the baseline, or the winner so far
+    stage: Literal["screen", "confirm", "untried", "recheck"]  # recheck: a winner was refused as the first arm
+    bottleneck: Bottleneck | None = None  # of the winner so far, or the baseline, when this was proposed
+    sampled: bool = False
     refusal: tuple[RefusedVerdict, Reason] | None = None
     pairs: Annotated[tuple[tuple[Sample, Sample], ...], Field(max_length=stats.MAX_PAIRS)] = ()  # baseline, candidate
     baseline_s: Annotated[tuple[Seconds, ...], Field(max_length=MAX_BASELINE_RUNS)] = ()  # so far, in order: the noise
@@ -139,6 +143,14 @@ class Blocked(Refused):
     """The baseline gives nothing to compare against, so no candidate can be judged."""
 
 
+class Unseated(Exception):
+    """The winner so far was refused in a later run."""
+
+    def __init__(self, winner: Candidate, refused: Refused) -> None:
+        super().__init__(refused.reason)
+        self.evidence = Evidence(candidate=winner, stage="recheck", refusal=(refused.verdict, refused.reason))
+
+
 class OutOfBudget(Exception):
     pass
 
@@ -150,6 +162,7 @@ class Assessment:
     speedup: float | None = None
     interval: tuple[float, float] | None = None
     promising: bool = False
+    beats_winner: bool = False
 
 
 def _start_up_cost_s(evidence: Evidence) -> float:
@@ -162,7 +175,10 @@ def assess(evidence: Evidence, min_gain: float, job_s: float | None = None) -> A
 
     Only wall time decides the verdict: a faster kernel does not prove a faster job."""
     judged, census = _by_wall_time(evidence, min_gain, job_s), evidence.census
-    said = [judged.reason]
+    if evidence.against.settings and judged.verdict == "kept":
+        reason = f"faster in {len(evidence.pairs)} fresh pairs; not yet measured against the baseline"
+        judged = replace(judged, verdict="inconclusive", reason=reason, beats_winner=True)
+    said = [f"against the winner so far: {judged.reason}" if evidence.against.settings else judged.reason]
     if census and census.moved:
         more = f", and {len(census.moved) - 1} more moved" if len(census.moved) > 1 else ""
         said = [f"wall time: {judged.reason}", f"census: {census.moved[0]}{more}"]

@@ -23,6 +23,10 @@ class Plan(Frozen):
     capability: tuple[int, int] | None
     collector: str
     no_gpu: str | None
+    has_winner: bool
+    repayable_s: float | None  # what the job's recurrence can still repay; None: no such limit
+    unrepaid: str | None  # why that is too little for any trial
+    favoured: dict[str, tuple[str, ...]]  # by bottleneck, the levers that won most often
 
 
 class Ending(Frozen):

@@ -1,8 +1,10 @@
 """gitmd's side of a search: it hands the tuner a plan, and judges again the samples that come back."""
 
+from typing import Any
+
 from gitmd.diagnosis.result import Diagnosis
 from gitmd.gate.evidence import MAX_REASON, Evidence
-from gitmd.job import install, live, verdicts
+from gitmd.job import install, live, precedent, recurrence, verdicts
 from gitmd.job.arrival import Arrival
 from gitmd.job.node import Caller, Node
 from gitmd.job.observer import store_profile
@@ -48,15 +50,24 @@ class Searches:
         script_s = self._longest_s(script) if script else None
         return None if script_s is None else max(script_s, own_s)
 
+    def _may_build_on(self, search: Search) -> bool:
+        """Each later winner holds the earlier one's settings, so a bar, a pin or any other change ends the search."""
+        winners = self._ledger.find(Kept, shape=search.shape, search=search.id)
+        return not any(kept.barred for kept in winners) and all(kept.state == "verified" for kept in winners[:1])
+
     def plan(self, fresh: bool) -> Plan:
         run, ledger, gpus = self._run, self._ledger, self._arrival.gpus
+        favoured = precedent.favoured(ledger, run.context.gpu_model)
+        where: dict[str, Any] = {"uid": run.uid, "shape": run.shape, "context_id": run.context_id, "proof": run.proof}
+        allowance = recurrence.allowance(ledger, self._arrival, ledger.latest(Search, **where))
         with ledger.transaction():
-            where = {"uid": run.uid, "shape": run.shape, "context_id": run.context_id, "proof": run.proof}
             search = ledger.latest(Search, **where)
             kept = search and ledger.latest(Kept, shape=run.shape, search=search.id)
             if not search or (run.door == "tune" and (fresh or (kept and kept.state not in REPLAYED))):
-                search = Search(min_gain=self._arrival.policy.min_gain, **where)  # type: ignore[arg-type]
+                search = Search(min_gain=self._arrival.policy.min_gain, **where)
                 ledger.add(search)
+            elif kept and not search.complete and not self._may_build_on(search):
+                search = ledger.update(search, complete=True)
             ledger.update(run, search=search.id)
             if run.door == "tune":
                 live.reopen(ledger, run, fresh)
@@ -78,34 +89,51 @@ class Searches:
                 capability=gpus[0].capability if gpus else None,
                 collector=install.COLLECTOR,
                 no_gpu=None if gpus else f"The job has no GPU ({absence}).",
+                has_winner=bool(kept and kept.search == search.id),
+                repayable_s=allowance.seconds,
+                unrepaid=allowance.refusal,
+                favoured=favoured,
             )
 
     def profile(self, diagnosis: Diagnosis) -> None:
         if len(diagnosis.reason) <= MAX_REASON and len(repr(diagnosis)) <= MAX_PROFILE:
             store_profile(self._ledger, self._run.id, diagnosis, "trial")
 
-    def _check_allowed(self, evidence: Evidence) -> None:
-        policy, candidate = self._arrival.policy, evidence.candidate
-        knobs = {(knob.name, value) for knob in policy.knobs for value in knob.values}
-        levers = [LEVERS[name] for name in candidate.levers if name in LEVERS and policy.levers.permits(name)]
-        usable = [lever for lever in levers if evidence.refusal or lever.numerics in ("exact", policy.numerics)]
-        for name, value in candidate.settings.items():
-            if (name, value) not in knobs and not any(name in lever.variables for lever in usable):
-                raise WireError(f"the policy allows no setting of {name}")
+    def _forbidden(self, evidence: Evidence) -> str | None:
+        """A setting of either arm that the policy does not allow."""
+        policy = self._arrival.policy
+        knobs = {(knob.name, value) for knob in policy.knobs for value in knob.points}
+        for arm in (evidence.candidate, evidence.against):
+            levers = [LEVERS[name] for name in arm.levers if name in LEVERS and policy.levers.permits(name)]
+            usable = [lever for lever in levers if evidence.refusal or lever.numerics in ("exact", policy.numerics)]
+            for name, value in arm.settings.items():
+                if (name, value) not in knobs and not any(name in lever.variables for lever in usable):
+                    return name
+        return None
 
     def trial(self, evidence: Evidence) -> None:
-        self._check_allowed(evidence)
+        if (name := self._forbidden(evidence)) is not None:
+            raise WireError(f"the policy allows no setting of {name}")
         run, ledger = self._run, self._ledger
         with ledger.transaction():
             search = self._current()
             if run.trials >= MAX_TRIALS:
                 raise WireError(f"a run may store at most {MAX_TRIALS} verdicts")
+            if evidence.stage == "confirm" and not self._may_build_on(search):
+                raise WireError("the search's winner has since been barred, pinned or replaced")
             exact = all(name in LEVERS and LEVERS[name].numerics == "exact" for name in evidence.candidate.levers)
             portable = exact and not self._arrival.policy.outputs
+            earlier = ledger.find(Kept, shape=search.shape, search=search.id)
             judged = verdicts.store(ledger, run, search, evidence, self._longest_s(run), portable)
             ledger.update(run, trials=run.trials + 1)
             if judged.verdict == "kept":
+                for kept in earlier:
+                    ledger.update(kept, state="superseded")
                 self._supersede(search)
+            elif evidence.stage == "recheck":
+                for kept in earlier:
+                    if kept.settings == evidence.candidate.settings:
+                        ledger.update(kept, state="quarantined")
                 ledger.update(search, complete=True)
 
     def _supersede(self, search: Search) -> None:

@@ -14,10 +14,12 @@ import signal
 import sys
 import termios
 import time
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from gitmd.diagnosis.result import Bottleneck
 from gitmd.gate import confine
 from gitmd.gate.bench import SandboxBench
 from gitmd.gate.evidence import Blocked, Candidate, Evidence, OutOfBudget, assess
@@ -32,9 +34,9 @@ from gitmd.policy import source
 from gitmd.policy.model import Trial
 from gitmd.report import words
 from gitmd.tuning import budget, candidates
-from gitmd.tuning.search import search
+from gitmd.tuning.sampler import Sampler
+from gitmd.tuning.search import Space, search
 
-MIN_BUDGET_S = 1.0
 MEMORY_SHARE = 0.9
 
 
@@ -86,7 +88,8 @@ class Tuner:
         self._policy = source.from_hex(received["GITM_RUN_POLICY"])
         self._environment = {k: v for k, v in received.items() if not k.startswith("GITM_RUN_") and k != "GITM_FRESH"}
         self._plan = Plan(**self._call("plan", fresh="GITM_FRESH" in received))
-        self._verdicts = 0
+        self._verdicts, self._has_winner = 0, self._plan.has_winner
+        self._note: str | None = None
 
     def _call(self, op: str, **arguments: object) -> Any:
         return wire.call(self._socket, op, 5, token=self._token, **arguments)
@@ -96,10 +99,15 @@ class Tuner:
         if evidence.stage != "untried":
             self._verdicts += bool(evidence.pairs) or (evidence.refusal or ("",))[0] != "skipped"
             judged, candidate = assess(evidence, self._policy.min_gain, self._plan.job_s), evidence.candidate
-            promising = judged.promising and evidence.stage == "screen"
+            self._has_winner |= judged.verdict == "kept"
+            if evidence.stage == "recheck":
+                name = words.label(candidate.levers, candidate.settings)
+                self._note = f"{name} was kept, but is withdrawn after a later trial: {judged.reason}"[-1000:]
+            promising = judged.beats_winner or (judged.promising and evidence.stage == "screen")
             verdict = "promising" if promising else judged.verdict
             figure = f" {words.gain(judged.speedup, judged.interval)}" if judged.speedup else ""
-            reason = "" if promising else f": {judged.reason}"
+            over = " over the winner so far" if evidence.against.settings else ""
+            reason = over if promising else f": {judged.reason}"
             words.say(f"  {words.label(candidate.levers, candidate.settings)}: {verdict}{figure}{reason}")
 
     def _tell(self, candidate: Candidate, what: str, lasting: bool) -> None:
@@ -115,13 +123,22 @@ class Tuner:
 
     def _attempt(self) -> Ending:
         plan, home = self._plan, Path(self._plan.folder)
+        if plan.unrepaid:
+            return Ending(how="paused", note=plan.unrepaid)
         try:
             clock = budget.slurm_clock(plan.job_id, plan.step, self._environment) if plan.job_id else None
         except budget.ClockError as error:
             return Ending(how="paused", note=f"no trials: {error}")
         budget_s = budget.budget_s(self._policy.budget, clock, plan.needs_s, plan.spent_s)
-        if budget_s < max(MIN_BUDGET_S, 1.5 * plan.stalled_budget_s):
-            return Ending(how="paused", note=f"no trials: a budget of {budget_s:.0f} s is too short for a verdict")
+        if budget_s < budget.least_s(plan.stalled_budget_s):
+            note = f"a budget of {budget_s:.0f} s is too short for a verdict"
+            if plan.has_winner:  # or each of its replays would wait for this process
+                return Ending(how="blocked", note=f"{note} beyond what is kept")
+            return Ending(how="paused", note=f"no trials: {note}")
+        limit = f"the budget of {budget_s:.0f} s ran out; the search goes on at the next run"
+        if plan.repayable_s is not None and plan.repayable_s < budget_s:
+            budget_s = plan.repayable_s
+            limit = f"the {budget_s:.0f} s that this job can repay ran out; the search goes on as the job recurs"
 
         # Trials stop a little early; the alarm kills this process, and the sandbox with it, if they do not.
         left_s = max(0.1, budget_s - _seconds_since_start())
@@ -144,8 +161,7 @@ class Tuner:
             try:
                 return self._search(work, cache)
             except OutOfBudget:
-                note = f"the budget of {budget_s:.0f} s ran out; the search goes on at the next run"
-                return Ending(how="paused", note=note, stalled_budget_s=0 if self._verdicts else budget_s)
+                return Ending(how="paused", note=limit, stalled_budget_s=0 if self._verdicts else budget_s)
 
     def _search(self, work: Path, cache: Path) -> Ending:
         plan, policy, trial = self._plan, self._policy, self._policy.trial or Trial()
@@ -156,8 +172,17 @@ class Tuner:
         bench = SandboxBench(command, policy, sandbox, work, self._deadline, self._tell)
         job = Situation("unknown", frozenset(), plan.cpus, str(cache), plan.capability)
 
-        def choices() -> list[candidates.Choice]:
-            return candidates.choose(policy, job, env, decide.argument_obstacle(policy, self._argv), plan.job_follows)
+        no_arguments = decide.argument_obstacle(policy, self._argv)
+        knobs = [knob for knob in policy.knobs if not candidates.knob_obstacle(knob, env, no_arguments)]
+
+        def choices(bottleneck: str) -> list[candidates.Choice]:
+            now, favoured = dataclasses.replace(job, bottleneck=bottleneck), plan.favoured.get(bottleneck, ())
+            return candidates.choose(policy, now, env, no_arguments, plan.job_follows, favoured)
+
+        def diagnose(winner: Candidate) -> Bottleneck:
+            if found := bench.diagnose(winner):
+                self._tell(winner, words.bottleneck(found), True)
+            return found.bottleneck if found else "unknown"
 
         judged = {evidence.candidate.key for evidence in plan.earlier}
 
@@ -166,7 +191,7 @@ class Tuner:
             self._store(evidence)
 
         def set_aside(refusal: tuple[Any, str]) -> None:
-            for candidate, _ in choices():
+            for candidate, _ in () if self._has_winner else choices(job.bottleneck):
                 if candidate.key not in judged:
                     store(Evidence(candidate=candidate, stage="untried", refusal=refusal))
 
@@ -184,14 +209,15 @@ class Tuner:
             words.say(f"  baseline: {words.bottleneck(diagnosis)}")
             job = dataclasses.replace(job, bottleneck=diagnosis.bottleneck, libraries=survey.libraries)
             gate = Gate(bench, policy.min_gain, random.Random())
-            search(gate, choices(), plan.earlier, policy.min_gain, plan.job_s, store)
+            space = Space(choices, diagnosis.bottleneck, diagnose, Sampler(knobs, zlib.crc32(plan.shape.encode())))
+            search(gate, space, plan.earlier, policy.min_gain, plan.job_s, store)
         except Blocked as blocked:
             set_aside((blocked.verdict, blocked.reason))
             return Ending(how="blocked", note=blocked.reason)
         except OutOfBudget:
             set_aside(("skipped", "the budget ran out first"))
             raise
-        return Ending(how="complete")
+        return Ending(how="complete", note=self._note)
 
 
 def _leave(number: int, _: object) -> None:

@@ -10,6 +10,7 @@ DEFAULT_S = 600.0
 HISTORY_MARGIN = 1.2
 BLIND_SHARE = 0.05
 CLOSING_S = 15.0
+MIN_BUDGET_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,11 @@ def slurm_clock(job_id: str, step: str | None, environment: dict[str, str]) -> C
     except (OSError, subprocess.SubprocessError, ValueError):
         raise ClockError("squeue does not say how much time the job has left") from None
     return min(clocks, key=lambda clock: clock.left_s, default=None)
+
+
+def least_s(stalled_budget_s: float) -> float:
+    """A budget that gave no verdict is not spent again until it is half as large again."""
+    return max(MIN_BUDGET_S, 1.5 * stalled_budget_s)
 
 
 def budget_s(wanted: Budget | None, clock: Clock | None, needs_s: float | None, spent_s: float) -> float:

@@ -1,21 +1,33 @@
-"""What is worth trying: the policy's knobs, then the levers that the diagnosis calls for."""
+"""What is worth trying: the levers that the diagnosis calls for, then the values that the policy's knobs list."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from gitmd.gate.evidence import Candidate
 from gitmd.levers.catalogue import LEVERS
 from gitmd.levers.lever import Lever, Situation
 from gitmd.levers.live import IN_JOB
 from gitmd.levers.precision import TF32
-from gitmd.policy.model import Policy
+from gitmd.policy.model import Knob, Policy
 
 Choice = tuple[Candidate, str | None]
 """A candidate, and why it is skipped, if it is."""
 
 
+def knob_obstacle(knob: Knob, user_set: Collection[str], no_arguments: str | None) -> str | None:
+    return no_arguments if knob.arg else f"you set {knob.env}" if knob.env in user_set else None
+
+
+def merged(base: Candidate, change: Candidate) -> Candidate:
+    if not base.levers:
+        return change
+    return Candidate(levers=tuple(sorted({*base.levers, *change.levers})), settings=base.settings | change.settings)
+
+
 def _knobs(policy: Policy, user_set: Collection[str], no_arguments: str | None) -> Iterator[Choice]:
     for knob in policy.knobs:
-        obstacle = no_arguments if knob.arg else f"you set {knob.env}" if knob.env in user_set else None
+        obstacle = knob_obstacle(knob, user_set, no_arguments)
+        if knob.range and obstacle:
+            yield Candidate(levers=(knob.name,), settings={knob.name: knob.points[0]}), obstacle
         for value in dict.fromkeys(knob.values):
             yield Candidate(levers=(knob.name,), settings={knob.name: value}), obstacle
 
@@ -47,9 +59,15 @@ def _needs_a_trial(lever: Lever, policy: Policy, job_follows: bool) -> bool:
 
 
 def choose(
-    policy: Policy, job: Situation, user_set: Collection[str], no_arguments: str | None, job_follows: bool = True
+    policy: Policy,
+    job: Situation,
+    user_set: Collection[str],
+    no_arguments: str | None,
+    job_follows: bool = True,
+    favoured: Sequence[str] = (),
 ) -> list[Choice]:
-    """`no_arguments` says why the job cannot be given argument settings, if it cannot."""
-    wanted = (lever for lever in LEVERS.values() if _needs_a_trial(lever, policy, job_follows))
+    """`no_arguments` says why the job cannot be given argument settings, if it cannot. `favoured` levers go first."""
+    ordered = (LEVERS[name] for name in dict.fromkeys((*favoured, *LEVERS)) if name in LEVERS)
+    wanted = (lever for lever in ordered if _needs_a_trial(lever, policy, job_follows))
     levers = (choice for lever in wanted for choice in _lever(lever, policy, job, user_set))
-    return [*_knobs(policy, user_set, no_arguments), *levers]
+    return [*levers, *_knobs(policy, user_set, no_arguments)]

@@ -14,7 +14,7 @@ from gitmd.tuning.search import search
 @pytest.mark.parametrize("drift", ["none", "random walk, 2% a run"])
 def test_no_ops_are_almost_never_kept_and_a_true_gain_almost_always(drift):
     assert simulate(drift, 1.0, 600)["kept_share"] <= 0.01
-    assert simulate(drift, 1.15, 300)["kept_share"] >= 0.9
+    assert simulate(drift, 1.15, 150)["kept_share"] >= 0.9
 
 
 class Recording(SimulatedBench):
@@ -23,13 +23,8 @@ class Recording(SimulatedBench):
         self.order, self.limit = [], limit
 
     def time(self, candidate):
-        if not self.runs_left():
-            raise OutOfBudget
         self.order.append(candidate.levers)
         return super().time(candidate)
-
-    def runs_left(self):
-        return self.limit - self.runs
 
 
 def choices(names):
@@ -59,7 +54,7 @@ def test_a_confirmation_spoiled_by_one_slow_run_is_followed_by_a_larger_one():
     assert len(stored[2].pairs) >= 2 * len(stored[1].pairs)
 
 
-def test_a_search_cut_short_every_week_ends_with_each_candidate_screened_once():
+def test_a_search_cut_short_every_week_keeps_a_clear_gain_early_and_screens_each_candidate_once():
     speedups, stored, winner = {"A": 0.5, "B": 2.0, "C": 0.6, "D": 0.7, "E": 0.4, "F": 0.5}, [], None
     for weeks in range(1, 10):  # noqa: B007
         try:
@@ -75,7 +70,7 @@ def test_a_search_cut_short_every_week_ends_with_each_candidate_screened_once():
         except OutOfBudget:
             continue
     assert weeks > 1
-    assert [each.candidate.levers[0] for each in stored] == [*speedups, "B"]
+    assert ["".join(each.candidate.levers) for each in stored] == ["A", "B", "B", "BC", "BD", "BE", "BF"]
     assert assess(winner, 0.02).verdict == "kept"
 
 

@@ -1,0 +1,78 @@
+"""What a search knows. It is rebuilt from the stored evidence alone, so a search can stop after any verdict."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from gitmd.gate.evidence import BASELINE, Assessment, Candidate, Evidence, assess
+
+
+@dataclass(frozen=True)
+class Finding:
+    evidence: Evidence
+    judged: Assessment
+    score: float | None  # the gain over the baseline, by way of the first arm's: for ranking, never for reporting
+
+    @property
+    def candidate(self) -> Candidate:
+        return self.evidence.candidate
+
+
+class History:
+    def __init__(
+        self, earlier: Sequence[Evidence], min_gain: float, job_s: float | None, store: Callable[[Evidence], None]
+    ) -> None:
+        self.min_gain, self._job_s, self._store = min_gain, job_s, store
+        self.findings: list[Finding] = []
+        self.winners: list[Finding] = []
+        self.round: list[Finding] = []  # since the last win
+        self.unseated = False
+        self._latest: dict[str, dict[str, Finding]] = {}  # by first arm, then by candidate
+        self._scores = {BASELINE.key: 0.0}  # of first arms
+        self._refused: list[dict[str, str]] = []
+        self._not_faster: set[str] = set()
+        for evidence in earlier:
+            if evidence.stage != "untried":
+                self._add(evidence)
+
+    def _add(self, evidence: Evidence) -> Finding:
+        key, against = evidence.candidate.key, evidence.against.key
+        start = self._scores.get(against, 0.0)
+        judged = assess(evidence, self.min_gain, self._job_s and self._job_s / math.exp(start))
+        finding = Finding(evidence, judged, start + math.log(judged.speedup) if judged.speedup else None)
+        self.findings.append(finding)
+        self.round.append(finding)
+        self._latest.setdefault(against, {})[key] = finding
+        self.unseated |= evidence.stage == "recheck"
+        if judged.verdict == "kept":
+            self.winners.append(finding)
+            self.round, self._scores[key] = [], finding.score or 0.0
+        elif judged.verdict == "not-faster":
+            self._not_faster.add(key)
+        elif evidence.refusal and evidence.candidate.settings:
+            self._refused.append(evidence.candidate.settings)
+        return finding
+
+    def learn(self, evidence: Evidence) -> Finding:
+        self._store(evidence)
+        return self._add(evidence)
+
+    @property
+    def arms(self) -> list[Candidate]:
+        """The baseline, then each winner."""
+        return [BASELINE, *(winner.candidate for winner in self.winners)]
+
+    def against(self, arm: Candidate) -> dict[str, Finding]:
+        """The latest finding on each candidate that was set against this arm."""
+        return self._latest.setdefault(arm.key, {})
+
+    def has_run(self, candidate: Candidate) -> bool:
+        key = candidate.key
+        return key in self._scores or any(key in found for found in self._latest.values())
+
+    def is_refused(self, settings: dict[str, str]) -> bool:
+        """Settings that failed or changed the output are not tried again in any company."""
+        return any(each.items() <= settings.items() for each in self._refused)
+
+    def is_refuted(self, candidate: Candidate) -> bool:
+        return candidate.key in self._not_faster or self.is_refused(candidate.settings)

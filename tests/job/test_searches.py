@@ -1,0 +1,140 @@
+"""gitmd's side of a search over several runs: winners, repayment and precedent."""
+
+import pytest
+
+from gitmd.gate.evidence import Evidence
+from gitmd.job import precedent
+from gitmd.job.node import Caller
+from gitmd.job.searches import Searches
+from gitmd.job.wire import WireError
+from gitmd.ledger.records import Kept, Run
+from gitmd.levers.lever import Situation
+from gitmd.policy.model import Policy
+from gitmd.tuning.candidates import choose
+from tests.ledger.nodes import ME, POLICY, TWICE_AS_FAST, Member
+from tests.support import policy_text
+
+FAST, FASTER = ({"levers": ["HOW"], "settings": {"HOW": how}} for how in ("fast", "faster"))
+SAME = [[{"seconds": 2, "wall_s": 2}] * 2] * 4
+
+
+@pytest.fixture
+def member(tmp_path):
+    member = Member(tmp_path / "node")
+    yield member
+    member.node.stop()
+
+
+def attempt(member, *stored, mode="on", policy=POLICY, caller=ME, job_s=3600, tuning_s=0, fresh=False):
+    """One run whose search stores these and is then cut off. Returns its plan, or None if it started no tuner."""
+    token, run = member.start("tune" if fresh else "step", mode, policy, caller)
+    plan = Searches(member.node, caller, token).plan(fresh) if run.id in member.node.tuning else None
+    for terms in stored:
+        evidence = Evidence(**{"stage": "confirm", "pairs": TWICE_AS_FAST, "identical": True} | terms)
+        Searches(member.node, caller, token).trial(evidence)
+    member.ledger.update(member.finish(run), untuned_s=job_s, tuning_s=tuning_s)
+    return plan
+
+
+def refusal(member, **options):
+    plan = attempt(member, **options)
+    return plan.unrepaid if plan else member.ledger.latest(Run).notes[0]
+
+
+def test_a_winner_is_replayed_while_the_search_goes_on_and_the_next_supersedes_it(member):
+    attempt(member, {"candidate": FAST})
+    plan = attempt(member, {"candidate": FASTER, "against": FAST})
+    assert (plan.complete, plan.has_winner, len(plan.earlier)) == (False, True, 1)
+    assert member.run().settings == {"HOW": "fast"}
+    attempt(member, {"candidate": FASTER})
+    assert member.run().settings == {"HOW": "faster"}
+    assert list(member.states().values()) == ["verified", "superseded"]
+
+
+@pytest.mark.parametrize("state", ["quarantined", "revoked", "pinned"])
+def test_nothing_is_built_on_a_winner_that_was_barred_or_pinned(member, state):
+    attempt(member, {"candidate": FAST})
+    token, _ = member.start(mode="on")
+    Searches(member.node, ME, token).plan(False)
+    member.ledger.update(member.ledger.latest(Kept), state=state)
+    with pytest.raises(WireError, match="barred, pinned"):
+        Searches(member.node, ME, token).trial(Evidence(candidate=FASTER, stage="confirm", pairs=TWICE_AS_FAST))
+    assert attempt(member).complete
+    assert list(member.states().values()) == [state]
+
+
+def test_a_winner_that_a_later_trial_refuses_is_not_replayed(member):
+    refused = {"candidate": FAST, "stage": "recheck", "pairs": (), "refusal": ("rolled-back", "differs")}
+    attempt(member, {"candidate": FAST}, refused)
+    assert member.run().settings == {}
+
+
+def test_only_a_ranges_own_values_are_accepted_in_either_arm(member):
+    policy = policy_text("knobs: [{env: N, range: [8, 64], step: 8}]", knob=())
+    inside, outside = ({"levers": ["N"], "settings": {"N": value}} for value in ("16", "17"))
+    for arms in ({"candidate": outside}, {"candidate": inside, "against": outside}):
+        with pytest.raises(WireError, match="no setting of N"):
+            attempt(member, arms, policy=policy)
+    attempt(member, {"candidate": inside}, policy=policy)
+    assert member.run(policy=policy).settings == {"N": "16"}
+
+
+def test_a_short_job_tunes_once_then_waits_until_its_runs_can_repay_more(member):
+    assert attempt(member, {"candidate": FAST, "pairs": SAME}, job_s=60, tuning_s=30).repayable_s is None
+    refusals = [refusal(member, job_s=60) for _ in range(7)]
+    assert "2 runs of 60.0 s may repay 16 s of tuning, 30 s are spent, and a verdict needs 28 s" in refusals[0]
+    assert all(refusals[:6]) and refusals[6] is None
+    assert attempt(member, job_s=60).repayable_s == pytest.approx(9 * 60 * (1 - 1 / 1.15) - 30)
+
+
+def test_a_gain_that_was_seen_counts_towards_repayment(member):
+    attempt(member, {"candidate": FAST}, job_s=60, tuning_s=30)
+    assert attempt(member, job_s=60).repayable_s == pytest.approx(2 * 60 * (1 - 1 / 2.3) - 30)
+
+
+def test_asking_for_tune_is_neither_limited_nor_charged(member):
+    attempt(member, {"candidate": FAST, "pairs": SAME}, tuning_s=10)
+    assert attempt(member, mode="tune", tuning_s=10_000).repayable_s is None
+    assert attempt(member).repayable_s == pytest.approx(3 * 3600 * (1 - 1 / 1.15) - 10)
+
+
+def test_trials_on_another_node_are_charged_too(member):
+    attempt(member, {"candidate": FAST, "pairs": SAME})
+    member.ledger.remove(member.ledger.latest(Run))
+    attempt(member)
+    assert attempt(member).repayable_s == pytest.approx(3 * 3600 * (1 - 1 / 1.15) - 28)
+
+
+def test_a_job_that_changes_after_every_search_waits_for_a_context_that_comes_back(member):
+    for number in range(3):
+        assert attempt(member, {"candidate": FAST}, policy=POLICY + f"min_gain: {number}%\n").unrepaid is None
+        member.ledger.update(member.ledger.latest(Run), context_id=f"edit {number}")
+    assert "changed after each of its last 3 searches" in refusal(member)
+    assert refusal(member) is None
+
+
+def win(member, uid, lever, setting, name="a", bottleneck="host-bound"):
+    candidate = {"levers": [lever], "settings": {setting: "1"}}
+    policy = policy_text(f"name: {name}", levers=f"[{lever}]")
+    attempt(member, {"candidate": candidate, "bottleneck": bottleneck}, policy=policy, caller=Caller(uid, 0))
+
+
+def test_levers_are_ordered_by_how_many_users_they_won_for_and_nothing_else_is_shared(member, monkeypatch):
+    monkeypatch.setattr("gitmd.job.spools.create", lambda folder, uid: folder / "none")
+    for name in "abc":
+        win(member, 2001, "malloc", "MALLOC_TRIM_THRESHOLD_", name)
+    for uid in (2002, 2003):
+        win(member, uid, "allocator", "PYTORCH_ALLOC_CONF")
+    win(member, 2004, "host-threads", "OMP_NUM_THREADS", bottleneck="launch-bound")
+    attempt(member, {"candidate": FAST, "bottleneck": "host-bound"}, caller=Caller(2005, 0))
+
+    plan = attempt(member)
+    assert plan.favoured == {"host-bound": ("allocator", "malloc"), "launch-bound": ("host-threads",)}
+    assert plan.earlier == () and member.run().settings == {}
+    job = Situation("host-bound", frozenset({"torch", "cuda", "glibc"}), 1, "/cache")
+    policy = Policy(version=1, knobs=[{"env": "HOW", "values": ["fast"]}])
+    order = [each.levers[0] for each, _ in choose(policy, job, (), None, True, plan.favoured["host-bound"])]
+    assert order == ["allocator", "malloc", "compile-cache", "HOW"]
+
+    member.ledger.update(member.ledger.latest(Kept, uid=2002), state="revoked")
+    assert precedent.favoured(member.ledger, "Made-up")["host-bound"] == ("malloc", "allocator")
