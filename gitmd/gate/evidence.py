@@ -105,7 +105,8 @@ class Evidence(Frozen):
     against: Candidate = BASELINE  # the first arm of each pair: the baseline, or the winner so far
     stage: Literal["screen", "confirm", "untried", "recheck"]  # recheck: a winner was refused as the first arm
     bottleneck: Bottleneck | None = None  # of the winner so far, or the baseline, when this was proposed
-    sampled: bool = False
+    sampled: bool = False  # by Optuna
+    advised: Annotated[int, Field(ge=0, le=64)] = 0  # the round of the site's model that proposed it
     refusal: tuple[RefusedVerdict, Reason] | None = None
     pairs: Annotated[tuple[tuple[Sample, Sample], ...], Field(max_length=stats.MAX_PAIRS)] = ()  # baseline, candidate
     baseline_s: Annotated[tuple[Seconds, ...], Field(max_length=MAX_BASELINE_RUNS)] = ()  # so far, in order: the noise

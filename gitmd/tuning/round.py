@@ -1,7 +1,7 @@
 """One round of a search: candidates are built on the winner so far and set against it, until one beats it."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from gitmd.diagnosis.result import Bottleneck
 from gitmd.gate.evidence import Candidate, Evidence
@@ -12,6 +12,9 @@ from gitmd.tuning.history import Finding, History
 from gitmd.tuning.sampler import Sampler, SamplerError
 
 KNOB_DOUBT = 4  # deviations of a pair: the best of many points is two too high
+
+Advise = Callable[[Bottleneck, int], Sequence[Candidate]]
+"""The changes that the site's model proposes in its nth round; none once it has had its rounds."""
 
 
 def _with_knobs(base: Candidate, names: Collection[str], values: dict[str, str]) -> Candidate:
@@ -29,11 +32,11 @@ class Round:
         self._known = history.against(self._base)
         self._base_pairs = len(history.winners[-1].evidence.pairs) if history.winners else 0
 
-    def run(self, choices: Sequence[Choice]) -> bool:
+    def run(self, choices: Sequence[Choice], advise: Advise) -> bool:
         """Whether it found a new winner."""
         if any(self._crown(each) for each in list(self._known.values())):
             return True
-        for change, obstacle in (*choices, *self._trimmed()):
+        for change, obstacle in (*choices, *self._trimmed(), *((change, None) for change in self._advised())):
             if self._is_open(change):
                 if self._confirm_early(only_if_last_chance=True):
                     return True
@@ -46,19 +49,21 @@ class Round:
                 return True
             self._screen(point, sampled=True)
         self._trim()
+        if self._take_advice(advise):
+            return True
         while self._confirmations() < MAX_CONFIRMATIONS and (best := self._best()):
             if self._confirm(best):
                 return True
         return False
 
-    def _learn(self, evidence: Evidence, sampled: bool = False) -> Finding:
-        return self._history.learn(evidence.model_copy(update={"bottleneck": self._bottleneck, "sampled": sampled}))
+    def _learn(self, evidence: Evidence, **origin: int) -> Finding:
+        return self._history.learn(evidence.model_copy(update={"bottleneck": self._bottleneck, **origin}))
 
-    def _screen(self, candidate: Candidate, obstacle: str | None = None, sampled: bool = False) -> Finding:
+    def _screen(self, candidate: Candidate, obstacle: str | None = None, **origin: int) -> Finding:
         if not obstacle:
-            return self._learn(self._gate.screen(candidate, self._base), sampled)
+            return self._learn(self._gate.screen(candidate, self._base), **origin)
         skipped = Evidence(candidate=candidate, against=self._base, stage="screen", refusal=("skipped", obstacle))
-        return self._learn(skipped, sampled)
+        return self._learn(skipped, **origin)
 
     def _is_open(self, change: Candidate) -> bool:
         """A change that an earlier round screened is tried on the winner if it looked faster then, or if it was not
@@ -148,6 +153,23 @@ class Round:
         values = {name: best.candidate.settings.get(name) for name in self._sampler.names} if best else {}
         lacking = {name: value for name, value in values.items() if value and name not in self._base.settings}
         return [(Candidate(levers=(name,), settings={name: value}), None) for name, value in lacking.items()]
+
+    def _advised(self) -> list[Candidate]:
+        made = [each.evidence for each in self._history.findings if each.evidence.advised]
+        changes = dict.fromkeys(
+            pair for e in made for pair in e.candidate.settings.items() - e.against.settings.items()
+        )
+        return [Candidate(levers=(name,), settings={name: value}) for name, value in changes]
+
+    def _take_advice(self, advise: Advise) -> bool:
+        """Whether a clear gain was confirmed on the way, so that the model's next round starts from it."""
+        number = max((each.evidence.advised for each in self._history.findings), default=0)
+        while changes := advise(self._bottleneck, number := number + 1):
+            for change in filter(self._is_open, changes):
+                self._screen(merged(self._base, change), advised=number)
+            if self._confirm_early(only_if_last_chance=False):
+                return True
+        return False
 
     def _confirmations(self) -> int:
         made = (each.evidence for each in self._history.round)

@@ -8,7 +8,7 @@ from gitmd.gate.evidence import BASELINE, Candidate, Evidence, Unseated
 from gitmd.gate.pairs import Gate
 from gitmd.tuning.candidates import Choice
 from gitmd.tuning.history import History
-from gitmd.tuning.round import Round
+from gitmd.tuning.round import Advise, Round
 from gitmd.tuning.sampler import Sampler
 
 MAX_CENSUSES = 2
@@ -22,6 +22,7 @@ class Space:
     bottleneck: Bottleneck = "unknown"  # the baseline's
     diagnose: Callable[[Candidate], Bottleneck] = lambda winner: "unknown"
     sampler: Sampler = _NO_KNOBS
+    advise: Advise = lambda bottleneck, number: ()
 
 
 def _bottleneck(space: Space, history: History) -> Bottleneck:
@@ -55,7 +56,7 @@ def search(
     try:
         while len(history.winners) < MAX_WINS and not history.unseated:
             bottleneck = _bottleneck(space, history)
-            if not Round(gate, history, bottleneck, space.sampler).run(space.choices(bottleneck)):
+            if not Round(gate, history, bottleneck, space.sampler).run(space.choices(bottleneck), space.advise):
                 break
     except Unseated as unseated:
         history.learn(unseated.evidence)
