@@ -87,7 +87,9 @@ def tune(policy: str | None, fresh: bool, as_json: bool, command: tuple[str, ...
         end_like(status)
     run = RunView(**row)
     candidates = (row["tried"] or {}).get("candidates", [])
-    kept = next((each for each in candidates if each["verdict"] == "kept"), None)
+    decisive = (each for each in candidates if each["verdict"] == "kept" or each["stage"] == "recheck")
+    last = max(decisive, key=lambda each: each["started"], default=None)
+    kept = last if last and last["verdict"] == "kept" else None
     for note in run.notes:
         words.say(note)
     if candidates and not run.trials and run.tried and run.tried.complete:

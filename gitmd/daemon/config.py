@@ -8,6 +8,7 @@ import sqlalchemy as sql
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from gitmd.policy import document
+from gitmd.policy.agent import Agent
 
 DEFAULT_FILE = "/etc/gitm/gitmd.yaml"
 
@@ -48,6 +49,7 @@ class Config(BaseModel):
     node_name: Annotated[str, Field(min_length=1, max_length=255)] | None = None
     slurm_conf: Annotated[str, AfterValidator(os.path.abspath)] | None = None
     metrics: Annotated[str, AfterValidator(_address)] | None = None
+    agent: Agent | None = None
     measure_peaks: bool = True
     log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(lambda v: str(v).lower())] = (
         "info"

@@ -68,7 +68,7 @@ def _start(config: Config, key: bytes | None) -> tuple[Server, Calibration]:
     ledger = Ledger((not config.shared_url and config.ledger_url) or f"sqlite:///{state_dir}/ledger.db")
     nvml, peaks = Nvml(), PeakFile(state_dir)
     calibration = Calibration(ledger, nvml, peaks)
-    node = Node(state_dir, ledger, nvml, shared=True, name=config.node_name, cluster_key=key)
+    node = Node(state_dir, ledger, nvml, shared=True, name=config.node_name, cluster_key=key, agent=config.agent)
     sync = _sync(config.shared_url, key, node, config.sync_seconds) if config.shared_url and key else None
     if config.slurm_conf:
         facts.start(node, config.slurm_conf, config.sync_seconds)

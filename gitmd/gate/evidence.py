@@ -107,6 +107,7 @@ class Evidence(Frozen):
     bottleneck: Bottleneck | None = None  # of the winner so far, or the baseline, when this was proposed
     sampled: bool = False  # by Optuna
     advised: Annotated[int, Field(ge=0, le=64)] = 0  # the round of the site's model that proposed it
+    terms: Name | None = None  # set by gitmd: a keyed hash of the policy, less what it lists to try
     refusal: tuple[RefusedVerdict, Reason] | None = None
     pairs: Annotated[tuple[tuple[Sample, Sample], ...], Field(max_length=stats.MAX_PAIRS)] = ()  # baseline, candidate
     baseline_s: Annotated[tuple[Seconds, ...], Field(max_length=MAX_BASELINE_RUNS)] = ()  # so far, in order: the noise

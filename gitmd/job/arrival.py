@@ -75,7 +75,14 @@ def _terms(text: str, hasher: identity.Hasher) -> tuple[Policy, str, tuple[str, 
     return policy, hasher(policy.proof), (*TUNING_VARIABLES, *(knob.env for knob in policy.knobs if knob.env))
 
 
-def receive(request: Message, ask: Ask, uid: int, hasher: identity.Hasher, gpus: Sequence[devices.Gpu]) -> Arrival:
+def receive(
+    request: Message,
+    ask: Ask,
+    uid: int,
+    hasher: identity.Hasher,
+    gpus: Sequence[devices.Gpu],
+    site_variables: tuple[str, ...] = (),
+) -> Arrival:
     token, door, stage, mode = (field(request, key) for key in ("token", "door", "stage", "mode"))
     argv = request.get("arg", [])
     if not re.fullmatch(r"[0-9a-f]{32}", token) or door not in DOORS or stage not in STAGES or mode not in MODES:
@@ -83,6 +90,7 @@ def receive(request: Message, ask: Ask, uid: int, hasher: identity.Hasher, gpus:
     if not 0 < len(argv) <= MAX_ARGUMENTS:
         raise WireError(f"a command needs 1 to {MAX_ARGUMENTS} words")
     policy, proof, tuning = _terms(field(request, "policy"), hasher)
+    tuning += site_variables
     workload = command.Workload("shell", argv[0], tuple(argv[1:])) if door == "batch" else command.unwrap(argv)
 
     facts = Facts(ask, workload, policy.shape, is_batch=door == "batch")

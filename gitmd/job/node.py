@@ -8,8 +8,9 @@ from pathlib import Path
 
 from gitmd.diagnosis.result import Diagnosis
 from gitmd.job import arrival as arrivals
-from gitmd.job import decide, install, live, spools
+from gitmd.job import decide, install, live, recurrence, spools
 from gitmd.job import key as keys
+from gitmd.job.advisor import Advisor
 from gitmd.job.arrival import Arrival, Ask
 from gitmd.job.caller import Caller
 from gitmd.job.closing import Closer
@@ -19,6 +20,7 @@ from gitmd.ledger.records import Allocation, Kept, Run, Search, Shape
 from gitmd.ledger.store import Ledger
 from gitmd.levers import lever, pool
 from gitmd.levers.live import IN_JOB
+from gitmd.policy.agent import Agent
 from gitmd.shape import command
 from gitmd.shape.identity import Hasher
 from gitmd.telemetry.devices import Telemetry
@@ -37,6 +39,7 @@ class Node:
         shared: bool,
         name: str | None = None,
         cluster_key: bytes | None = None,
+        agent: Agent | None = None,
     ) -> None:
         """`shared`: other users' jobs come here, and must reach their spools and caches."""
         self.ledger, self.telemetry, self.name = ledger, telemetry, name or socket.gethostname()
@@ -46,6 +49,7 @@ class Node:
             folder.chmod(mode if shared else 0o700)
         self._hasher = Hasher(cluster_key or keys.own(state_dir / "key"))
         self.tuning: dict[str, Arrival] = {}  # by run, while its trials are under way
+        self.advisor = Advisor(agent, self.tuning)
         self.arrived = collections.deque[Run](maxlen=MAX_ARRIVED)  # Slurm has yet to be asked about their jobs
         self.closer = Closer(ledger, telemetry, self.caches, lambda identifier: self.tuning.pop(identifier, None))
         self._observer, self._withdrawals = self.closer.observer, 0
@@ -53,6 +57,9 @@ class Node:
     def stop(self) -> None:
         self._observer.stop()
         self.ledger.close()
+
+    def keyed(self, *parts: object) -> str:
+        return self._hasher(*parts)
 
     def user_folder(self, uid: int) -> Path:
         return self.caches / str(uid)
@@ -64,7 +71,7 @@ class Node:
 
     def start(self, caller: Caller, request: Message, ask: Ask) -> Message:
         """Called again for the same run by each task, by the launcher, and after trials."""
-        arrival = arrivals.receive(request, ask, caller.uid, self._hasher, self.telemetry.gpus)
+        arrival = arrivals.receive(request, ask, caller.uid, self._hasher, self.telemetry.gpus, self.advisor.variables)
         if arrival.door == "python" and arrival.workload.is_chore:
             return {}
         shape = arrival.family.id
@@ -75,7 +82,11 @@ class Node:
             raise WireError(f"job {arrival.job_id} belongs to another user")
 
         tunes, no_trials = decide.wants_trials(arrival, search)
+        if tunes and (unrepaid := recurrence.allowance(self.ledger, arrival, search).refusal):
+            tunes, no_trials = False, unrepaid
         kept, no_replay = decide.replay(arrival, known, search is not None)
+        if kept and self.advisor.has_withdrawn(kept, arrival):
+            no_replay, kept = f"{', '.join(kept.levers)} not replayed: the site no longer allows it", None
         folder = str(self.user_folder(caller.uid))
         needs_folder = tunes or (kept and any(folder in value for value in kept.settings.values()))
         if needs_folder and field(ask(private=[folder]), "private") != "1":

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StringConstraints
 
-from gitmd.gate.evidence import Evidence, Frozen
+from gitmd.gate.evidence import Candidate, Evidence, Frozen
 
 
 class Plan(Frozen):
@@ -27,6 +27,12 @@ class Plan(Frozen):
     repayable_s: float | None  # what the job's recurrence can still repay; None: no such limit
     unrepaid: str | None  # why that is too little for any trial
     favoured: dict[str, tuple[str, ...]]  # by bottleneck, the levers that won most often
+    advice_s: float | None  # how long the site's model may take; None: there is none to ask
+
+
+class Advice(Frozen):
+    changes: tuple[Candidate, ...] = ()
+    failure: str | None = None
 
 
 class Ending(Frozen):

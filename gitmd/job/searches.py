@@ -2,19 +2,21 @@
 
 from typing import Any
 
-from gitmd.diagnosis.result import Diagnosis
-from gitmd.gate.evidence import MAX_REASON, Evidence
+from gitmd.diagnosis.result import Bottleneck, Diagnosis
+from gitmd.gate.evidence import MAX_REASON, Evidence, assess
 from gitmd.job import install, live, precedent, recurrence, verdicts
 from gitmd.job.arrival import Arrival
 from gitmd.job.node import Caller, Node
 from gitmd.job.observer import store_profile
-from gitmd.job.plan import Ending, Plan
+from gitmd.job.plan import Advice, Ending, Plan
 from gitmd.job.wire import WireError, run_id
 from gitmd.ledger import life
 from gitmd.ledger.records import REPLAYED, Kept, Run, Search, Trial
 from gitmd.levers.catalogue import LEVERS
+from gitmd.policy.model import Levers
 
 HISTORY = 50
+MAX_INHERITED = 8  # earlier searches, under other policies
 MAX_TRIALS = 4096  # in one search
 MAX_PROFILE = 16_384  # characters; each launch of the shape reads it
 
@@ -27,6 +29,8 @@ class Searches:
         self._node, self._ledger = node, node.ledger
         self._run: Run = run
         self._arrival: Arrival = arrival
+        self._advised = node.advisor.options(arrival).values()
+        self._terms = node.keyed(run.uid, arrival.policy.model_copy(update={"knobs": (), "levers": Levers()}).proof)
 
     def _current(self) -> Search:
         search = self._ledger.latest(Search, id=self._run.search or "")
@@ -53,7 +57,27 @@ class Searches:
     def _may_build_on(self, search: Search) -> bool:
         """Each later winner holds the earlier one's settings, so a bar, a pin or any other change ends the search."""
         winners = self._ledger.find(Kept, shape=search.shape, search=search.id)
-        return not any(kept.barred for kept in winners) and all(kept.state == "verified" for kept in winners[:1])
+        if any(kept.barred or self._node.advisor.has_withdrawn(kept, self._arrival) for kept in winners):
+            return False
+        return all(kept.state == "verified" for kept in winners[:1])
+
+    def _earlier(self, search: Search) -> tuple[Evidence, ...]:
+        return tuple(Evidence(**trial.evidence) for trial in reversed(self._ledger.find(Trial, search=search.id)))
+
+    def _inherit(self, search: Search) -> None:
+        """Editing a policy's knobs or levers starts a new search, but undoes no refutation."""
+        others = self._ledger.find(Search, HISTORY, uid=search.uid, shape=search.shape, context_id=search.context_id)
+        others = [each for each in others if each.id != search.id and not each.proof.startswith("live:")]
+        if any(each.proof == search.proof for each in others):
+            return  # this one verifies anew
+        made = (each for other in reversed(others[:MAX_INHERITED]) for each in self._earlier(other))
+        alike = (each for each in made if each.terms == self._terms and each.stage in ("screen", "confirm"))
+        for evidence in {each.candidate.key: each for each in alike if not each.against.settings}.values():
+            verdict = assess(evidence, search.min_gain).verdict
+            if verdict in ("not-faster", "rolled-back", "invalid") and self._forbidden(evidence) is None:
+                refuted = evidence.model_copy(update={"stage": "screen", "sampled": False, "advised": 0})
+                if assess(refuted, search.min_gain).verdict == verdict:
+                    verdicts.store(self._ledger, self._run, search, refuted, None, portable=False)
 
     def plan(self, fresh: bool) -> Plan:
         run, ledger, gpus = self._run, self._ledger, self._arrival.gpus
@@ -66,6 +90,8 @@ class Searches:
             if not search or (run.door == "tune" and (fresh or (kept and kept.state not in REPLAYED))):
                 search = Search(min_gain=self._arrival.policy.min_gain, **where)
                 ledger.add(search)
+                if not fresh:
+                    self._inherit(search)
             elif kept and not search.complete and not self._may_build_on(search):
                 search = ledger.update(search, complete=True)
             ledger.update(run, search=search.id)
@@ -75,7 +101,7 @@ class Searches:
             absence = self._node.telemetry.absence if not self._node.telemetry.gpus else "none is allocated"
             return Plan(
                 complete=search.complete,
-                earlier=tuple(Evidence(**trial.evidence) for trial in reversed(ledger.find(Trial, search=search.id))),
+                earlier=self._earlier(search),
                 stalled_budget_s=0 if run.door == "tune" else search.stalled_budget_s,
                 shape=run.shape,
                 job_id=run.job_id,
@@ -93,7 +119,11 @@ class Searches:
                 repayable_s=allowance.seconds,
                 unrepaid=allowance.refusal,
                 favoured=favoured,
+                advice_s=self._node.advisor.timeout_s if self._advised else None,
             )
+
+    def advice(self, bottleneck: Bottleneck) -> Advice:
+        return self._node.advisor.advise(self._run, self._arrival, bottleneck, self._earlier(self._current()))
 
     def profile(self, diagnosis: Diagnosis) -> None:
         if len(diagnosis.reason) <= MAX_REASON and len(repr(diagnosis)) <= MAX_PROFILE:
@@ -103,6 +133,7 @@ class Searches:
         """A setting of either arm that the policy does not allow."""
         policy = self._arrival.policy
         knobs = {(knob.name, value) for knob in policy.knobs for value in knob.points}
+        knobs.update(setting for option in self._advised for setting in option.settings.items())
         for arm in (evidence.candidate, evidence.against):
             levers = [LEVERS[name] for name in arm.levers if name in LEVERS and policy.levers.permits(name)]
             usable = [lever for lever in levers if evidence.refusal or lever.numerics in ("exact", policy.numerics)]
@@ -114,7 +145,7 @@ class Searches:
     def trial(self, evidence: Evidence) -> None:
         if (name := self._forbidden(evidence)) is not None:
             raise WireError(f"the policy allows no setting of {name}")
-        run, ledger = self._run, self._ledger
+        run, ledger, evidence = self._run, self._ledger, evidence.model_copy(update={"terms": self._terms})
         with ledger.transaction():
             search = self._current()
             if run.trials >= MAX_TRIALS:

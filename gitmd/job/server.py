@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_json
 
-from gitmd.diagnosis.result import Diagnosis
+from gitmd.diagnosis.result import Bottleneck, Diagnosis
 from gitmd.gate.evidence import Evidence
 from gitmd.job import wire
 from gitmd.job.node import Caller, Node
@@ -37,6 +37,7 @@ _REVIEWS = (
     *("pin", "unpin", "revoke", "confirm", "export", "prune"),
 )
 _DIAGNOSIS = TypeAdapter(Diagnosis)
+_BOTTLENECK = TypeAdapter[Bottleneck](Bottleneck)
 
 MakeWay = Callable[[bool], None]
 """Hears that a job is coming, and whether the prolog said so."""
@@ -78,11 +79,13 @@ def _call(node: Node, peaks: PeakFile, caller: Caller, op: str, arguments: dict[
             "gpus": models,
             "peaks": {each: peaks.get(each) for each in models},
         }
-    if op not in ("plan", "profile", "trial", "end"):
+    if op not in ("plan", "profile", "advice", "trial", "end"):
         raise WireError(f"unknown operation {op[:40]!r}")
     searches = Searches(node, caller, str(arguments.get("token")))
     if op == "plan":
         return searches.plan(bool(arguments.get("fresh")))
+    if op == "advice":
+        return searches.advice(_BOTTLENECK.validate_python(arguments.get("bottleneck")))
     if op == "profile":
         searches.profile(_DIAGNOSIS.validate_python(arguments.get("diagnosis")))
     elif op == "trial":

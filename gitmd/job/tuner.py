@@ -27,7 +27,7 @@ from gitmd.gate.pairs import Gate
 from gitmd.gate.sandbox import Sandbox
 from gitmd.injob import link
 from gitmd.job import decide, install, wire
-from gitmd.job.plan import Ending, Plan
+from gitmd.job.plan import Advice, Ending, Plan
 from gitmd.levers import live, pool
 from gitmd.levers.lever import Situation
 from gitmd.policy import source
@@ -90,6 +90,7 @@ class Tuner:
         self._plan = Plan(**self._call("plan", fresh="GITM_FRESH" in received))
         self._verdicts, self._has_winner = 0, self._plan.has_winner
         self._note: str | None = None
+        self._advice_s = self._plan.advice_s
 
     def _call(self, op: str, **arguments: object) -> Any:
         return wire.call(self._socket, op, 5, token=self._token, **arguments)
@@ -116,6 +117,25 @@ class Tuner:
             words.say(f"  {name}: {what[:300]}")
         else:
             words.status(f"  {name}: {what} ({max(0, self._deadline - time.monotonic()):.0f} s left)")
+
+    def _advise(self, bottleneck: Bottleneck, number: int) -> Sequence[Candidate]:
+        if self._advice_s is None:
+            return ()
+        wait_s = min(2 * self._advice_s + 5, self._deadline - time.monotonic())  # to connect, then to answer
+        try:
+            advice = Advice(
+                **wire.call(self._socket, "advice", max(0.01, wait_s), token=self._token, bottleneck=bottleneck)
+            )
+        except wire.WireError:
+            if time.monotonic() >= self._deadline:
+                raise OutOfBudget from None
+            advice = Advice(failure="gitmd did not pass on its answer")
+        if advice.failure:
+            self._advice_s, self._note = None, f"the site's model gave no proposal: {advice.failure}"
+        elif advice.changes:
+            names = ", ".join(words.label(each.levers, each.settings) for each in advice.changes)
+            words.say(f"  the site's model, round {number}: {names}")
+        return advice.changes
 
     def run(self) -> None:
         if not self._plan.complete:
@@ -209,7 +229,8 @@ class Tuner:
             words.say(f"  baseline: {words.bottleneck(diagnosis)}")
             job = dataclasses.replace(job, bottleneck=diagnosis.bottleneck, libraries=survey.libraries)
             gate = Gate(bench, policy.min_gain, random.Random())
-            space = Space(choices, diagnosis.bottleneck, diagnose, Sampler(knobs, zlib.crc32(plan.shape.encode())))
+            sampler = Sampler(knobs, zlib.crc32(plan.shape.encode()))
+            space = Space(choices, diagnosis.bottleneck, diagnose, sampler, self._advise)
             search(gate, space, plan.earlier, policy.min_gain, plan.job_s, store)
         except Blocked as blocked:
             set_aside((blocked.verdict, blocked.reason))

@@ -226,7 +226,7 @@ class Policy(Section):
         found = [
             f"levers.deny: this release has no lever {name!r}; {units.suggest(name, NAMES)}"
             for name in self.levers.deny
-            if name not in NAMES
+            if name not in (*NAMES, "agent")
         ]
         if self.knobs and self.trial is None:
             found.append("without a 'trial' section, knobs are swept only by --gitm=tune and gitm tune")

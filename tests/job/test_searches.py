@@ -4,15 +4,18 @@ import pytest
 
 from gitmd.gate.evidence import Evidence
 from gitmd.job import precedent
+from gitmd.job.advisor import Advisor
 from gitmd.job.node import Caller
 from gitmd.job.searches import Searches
 from gitmd.job.wire import WireError
 from gitmd.ledger.records import Kept, Run
 from gitmd.levers.lever import Situation
+from gitmd.policy.agent import Agent
 from gitmd.policy.model import Policy
 from gitmd.tuning.candidates import choose
 from tests.ledger.nodes import ME, POLICY, TWICE_AS_FAST, Member
 from tests.support import policy_text
+from tests.tuning.endpoint import completion, endpoint
 
 FAST, FASTER = ({"levers": ["HOW"], "settings": {"HOW": how}} for how in ("fast", "faster"))
 SAME = [[{"seconds": 2, "wall_s": 2}] * 2] * 4
@@ -37,8 +40,8 @@ def attempt(member, *stored, mode="on", policy=POLICY, caller=ME, job_s=3600, tu
 
 
 def refusal(member, **options):
-    plan = attempt(member, **options)
-    return plan.unrepaid if plan else member.ledger.latest(Run).notes[0]
+    """The run's note, if it started no tuner."""
+    return None if attempt(member, **options) else member.ledger.latest(Run).notes[0]
 
 
 def test_a_winner_is_replayed_while_the_search_goes_on_and_the_next_supersedes_it(member):
@@ -111,6 +114,40 @@ def test_a_job_that_changes_after_every_search_waits_for_a_context_that_comes_ba
         member.ledger.update(member.ledger.latest(Run), context_id=f"edit {number}")
     assert "changed after each of its last 3 searches" in refusal(member)
     assert refusal(member) is None
+
+
+def test_a_refutation_outlasts_an_edit_of_the_knobs_but_not_of_the_comparison(member):
+    def inherited(*lines, knob=("fast", "faster", "other"), **options):
+        plan = attempt(member, policy=policy_text(*lines, knob=knob), mode="tune", **options)
+        return [each.candidate.settings["HOW"] for each in plan.earlier]
+
+    refused = {"candidate": FASTER, "stage": "screen", "pairs": (), "refusal": ("rolled-back", "differs")}
+    attempt(member, refused, {"candidate": FAST})
+    assert inherited() == ["faster"]
+    assert inherited(knob=("fast",)) == inherited("numerics: tolerant") == []
+    assert inherited(knob=("faster",), fresh=True) == []
+
+
+def test_the_model_has_its_rounds_and_what_the_site_withdraws_is_not_replayed(member):
+    def allow(url, *values):
+        agent = Agent(url=url, model="small", rounds=1, allow=[{"env": "SITE", "values": values}])
+        member.node.advisor = Advisor(agent, member.node.tuning)
+
+    policy = "version: 1\ntrial: {}"
+    with endpoint(completion('{"settings": ["SITE=1"]}')) as (url, requests):
+        allow(url, "1", "2")
+        token, _ = member.start(mode="on", policy=policy)
+        Searches(member.node, ME, token).plan(False)
+        searches = Searches(member.node, ME, token)
+        [change] = searches.advice("unknown").changes
+        assert searches.advice("unknown").changes == () and len(requests) == 1
+    with pytest.raises(WireError, match="no setting of SITE"):
+        attempt(member, {"candidate": {"levers": ["SITE"], "settings": {"SITE": "3"}}}, policy=policy)
+    attempt(member, {"candidate": change}, policy=policy)
+    assert member.run(policy=policy).settings == {"SITE": "1"}
+    allow(url, "2")
+    run = member.run(policy=policy)
+    assert (run.settings, run.notes) == ({}, ("SITE not replayed: the site no longer allows it",))
 
 
 def win(member, uid, lever, setting, name="a", bottleneck="host-bound"):
