@@ -105,10 +105,12 @@ def test_through_gitm_a_verdict_is_stored_replayed_quarantined_and_revoked(user)
     def run(until, status=0, meanwhile=lambda: None):
         (user.folder / "stop").unlink(missing_ok=True)
         process = user.start("gitm", "run", "--policy", "live.yaml", "python", "loop.py")
-        wait_for(until, "the live lever", 90)
-        meanwhile()
-        (user.folder / "status").write_text(str(status))
-        (user.folder / "status").rename(user.folder / "stop")
+        try:
+            wait_for(until, "the live lever", 90)
+            meanwhile()
+        finally:
+            (user.folder / "status").write_text(str(status))
+            (user.folder / "status").rename(user.folder / "stop")
         err = process.communicate()[1]
         assert process.returncode == status
         return err
@@ -122,7 +124,8 @@ def test_through_gitm_a_verdict_is_stored_replayed_quarantined_and_revoked(user)
             ledger.execute(
                 "REPLACE INTO kept (id, uid, shape, search, context, proof, levers, settings, speedup, interval,"
                 " identical, portable, state, started) SELECT 'planted', t.uid, t.shape, t.search, context,"
-                " 'live:scans', levers, '{}', 2, '[1.9, 2.1]', 1, 1, 'verified', 0 FROM trials t, runs LIMIT 1"
+                " 'live:scans', levers, '{}', 2, '[1.9, 2.1]', 1, 1, 'verified', t.started"
+                " FROM trials t, runs LIMIT 1"
             )
 
     assert "nothing applied" in run(lambda: user.json("ledger", "trials"))
