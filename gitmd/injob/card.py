@@ -9,14 +9,13 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from . import tensors
-from .hooks import Unfit
+from .hooks import Unfit, unheard
 
 MAX_SHARE = 0.2  # of the card, for all graphs
 MIN_FREE_SHARE = 0.25
@@ -62,17 +61,13 @@ class Card:
     @contextlib.contextmanager
     def never_waiting(self, found: list[str]) -> Iterator[None]:
         """Adds to `found` if the host waits for the GPU meanwhile, as `.item()` and `if tensor:` make it."""
-        filters: Any = warnings.filters
-        entry = ("ignore", syncs := _SyncWarnings(), Warning, None, 0)
-        filters.insert(0, entry)
-        try:
-            _C._cuda_set_sync_debug_mode(1)
-            yield
-        finally:
-            _C._cuda_set_sync_debug_mode(0)
-            with contextlib.suppress(ValueError):  # the program has reset them
-                filters.remove(entry)
-            found += ["waits for the GPU"] * syncs.count
+        with unheard(syncs := _SyncWarnings()):
+            try:
+                _C._cuda_set_sync_debug_mode(1)
+                yield
+            finally:
+                _C._cuda_set_sync_debug_mode(0)
+                found += ["waits for the GPU"] * syncs.count
 
     def has_room(self) -> bool:
         """For a graph and its checks, each of which may need as much as the job does."""

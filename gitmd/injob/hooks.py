@@ -16,13 +16,11 @@ from typing import Any
 import torch
 
 _C = torch._C
-_IGNORE = ("ignore", None, Warning, None, 0)
 _SIGNALS = [int(number) for number in _signal.valid_signals()]
 MAIN = threading.main_thread().ident
-_ON_CUDA = torch.backends.cuda.is_built()
 _libc = ctypes.CDLL(None)
 
-DEVICE = "cuda" if _ON_CUDA else "cpu"
+DEVICE = "cuda" if torch.backends.cuda.is_built() else "cpu"
 PASS = object()
 """A lever's answer when PyTorch's own code should run."""
 
@@ -156,15 +154,15 @@ def undisturbed() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def unheard() -> Iterator[None]:
+def unheard(pattern: Any = None) -> Iterator[None]:
     """Unlike `catch_warnings`, this does not make Python forget which warnings it has shown."""
     filters: Any = warnings.filters
-    filters.insert(0, _IGNORE)
+    filters.insert(0, entry := ("ignore", pattern, Warning, None, 0))
     try:
         yield
     finally:
-        with contextlib.suppress(ValueError):
-            filters.remove(_IGNORE)
+        with contextlib.suppress(ValueError):  # the program has reset them
+            filters.remove(entry)
 
 
 def as_program(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -39,7 +39,7 @@ def _destination(name: str, args: Any, kwargs: dict[str, Any]) -> int | None:
 
 class _Buffers:
     def __init__(self, device: int, size: int) -> None:
-        self.device, self.size, self._address = device, size, ctypes.c_void_p()
+        self.size, self._address = size, ctypes.c_void_p()
         self._driver = ctypes.CDLL("libcuda.so.1")
         if self._driver.cuMemHostAlloc(ctypes.byref(self._address), ctypes.c_size_t(size), _WRITE_COMBINED):
             raise hooks.Unfit("got no pinned memory")
