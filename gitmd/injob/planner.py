@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from .sites import Case
 
 MAX_UNANSWERED = 3
 REPAID_REPLAYS = 50
+FULL_S = 1.0  # before asking a full card again, which would otherwise be done at every call
 MAX_PINNED_SHARE = 0.02  # of the card, for what the allocator cannot take back
 
 
@@ -24,6 +26,7 @@ class Planner:
     def __init__(self, gates: Sequence[LiveGate], cases: Callable[[], Iterable[Case]]) -> None:
         self._gates, self._graphs, self._cases = gates, gates[0], cases
         self.on: list[LiveGate] = []
+        self._full_until = 0.0
 
     @functools.cached_property
     def card(self) -> card.Card:
@@ -31,11 +34,14 @@ class Planner:
 
     def has_room(self) -> bool:
         """Inputs are copied, and a module that refers to itself lives as long as its snapshot."""
+        if time.monotonic() < self._full_until:
+            return False
         cases = list(self._cases())
         held = {id(each): each for case in cases if case.snapshot.is_cyclic for each in case.snapshot.tensors}
         pinned = sum(each.nbytes for each in held.values())
         pinned += sum(plan.pinned_bytes for case in cases for plan in case.plans.values())
         if not (has_room := pinned < MAX_PINNED_SHARE * self.card.total_bytes and self.card.has_room()):
+            self._full_until = time.monotonic() + FULL_S
             for gate in self._gates:
                 gate.lacks_memory()
         return has_room
