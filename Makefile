@@ -11,7 +11,7 @@ CLIENT := spank/wire.c spank/env.c spank/ask.c spank/digest.c spank/packages.c
 HEADERS := $(wildcard spank/*.h prolog/*.h)
 LINK = mkdir -p $(@D) && $(CC) $(CFLAGS) $(HARDEN) -o $@ $(filter %.c,$^)
 
-.PHONY: all native slurm packages demo test test-gpu lint bench bench-cpu bench-gpu clean
+.PHONY: all native slurm packages demo test test-heavy test-gpu lint bench bench-cpu bench-gpu clean
 .DEFAULT_GOAL := all
 
 all: packages
@@ -63,6 +63,8 @@ demo:
 	@$(PYTHON) -m demo.weeks
 test: .venv/.torch
 	$(PYTHON) -m pytest -n 2 --dist loadscope
+test-heavy: packages-slurm
+	$(PYTHON) -m pytest -m heavy
 test-gpu:
 	@$(MAKE) --no-print-directory -s native slurm
 	$(PYTHON) -m pytest -m gpu
