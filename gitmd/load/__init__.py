@@ -1,0 +1,1 @@
+"""Starts an inference server, drives a seeded load at it, and measures what a client sees."""
