@@ -1,6 +1,7 @@
 # make          .venv/bin/gitm, .venv/bin/gitmd, build/gitm.so and the hooks
 # make demo     three "weeks" of one job on a private Slurm
 # make test     all tests that need no GPU, real Slurm included
+# make deb, make rpm, make image   see docs/installing.md
 PYTHON ?= .venv/bin/python
 SETUP ?= .venv/.installed
 NATIVE := gitmd/native
@@ -34,14 +35,14 @@ packages:
 	.venv/bin/pip install --quiet --editable '.[test]'
 	touch $@
 
-include collector/build.mk pool/build.mk
+include collector/build.mk pool/build.mk deploy/glibc/build.mk deploy/package/build.mk
 $(NATIVE)/libgitm-collector.so: | $(SETUP)
 
 $(NATIVE)/gitm-launch: spank/launcher.c $(CLIENT) $(HEADERS)
 	$(LINK) -pie
 $(NATIVE)/libgitm-preload.so: preload/preload.c $(HEADERS)
 	$(LINK) -shared
-build/gitm.so: $(addprefix spank/,plugin.c options.c submit.c policy.c task.c) $(CLIENT) $(HEADERS)
+build/gitm.so build/package/gitm.so: $(addprefix spank/,plugin.c options.c submit.c policy.c task.c) $(CLIENT) $(HEADERS)
 	$(LINK) -shared $(if $(SLURM_INCLUDE),-I$(SLURM_INCLUDE))
 build/gitm-prolog: prolog/prolog.c prolog/hook.c spank/wire.c $(HEADERS)
 	$(LINK) -pie

@@ -1,8 +1,10 @@
 #include "hook.h"
 
+#include <glob.h>
 #include <libgen.h>
 #include <limits.h>
 #include <signal.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,19 +13,36 @@
 #include "../spank/wire.h"
 
 #define TIMEOUT_MS 200 /* every job on the node waits for this when gitmd hangs */
+#define MAX_INCLUDE_DEPTH 3
+
+/* The shim's line in the files that match `pattern`, or in those that they include. */
+static bool plugstack_line(const char *folder, const char *pattern, int depth, char line[PATH_MAX]) {
+    char path[2 * PATH_MAX];
+    glob_t files;
+    bool found = false;
+    snprintf(path, sizeof path, "%s/%s", *pattern == '/' ? "" : folder, pattern);
+    if (depth > MAX_INCLUDE_DEPTH || glob(path, 0, NULL, &files)) return false;
+    for (size_t i = 0; !found && i < files.gl_pathc; i++) {
+        FILE *file = fopen(files.gl_pathv[i], "re");
+        const char *here = dirname(files.gl_pathv[i]);
+        while (file && !found && fgets(line, PATH_MAX, file)) {
+            char included[1024];
+            line[strcspn(line, "#")] = 0;
+            if (sscanf(line, " include %1023s", included) == 1) found = plugstack_line(here, included, depth + 1, line);
+            else found = strstr(line, "gitm.so");
+        }
+        if (file) fclose(file);
+    }
+    globfree(&files);
+    return found;
+}
 
 /* slurm.conf cannot give Prolog an argument, so the socket is read from the shim's own plugstack line. */
 static const char *plugstack_socket(void) {
     static char line[PATH_MAX];
-    char conf[PATH_MAX], path[PATH_MAX + 32], *found = NULL;
+    char conf[PATH_MAX];
     snprintf(conf, sizeof conf, "%s", getenv("SLURM_CONF") ?: "/etc/slurm/slurm.conf");
-    snprintf(path, sizeof path, "%s/plugstack.conf", dirname(conf));
-    FILE *file = fopen(path, "re");
-    while (file && !found && fgets(line, sizeof line, file)) {
-        line[strcspn(line, "#")] = 0;
-        if (strstr(line, "gitm.so")) found = strstr(line, "socket=");
-    }
-    if (file) fclose(file);
+    char *found = plugstack_line(dirname(conf), "plugstack.conf", 0, line) ? strstr(line, "socket=") : NULL;
     if (!found) return DEFAULT_SOCKET;
     found[strcspn(found, " \t\r\n")] = 0;
     return found + strlen("socket=");

@@ -1,6 +1,7 @@
 """Which ledger a command talks to: the node's daemon, or one that this process serves to itself."""
 
 import contextlib
+import glob
 import os
 import re
 import secrets
@@ -12,12 +13,20 @@ from gitmd.job.wire import WireError
 DEFAULT_SOCKET = "/run/gitm/gitmd.sock"
 
 
+def _plugstack_lines(path: Path, depth: int = 0) -> Iterator[str]:
+    """With those of the files that it includes, as deep as the prolog looks."""
+    with contextlib.suppress(OSError):
+        for line in (line.partition("#")[0].strip() for line in path.read_text(errors="replace").splitlines()):
+            if not (include := re.fullmatch(r"include\s+(\S+)", line)):
+                yield line
+            elif depth < 3:
+                for name in sorted(glob.glob(str(path.parent / include[1]))):
+                    yield from _plugstack_lines(Path(name), depth + 1)
+
+
 def plugstack_line() -> str | None:
     path = Path(os.environ.get("SLURM_CONF") or "/etc/slurm/slurm.conf").with_name("plugstack.conf")
-    with contextlib.suppress(OSError):
-        lines = (line.partition("#")[0].strip() for line in path.read_text(errors="replace").splitlines())
-        return next((line for line in lines if "gitm.so" in line), None)
-    return None
+    return next((line for line in _plugstack_lines(path) if "gitm.so" in line), None)
 
 
 def site_socket() -> str:
