@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gitmd.job import install
+from gitmd.job.caller import Pod
 from gitmd.job.facts import Ask as Ask
 from gitmd.job.facts import Facts
 from gitmd.job.wire import Message, WireError, field
@@ -93,10 +94,12 @@ def receive(
     hasher: identity.Hasher,
     gpus: Sequence[devices.Gpu],
     site_variables: tuple[str, ...] = (),
+    pod: Pod | None = None,
 ) -> Arrival:
     token, door, stage, mode = (field(request, key) for key in ("token", "door", "stage", "mode"))
     argv = request.get("arg", [])
-    if not re.fullmatch(r"[0-9a-f]{32}", token) or door not in DOORS or stage not in STAGES or mode not in MODES:
+    doors = ("pod",) if pod else DOORS
+    if not re.fullmatch(r"[0-9a-f]{32}", token) or door not in doors or stage not in STAGES or mode not in MODES:
         raise WireError("the request has no valid token, door, stage and mode")
     if not 0 < len(argv) <= MAX_ARGUMENTS:
         raise WireError(f"a command needs 1 to {MAX_ARGUMENTS} words")
@@ -113,17 +116,19 @@ def receive(
     steps = {} if in_script else variables  # a script may have inherited these from the step that submitted it
     if door == "batch":
         workload = command.Workload("shell", "batch-script", (variables.get("SLURM_JOB_NAME", ""), *workload.args))
-    mine = devices.allocated(gpus, variables)
+    mine = devices.allocated(pod.gpus if pod else gpus, variables)
     cpus = (
         _count(variables, "SLURM_CPUS_PER_TASK"),
         _count(variables, "SLURM_CPUS_ON_NODE"),
         int(field(request, "cpus")),
     )
-    family = hasher.family(uid, policy.name, workload, mask, facts.chosen)
+    family = hasher.family(uid, policy.name, workload, mask, facts.chosen | ({"image": pod.repository} if pod else {}))
     if workload.wrapping and workload.kind == "program" and not facts.program:
         family = replace(family, entry=command.UNNAMED)  # a guess that is no file may be an argument
     packages = {} if facts.in_container else facts.packages  # the node's Python is not the job's
     launcher = (mask.arguments(workload.wrapping) if workload.wrapping else []) + facts.container
+    if pod:
+        launcher += [("--image", pod.image), ("--user", str(pod.file_uid))]
     context = identity.Context(
         gpu_model=", ".join(sorted({gpu.model for gpu in mine})) or None,
         driver=mine[0].driver if mine else None,

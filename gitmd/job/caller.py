@@ -1,13 +1,31 @@
 """Who is at the other end of the socket."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+
+from gitmd.telemetry.devices import Gpu
+
+
+@dataclass(frozen=True)
+class Pod:
+    """A container of a Kubernetes pod. Its caller's uid stands for the namespace, and is no user's."""
+
+    namespace: str
+    repository: str  # the image without its tag or digest
+    image: str
+    file_uid: int  # owns the container's files, and gives it no rights
+    gpus: Sequence[Gpu]  # numbered as the container sees them
+    spools: Path
+    folder: Path
 
 
 @dataclass(frozen=True)
 class Caller:
     uid: int
     pid: int
+    pod: Pod | None = None
 
     @property
     def is_admin(self) -> bool:

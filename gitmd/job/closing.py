@@ -81,8 +81,11 @@ class Closer:
         is_at_stake = run.kept or is_trying or live.marked(run, link.ON)
         was_stopped = status in stops.ASKED or bool(status and is_at_stake and by_slurm())
         # As from `scancel JOB.STEP`, a step's own time limit, or a second Ctrl-C.
-        was_killed = status == stops.KILLED and not was_stopped and not self._stops.may_lack_memory(run.started)
-        has_failed = bool(status) and not (was_stopped or was_killed)
+        # Only the kubelet knows which signal ended a pod that left no status.
+        has_vanished = run.door == "pod" and status is None and not is_late and (folder / "ran").exists()
+        is_sudden = status == stops.KILLED or has_vanished
+        was_killed = is_sudden and not was_stopped and not self._stops.may_lack_memory(run.started)
+        has_failed = bool(status or has_vanished) and not (was_stopped or was_killed)
         proofs, notes = live.close(ledger, run, has_failed, was_stopped or (was_killed and not is_trying))
         # As if a live lever had been on throughout, so `untuned_s` errs on the long side: the safe one for a budget.
         speedup, tuning_s = math.prod((run.speedup or 1.0, *(kept.speedup for kept in proofs))), run.tuning_s

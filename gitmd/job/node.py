@@ -12,7 +12,7 @@ from gitmd.job import arrival as arrivals
 from gitmd.job import key as keys
 from gitmd.job.advisor import Advisor
 from gitmd.job.arrival import Arrival, Ask
-from gitmd.job.caller import Caller
+from gitmd.job.caller import Caller, Pod
 from gitmd.job.closing import Closer
 from gitmd.job.observer import store_profile
 from gitmd.job.wire import Message, WireError, field, run_id
@@ -64,8 +64,8 @@ class Node:
     def keyed(self, *parts: object) -> str:
         return self._hasher(*parts)
 
-    def user_folder(self, uid: int) -> Path:
-        return self.caches / str(uid)
+    def user_folder(self, uid: int, pod: Pod | None = None) -> Path:
+        return pod.folder if pod else self.caches / str(uid)
 
     def open_allocation(self, allocation: Allocation) -> None:
         with self.ledger.transaction():
@@ -74,11 +74,14 @@ class Node:
 
     def start(self, caller: Caller, request: Message, ask: Ask) -> Message:
         """Called again for the same run by each task, by the launcher, and after trials."""
-        arrival = arrivals.receive(request, ask, caller.uid, self._hasher, self.telemetry.gpus, self.advisor.variables)
+        gpus, pod = self.telemetry.gpus, caller.pod
+        arrival = arrivals.receive(request, ask, caller.uid, self._hasher, gpus, self.advisor.variables, pod)
         if arrival.door == "python" and arrival.workload.is_chore:
             return {}
         shape = arrival.family.id
         owner = self.ledger.latest(Allocation, id=arrival.job_id, ended=None) if arrival.job_id else None
+        if pod:
+            owner = Allocation(uid=caller.uid, account=pod.namespace)
         withdrawals, known = self._withdrawals, ageing.expire(self.ledger, self.ledger.known(shape, MAX_KEPT))
         search = self.ledger.latest(Search, shape=shape, context_id=arrival.context_id, proof=arrival.proof)
         if owner and owner.uid != caller.uid:
@@ -90,7 +93,7 @@ class Node:
         kept, no_replay = decide.replay(arrival, known, search is not None)
         if kept and self.advisor.has_withdrawn(kept, arrival):
             no_replay, kept = f"{', '.join(kept.levers)} not replayed: the site no longer allows it", None
-        folder = str(self.user_folder(caller.uid))
+        folder = str(self.user_folder(caller.uid, pod))
         needs_folder = tunes or (kept and any(folder in value for value in kept.settings.values()))
         if needs_folder and field(ask(private=[folder]), "private") != "1":
             tunes, kept, no_trials = False, None, f"no trials or caches: {folder} is not yours alone"
@@ -137,6 +140,7 @@ class Node:
                 return self.ledger.update(
                     run, **decided, tuning_s=tuning_s, notes=tuple(dict.fromkeys((*run.notes, *notes)))
                 )
+            pod = caller.pod
             run = Run(
                 id=run_id(arrival.token),
                 uid=caller.uid,
@@ -151,7 +155,7 @@ class Node:
                 proof=arrival.proof,
                 tolerance=arrival.policy.live_tolerance,
                 model=arrival.policy.model,
-                spool=str(spools.create(self._spools, caller.uid)),
+                spool=str(spools.create(pod.spools, pod.file_uid) if pod else spools.create(self._spools, caller.uid)),
                 notes=tuple(notes),
                 **decided,  # type: ignore[arg-type]
             )
@@ -176,7 +180,7 @@ class Node:
         windows = windows and not (tries and profiled)  # levers may replay graphs
         if orders:
             own |= {"GITM_RUN_LIVE": "on", "GITM_RUN_BOOTSTRAP": install.BOOTSTRAP}
-        if arrival.can_preload and (run.settings or orders or arrival.door in ("batch", "python")):
+        if arrival.can_preload and (run.settings or orders or arrival.door in ("batch", "python", "pod")):
             lists["LD_PRELOAD"] = pool.preloads(install.PRELOAD, run.settings)
         if arrival.door == "batch":
             own |= ticket | {"GITM_RUN_PARENT": arrival.token, "GITM_RUN_DOOR": "python"}

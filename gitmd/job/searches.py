@@ -26,7 +26,7 @@ class Searches:
         run, arrival = node.ledger.latest(Run, id=run_id(token), uid=caller.uid), node.tuning.get(run_id(token))
         if not run or not arrival:
             raise WireError("no trials are under way for this run")
-        self._node, self._ledger = node, node.ledger
+        self._node, self._ledger, self._pod = node, node.ledger, caller.pod
         self._run: Run = run
         self._arrival: Arrival = arrival
         self._advised = node.advisor.options(arrival).values()
@@ -110,7 +110,7 @@ class Searches:
                 needs_s=self._needs_s(siblings),
                 job_follows=run.door != "tune",
                 spent_s=sum(each.tuning_s for each in siblings),
-                folder=str(self._node.user_folder(run.uid)),
+                folder=str(self._node.user_folder(run.uid, self._pod)),
                 cpus=run.context.cpus,
                 capability=gpus[0].capability if gpus else None,
                 collector=install.COLLECTOR,

@@ -38,6 +38,7 @@ from gitmd.tuning.sampler import Sampler
 from gitmd.tuning.search import Space, search
 
 MEMORY_SHARE = 0.9
+CONTAINER_MEMORY = Path("/sys/fs/cgroup/memory.max")  # only a container's own root has this file
 
 
 def _memory_limit(environment: Mapping[str, str]) -> int | None:
@@ -45,6 +46,8 @@ def _memory_limit(environment: Mapping[str, str]) -> int | None:
         return int(value) if (value := environment.get(name, "")).isdecimal() else 0
 
     megabytes = number("SLURM_MEM_PER_NODE") or number("SLURM_MEM_PER_CPU") * number("SLURM_CPUS_ON_NODE")
+    with contextlib.suppress(OSError, ValueError):
+        megabytes = megabytes or int(CONTAINER_MEMORY.read_text()) >> 20
     return int(megabytes * MEMORY_SHARE) << 20 or None
 
 
