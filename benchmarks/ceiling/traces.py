@@ -19,7 +19,7 @@ ARGUMENTS = {
     "lidar.py": "--frames 200",
     "embed.py": "--documents 180",
     "train.py": "--steps 50",
-    "sampler.py": "--grids 6",
+    "sampler.py": "--grids 16",  # each compiles for a different time, so a few do not average out
 }
 RUNS_AHEAD = ("tuned.py",)  # its host does not wait for each step, so only its total is a time
 TOLERANCE = 0.05
