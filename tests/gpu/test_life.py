@@ -7,7 +7,7 @@ from tests.support import User
 pytestmark = pytest.mark.gpu
 
 # Drift normally needs runs of ten seconds, an hour apart.
-HASTY = "from gitmd.job import drift; drift.MIN_SAMPLES, drift.STRIKE_GAP_S = 3, 0; from gitmd.cli.entry import main; main()"
+HASTY = "import gitmd.job.drift as d, gitmd.cli.entry as e; d.MIN_SAMPLES, d.STRIKE_GAP_S = 3, 0; e.main()"
 SCRIPT = """
 import pathlib, time, torch, work
 prices, weights = torch.rand(4_000_000, device="cuda"), torch.rand(8192, 8192, device="cuda").bfloat16()
