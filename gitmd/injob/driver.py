@@ -26,6 +26,7 @@ LEVERS = {
     "staging": "staging",
     "reuse": "reuse",
     "tf32": "modules",
+    "fused-attention": "modules",
     "bf16": "modules",
     "channels-last": "modules",
     "attention": "modules",

@@ -32,6 +32,7 @@ class Unfit(Exception):
 class State:
     has_left = False  # for good: in a forked child
     is_inside = False  # a lever is running the program's code, and the others stand back
+    is_rewriting = False  # a lever's own function mode is at work
     shares_torch = False  # with another thread
     threads = 0
 

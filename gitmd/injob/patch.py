@@ -74,7 +74,7 @@ class Patch:
         original, lever, is_large = getattr(self._owner, self._name), self._lever, self._is_large
 
         def stand_in(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_dynamo_compiling() or self.is_paused:
+            if torch.compiler.is_dynamo_compiling() or self.is_paused or State.is_rewriting:
                 return original(*args, **kwargs)
             if is_large and torch._C._has_torch_function(args):
                 self.undo()  # a tensor subclass may ask whether it was called for `torch.name`

@@ -101,7 +101,8 @@ class Planner:
             if case.pause or not self.has_room():
                 return
             recorded = Recording(self.card, call, names)
-            if names and not variants.matters(gate.lever, recorded.forward, recorded.externals.values()):
+            weights = recorded.externals.values()
+            if names and not variants.matters(gate.lever, recorded.forward, weights, recorded.fusions):
                 raise Unfit(f"has no {variants.NEEDS[gate.lever]}")
             plan = Plan(self.card, call, recorded, names)
             case.seeds.found = {index: seed for index, seed in enumerate(plan.seeds()) if seed is not None}

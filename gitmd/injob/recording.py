@@ -78,8 +78,9 @@ class Recording:
         recorder = tape.Recorder(card.device, inputs, call.reachable)
         with unseen(card, recorder.before), card.never_waiting(recorder.obstacles), variants.switches(names):
             with recorder:
-                with variants.recording(names, recorder):
+                with variants.recording(names, recorder) as fusion:
                     outputs = call.run(inputs)
+                self.fusions = fusion.count
                 outputs = list(map(_as_theirs, outputs, call.outputs)) if names else outputs
             self.outputs = list(map(recorder.slot, outputs))
             self._take_forward(recorder, outputs, call)

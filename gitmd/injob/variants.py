@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import hooks, tape
+from . import attention, hooks, tape
 
 _C, aten = torch._C, torch.ops.aten
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "linear", "matmul", "einsum")
@@ -19,6 +19,7 @@ NEEDS = {
     "bf16": "float32 matrix products or convolutions",
     "channels-last": "two-dimensional convolutions",
     "attention": "fused attention",
+    "fused-attention": "attention that is spelt out",
 }
 
 
@@ -31,7 +32,9 @@ def permitted(name: str) -> bool:
     return not (_C._get_deterministic_algorithms() or _C._get_cudnn_deterministic())
 
 
-def matters(name: str, steps: Sequence[tape.Step], weights: Collection[Any]) -> bool:
+def matters(name: str, steps: Sequence[tape.Step], weights: Collection[Any], fusions: int) -> bool:
+    if name == "fused-attention":
+        return fusions > 0
     operators = {step.operator._schema.name.partition("::")[2] for step in steps}
     is_wide = any(weight.dtype is torch.float32 and weight.dim() > 1 for weight in weights)
     if name == "attention":
@@ -56,7 +59,7 @@ def switches(names: Collection[str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def recording(names: Collection[str], recorder: tape.Recorder) -> Iterator[None]:
+def recording(names: Collection[str], recorder: tape.Recorder) -> Iterator[attention.Fusion]:
     def channels_last(operator: Any, args: Any) -> Any:
         name = operator._schema.name.partition("::")[2]
         if name in _CONVOLUTIONS and args[0].dim() == 4:
@@ -71,7 +74,13 @@ def recording(names: Collection[str], recorder: tape.Recorder) -> Iterator[None]
         return hooks.PASS
 
     recorder.rewrite = channels_last if "channels-last" in names else None
-    narrow = torch.autocast(hooks.DEVICE, torch.bfloat16, cache_enabled=False)
-    with narrow if "bf16" in names else contextlib.nullcontext():
-        yield
+    with contextlib.ExitStack() as stack:
+        fusion = attention.Fusion(recorder.steps)
+        if "bf16" in names:
+            stack.enter_context(torch.autocast(hooks.DEVICE, torch.bfloat16, cache_enabled=False))
+        if "fused-attention" in names:
+            hooks.State.is_rewriting = True
+            stack.callback(setattr, hooks.State, "is_rewriting", False)
+            stack.enter_context(fusion)
+        yield fusion
     recorder.rewrite = None

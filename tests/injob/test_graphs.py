@@ -96,6 +96,16 @@ def test_variants_keep_to_the_tolerance_and_to_the_programs_settings(
 
 
 @pytest.mark.parametrize("device", DEVICES)
+def test_only_what_is_attention_is_fused(user, spool, ordered, device):
+    env = ordered("use.fused-attention", "use.staging", tolerance=1e-4)
+    moved = json.loads(user.run("python", COUNTED, PROGRAMS / "attention.py", device, env=env).stdout)
+    fused = {"scaled_and_biased", "causal", "with_casts_and_returned_weights", "three_dimensions", "trained"}
+    assert counted(user)["replays"].keys() == fused
+    assert 0 < moved["scaled_and_biased"] <= max(moved.values()) < 1e-4
+    assert (shown(spool), verdicts(spool)) == ({"fused-attention"}, [])
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_ranks_train_to_the_same_bytes(user, spool, ordered, device):
     torchrun = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
     plain = user.run("python", *torchrun, PROGRAMS / "ranks.py", device)
