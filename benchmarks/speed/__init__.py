@@ -1,0 +1,1 @@
+"""Unchanged programs with and without gitm, through real srun."""

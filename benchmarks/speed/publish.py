@@ -1,0 +1,123 @@
+"""`python -m benchmarks.speed.publish` writes docs/benchmarks.md and the README's figures from the record."""
+
+import re
+import statistics
+from collections.abc import Iterable, Sequence
+from functools import partial
+from pathlib import Path
+
+import jinja2
+
+from benchmarks.speed import rows as record
+from benchmarks.speed.cases import CASES
+from benchmarks.speed.rows import Row, speedup
+
+ROOT = Path(__file__).parents[2]
+_FIGURES = re.compile(r"(?<=<!-- figures -->\n).*(?=<!-- end -->)", re.DOTALL)
+
+
+def _of(rows: Iterable[Row], kind: str, arm: str | None = None) -> list[Row]:
+    return [row for row in rows if CASES[row["case"]].kind == kind and arm in (None, row["arm"])]
+
+
+def _markdown(head: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    padded = ([*line, *[""] * (len(head) - len(line))] for line in (head, ["---"] * len(head), *lines))
+    return "\n".join(f"| {' | '.join(line)} |" for line in padded)
+
+
+def _times(row: Row) -> list[str]:
+    seconds = (statistics.median(sample["seconds"] for sample in arm) for arm in zip(*row["pairs"], strict=True))
+    return [" / ".join(f"{each:.2f}" for each in seconds), f"{speedup(row):.2f}x", f"{speedup(row, 'wall_s'):.2f}x"]
+
+
+def _memory(row: Row) -> str:
+    return " / ".join(f"{each / 2**30:.1f}" if each else "unknown" for each in row["peak_memory_bytes"] or ())
+
+
+def _name(row: Row) -> str:
+    return f"`{re.sub('^(first|compile)-', '', row['case'])}`"
+
+
+def _levers(row: Row) -> str:
+    return ", ".join(f"`{name.removesuffix(' (live)')}`" for name in row["pairs"][-1][1]["applied"]) or "nothing"
+
+
+def _table(rows: Sequence[Row], kind: str, arm: str | None = None) -> str:
+    def line(row: Row) -> list[str]:
+        if not row["pairs"]:
+            return [_name(row), "not run"]
+        equivalence = row["equivalence"] + ": **refuted**" * (row["state"] == "refuted")
+        return [_name(row), str(len(row["pairs"])), _levers(row), *_times(row), _memory(row), equivalence]
+
+    head = ("Job", "Rounds", "Kept", "Without / with, s", "Speed-up", "Whole `srun`", "Memory, GiB", "Output")
+    return _markdown(head, map(line, _of(rows, kind, arm)))
+
+
+def _compiled(rows: Sequence[Row]) -> str:
+    def line(row: Row) -> list[str]:
+        if not row["pairs"]:
+            return [_name(row), row["arm"], "not run"]
+        warm_s = statistics.median(sample["compile_s"] for _, sample in row["pairs"])
+        steady = statistics.geometric_mean(a["seconds"] / (b["seconds"] - b["compile_s"]) for a, b in row["pairs"])
+        compiling = f"{row['tuning'][0]['compile_s']:.1f} / {warm_s:.1f}"
+        return [_name(row), row["arm"], compiling, *_times(row), f"{steady:.2f}x", row["equivalence"]]
+
+    head = ("Job", "Mode", "Compiling, cold / warm, s", "Without / with, s", "Speed-up", "Whole `srun`")
+    return _markdown((*head, "Less compiling", "Output"), map(line, _of(rows, "compile")))
+
+
+def _sweep(rows: Sequence[Row], name: str) -> str:
+    def line(row: Row) -> list[str]:
+        last = row["verdicts"][-1] if row["verdicts"] else {"verdict": "not run", "reason": ""}
+        figures = [*_times(row)[:2], _memory(row)] if row["pairs"] else [""] * 3
+        return [row["arm"], last["verdict"], str(len(row["pairs"]) or ""), *figures, last["reason"]]
+
+    head = (f"`{name.removeprefix('sweep-')}`", "Verdict", "Pairs", "Without / with, s", "Speed-up", "Memory, GiB")
+    return _markdown((*head, "Reason"), (line(row) for row in rows if row["case"] == name))
+
+
+def _mean(rows: Sequence[Row], arm: str) -> str:
+    replays = _of(rows, "replay", arm)
+    if missing := sum(row["state"] != "measured" for row in replays):
+        return f"no geometric mean, as {missing} of the {len(replays)} jobs are refuted or not run"
+    own, whole = (statistics.geometric_mean(speedup(row, clock) for row in replays) for clock in ("seconds", "wall_s"))
+    return f"a geometric mean of **{own:.2f}x** ({whole:.2f}x for the whole `srun`)"
+
+
+def _figures(rows: Sequence[Row]) -> str:
+    def gain(row: Row | None) -> str:
+        return "" if not row else f"{speedup(row):.2f}x" if row["state"] == "measured" else row["state"]
+
+    found = {(row["case"], row["arm"]): row for row in rows}
+    lines = [
+        [
+            _name(row),
+            gain(found.get((f"first-{row['case']}", "exact"))),
+            gain(row),
+            gain(found[row["case"], "tolerant"]),
+        ]
+        for row in _of(rows, "replay", "exact")
+    ]
+    table = _markdown(("Job", "First run, same bytes", "Replay, same bytes", "Replay, tolerant"), lines)
+    return f"{table}\n\nOn replay, with the same bytes: {_mean(rows, 'exact')}.\nTolerant: {_mean(rows, 'tolerant')}.\n"
+
+
+def pages() -> dict[Path, str]:
+    rows = list(record.load().values())
+    cards = {f"{row['device']} (driver {row['driver']}, {row['host']['cores']} cores)" for row in rows if row["host"]}
+    page = jinja2.Template(Path(__file__).with_name("page.md").read_text(), keep_trailing_newline=True).render(
+        hardware=", ".join(sorted(cards)),
+        compiled=_compiled(rows),
+        mean=partial(_mean, rows),
+        table=partial(_table, rows),
+        sweep=partial(_sweep, rows),
+    )
+    readme, count = _FIGURES.subn(lambda _: _figures(rows), (ROOT / "README.md").read_text())
+    if count != 1:
+        raise ValueError("README.md has lost the marks around its figures")
+    return {ROOT / "docs/benchmarks.md": page, ROOT / "README.md": readme}
+
+
+if __name__ == "__main__":
+    for path, text in pages().items():
+        path.write_text(text)

@@ -1,0 +1,122 @@
+"""A private Slurm with an empty ledger, and a folder that holds one program."""
+
+import contextlib
+import hashlib
+import json
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pynvml
+
+from benchmarks.speed.cases import BATCH_SIZES, CASES
+from demo.cluster import Cluster, Daemon, gpu_files
+
+HERE = Path(__file__).parent
+RESOURCES = ("--gres=gpu:1", "--cpus-per-task=8", "--time=240")
+SWEEP = f"""
+version: 1
+numerics: tolerant
+budget: 20m
+trial: {{work: 'items=(\\d+)', seconds: 'seconds=([\\d.]+)'}}
+outputs: [{{path: result.json, compare: numeric, atol: 0.001}}]
+knobs: [{{arg: --batch-size, values: {list(BATCH_SIZES)}}}]
+levers: {{allow: []}}
+"""
+
+
+@contextlib.contextmanager
+def _memory() -> Iterator[list[int]]:
+    """The whole card's, ten times a second."""
+    pynvml.nvmlInit()
+    card, used, done = pynvml.nvmlDeviceGetHandleByIndex(0), [0], threading.Event()
+
+    def sample() -> None:
+        while not done.wait(0.1):
+            used.append(pynvml.nvmlDeviceGetMemoryInfo(card, version=pynvml.nvmlMemory_v2).used)
+
+    threading.Thread(target=sample, daemon=True).start()
+    try:
+        yield used
+    finally:
+        done.set()
+
+
+def _numbers(result: Path) -> np.ndarray:
+    """Empty for a checkpoint."""
+    if result.suffix == ".npy":
+        return np.load(result).astype(float).ravel()
+    data = result.read_bytes()
+    return np.array(re.findall(rb"-?\d+\.\d+(?:e-?\d+)?", data) if data[:1] in b"[{" else [], float)
+
+
+class Site:
+    def __init__(self, cluster: Cluster, folder: Path, name: str) -> None:
+        self._cluster, self._folder, self._numbers = cluster, folder, dict[str, np.ndarray]()
+        self._seen = 0
+        program, *arguments = CASES[name].command.split()
+        file = Path(shutil.copy(HERE.parent / program, folder)).name
+        self._command = ["python", file, *arguments, "--out", "result.json" if "lidar" in name else "result"]
+        if file.endswith(".cu"):
+            subprocess.run(["nvcc", "-O2", "-arch=native", file, "-o", name], cwd=folder, check=True)
+            self._command = [f"./{name}", *arguments, "result"]
+        else:  # so that no arm pays for a cold disk
+            subprocess.run([sys.executable, file, "--help"], cwd=folder, check=True, stdout=subprocess.DEVNULL)
+        trial = HERE.parent / f"policies/{name}.yaml"  # start-up levers are proved by trial
+        exact = f"--gitm-policy={trial}" if trial.exists() and CASES[name].kind == "replay" else "--gitm=on"
+        self._options = {"plain": [], "exact": [exact], "tolerant": ["--gitm-policy=tolerant"]}
+
+    def _srun(self, *words: str) -> subprocess.CompletedProcess[str]:
+        done = self._cluster.run("srun", *RESOURCES, *words, cwd=self._folder, timeout=1500)
+        if done.returncode:
+            raise RuntimeError(done.stdout + done.stderr)
+        return done
+
+    def run(self, arm: str) -> dict[str, Any]:
+        by_hand = ["env", f"TORCHINDUCTOR_CACHE_DIR={self._folder / arm}", "python", str(HERE / "by_hand.py"), arm]
+        words = [*self._options[arm], *self._command] if arm in self._options else [*by_hand, *self._command[1:]]
+        with _memory() as used:
+            started = time.perf_counter()
+            done = self._srun(*words)
+            wall_s = round(time.perf_counter() - started, 2)
+        [result] = self._folder.glob("result*")
+        digest, self._numbers[arm] = hashlib.sha256(result.read_bytes()).hexdigest()[:16], _numbers(result)
+        result.unlink()
+        clocks = {name: float(value) for name, value in re.findall(r"\b(seconds|compile_s)=([\d.]+)", done.stdout)}
+        said = re.findall(r"^gitm: .*", done.stderr, re.MULTILINE)
+        print(f"{arm}: {clocks} of {wall_s} s, {digest}", *said, sep="\n  ", flush=True)
+        applied = re.findall(r": applied (.+?): verified", done.stderr)
+        return clocks | {"wall_s": wall_s, "peak_memory_bytes": max(used), "digest": digest, "applied": applied}
+
+    def deviation(self, arm: str) -> float | None:
+        """Of the last result from the last plain one, by the norm of their numbers."""
+        ours, plain = self._numbers[arm], self._numbers["plain"]
+        return float(np.linalg.norm(ours - plain) / np.linalg.norm(plain)) if len(ours) == len(plain) > 0 else None
+
+    def new_trials(self) -> list[dict[str, Any]]:
+        found = json.loads(self._cluster.run("gitm", "ledger", "trials", "--json", check=True).stdout)[::-1]
+        seen, self._seen = self._seen, len(found)
+        return list(found[seen:])
+
+    def sweep(self) -> None:
+        (self._folder / "sweep.yaml").write_text(SWEEP)
+        print(self._srun("gitm", "tune", "--policy", "sweep.yaml", "--", *self._command).stdout, flush=True)
+
+
+@contextlib.contextmanager
+def fresh_site(name: str) -> Iterator[Site]:
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
+        daemon = Daemon(folder).start()
+        stack.callback(daemon.stop)
+        (folder / "work").mkdir()
+        cluster = stack.enter_context(Cluster(folder / "slurm", daemon.socket, gpus=gpu_files()))
+        yield Site(cluster, folder / "work", name)
