@@ -40,7 +40,7 @@ $(NATIVE)/libgitm-collector.so: | $(SETUP)
 
 $(NATIVE)/gitm-launch: spank/launcher.c $(CLIENT) $(HEADERS)
 	$(LINK) -pie
-$(NATIVE)/libgitm-preload.so: preload/preload.c $(HEADERS)
+$(NATIVE)/libgitm-preload.so: $(wildcard preload/*.[ch]) $(HEADERS)
 	$(LINK) -shared
 build/gitm.so build/package/gitm.so: $(addprefix spank/,plugin.c options.c submit.c policy.c task.c) $(CLIENT) $(HEADERS)
 	$(LINK) -shared $(if $(SLURM_INCLUDE),-I$(SLURM_INCLUDE))

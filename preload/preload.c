@@ -1,5 +1,7 @@
 /* Loaded into every process of a workload that has settings or a bootstrap. It puts the bootstrap on Python's path,
  * shows which settings took, and reports the exit status of a process that nobody of gitm's waits for. */
+#include "preload.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -14,14 +16,25 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
+/* Null where they are missing: in musl, and in a Python before 3.9, which could not read the bootstrap. */
+#pragma weak on_exit
+extern void PyFrame_GetBack(void) __attribute__((weak, visibility("default")));
+
 static char spool[PATH_MAX - ENV_NAME_MAX - 16];
 static pid_t reporter;
 
-/* Facts are the names of empty files, so any number of processes can state them. Async-signal-safe. */
-static void mark(const char *kind, const char *name) {
+/* Facts are the names of empty files, so any number of processes can state them. */
+void mark(const char *kind, const char *name) {
     char path[PATH_MAX];
+    if (!*spool) return;
     stpcpy(stpcpy(stpcpy(path, spool), kind), name);
-    mknod(path, S_IFREG | 0644, 0);
+    syscall(SYS_mknodat, AT_FDCWD, path, S_IFREG | 0644, 0);
+}
+
+bool is_process(const char *digits, int pid) {
+    char own[16];
+    snprintf(own, sizeof own, "%d", pid);
+    return digits && !strcmp(digits, own);
 }
 
 static void confirm_settings(void) {
@@ -70,33 +83,28 @@ static bool skips_bootstrap(char **argv) {
 static void add_bootstrap(char **argv) {
     const char *bootstrap = getenv("GITM_RUN_BOOTSTRAP"), *old = getenv("PYTHONPATH") ?: "";
     char *path;
-    if (!bootstrap || strncmp(program_invocation_short_name, "python", 6) || skips_bootstrap(argv)) return;
+    if (!bootstrap || strncmp(program_invocation_short_name, "python", 6) || !PyFrame_GetBack) return;
+    if (skips_bootstrap(argv)) return;
     if (asprintf(&path, "%s%s%s", bootstrap, *old ? ":" : "", old) < 0) return;
     setenv("PYTHONPATH", path, 1);
     free(path);
 }
 
-/* A container cannot see this file, and its loader would complain in every process. The text is blanked in place,
- * because Go programs read the original block. */
-static void stay_out_of_containers(void) {
-    static const char *const runtimes[] = {"apptainer", "singularity", "enroot", "ch-run", "shifter", "bwrap", "chroot"};
-    const char *self = getenv(PRE_PREFIX "LD_PRELOAD");
-    char *list = getenv("LD_PRELOAD"), *at = self && list ? strstr(list, self) : NULL;
-    for (size_t i = 0; at && i < sizeof runtimes / sizeof *runtimes; i++)
-        if (!strcmp(program_invocation_short_name, runtimes[i])) memset(at, ':', strlen(self));
-}
-
-__attribute__((constructor)) static void start(int argc, char **argv) {
+/* Only glibc passes a constructor these arguments. */
+__attribute__((constructor)) static void start(int argc, char **argv, char **envp) {
+    if (!on_exit || argc < 1 || envp != argv + argc + 1) return;
     int saved_errno = errno;
-    const char *folder = getenv("GITM_SPOOL");
-    stay_out_of_containers();
-    if (argc > 0) add_bootstrap(argv);
-    if (folder && strlen(folder) < sizeof spool) {
-        strcpy(spool, folder);
-        reporter = atoi(getenv("GITM_RUN_PID") ?: "0");
-        confirm_settings();
-        mark("/ran", "");
-        on_exit(at_exit, NULL);
+    char *folder = getenv("GITM_SPOOL"), *pid = getenv("GITM_RUN_PID");
+    if (folder && strlen(folder) < sizeof spool) strcpy(spool, folder);
+    if (!container_enter(argv)) {
+        add_bootstrap(argv);
+        if (pid && !strcmp(pid, FIRST_PROCESS)) snprintf(pid, sizeof FIRST_PROCESS, "%d", getpid());
+        reporter = is_process(pid, getpid()) ? getpid() : 0;
+        if (*spool) {
+            confirm_settings();
+            mark("/ran", "");
+            on_exit(at_exit, NULL);
+        }
     }
     errno = saved_errno;
 }

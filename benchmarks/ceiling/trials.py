@@ -40,7 +40,7 @@ def _shown(evidence: Evidence) -> dict[str, Any]:
 
 def census(work: Path) -> dict[str, Any]:
     bench = _bench(work, "census", lambda *_: None)
-    bench.survey(install.COLLECTOR, "")
+    bench.survey(install.COLLECTOR)
     gate = Gate(bench, MIN_GAIN, random.Random())
     timed = gate.confirm(gate.screen(LEAN))
     counted = gate.census(timed) or timed

@@ -13,8 +13,8 @@ from typing import Literal
 from gitmd.cli import place
 from gitmd.gate.sandbox import Sandbox, Unavailable
 from gitmd.job import calibration, install, wire
+from gitmd.telemetry.allocation import allocated
 from gitmd.telemetry.datasheets import datasheet
-from gitmd.telemetry.devices import allocated
 from gitmd.telemetry.nvml import Nvml
 from gitmd.telemetry.peaks import PeakFile, Peaks
 

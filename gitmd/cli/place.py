@@ -54,7 +54,7 @@ def connect() -> Iterator[str]:
     from gitmd.job.node import Node
     from gitmd.job.server import Server
     from gitmd.ledger.store import Ledger, LedgerError
-    from gitmd.telemetry.nvml import Nvml
+    from gitmd.telemetry.drivers import open_driver
     from gitmd.telemetry.peaks import PeakFile
 
     path = f"@gitm-{secrets.token_hex(16)}"
@@ -62,7 +62,9 @@ def connect() -> Iterator[str]:
         home().mkdir(0o700, parents=True, exist_ok=True)
         # GITM_HOME may be a daemon's state folder, whose permissions must stay as they are.
         shared = (home() / "gitmd.lock").exists()
-        server = Server(path, Node(home(), Ledger(f"sqlite:///{home()}/ledger.db"), Nvml(), shared), PeakFile(home()))
+        server = Server(
+            path, Node(home(), Ledger(f"sqlite:///{home()}/ledger.db"), open_driver(), shared), PeakFile(home())
+        )
     except (OSError, LedgerError) as error:
         raise WireError(f"{error}; GITM_HOME chooses another place") from None
     try:

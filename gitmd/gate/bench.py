@@ -7,27 +7,24 @@ import shlex
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from gitmd.diagnosis.compare import compare
-from gitmd.diagnosis.diagnose import Analysis, analyse
+from gitmd.diagnosis.diagnose import Analysis
 from gitmd.diagnosis.result import Diagnosis
-from gitmd.diagnosis.trim import without_start_and_end
-from gitmd.diagnosis.window import diagnose_window
-from gitmd.gate import census, confine, equivalence
+from gitmd.gate import census, confine, equivalence, tracers
 from gitmd.gate.conditions import Recorder
 from gitmd.gate.evidence import BASELINE, Blocked, Candidate, Census, OutOfBudget, Refused, Sample, Setup
 from gitmd.gate.sandbox import Outcome, Sandbox, Unavailable
 from gitmd.levers import lever, libraries
 from gitmd.policy.model import Policy, Trial
 from gitmd.shape.command import with_arguments
-from gitmd.telemetry.nvml import Nvml
+from gitmd.telemetry.devices import Vendor
+from gitmd.telemetry.drivers import open_driver
 from gitmd.trace import spool
-from gitmd.trace.native import read_window
 
 STDOUT_TAIL_BYTES = 1 << 20
-_WHOLE_RUN = spool.Window(1, spool.MAX_WINDOW_SECONDS, graphs=True)
 _OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|MemoryError|RESOURCE_EXHAUSTED|bad_alloc|ALLOC_FAILED", re.I)
 _STOPS = {
     "slurm": Refused("skipped", "calls srun or another Slurm command, which would leave the sandbox"),
@@ -47,12 +44,6 @@ def _tail(path: Path, size: int) -> str:
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - size))
         return file.read().decode(errors="replace")
-
-
-def _tracing(folder: Path, collector: str, window: spool.Window) -> dict[str, str]:
-    (folder / "spool").mkdir(parents=True)
-    spool.open_window(folder / "spool", window)
-    return {"CUDA_INJECTION64_PATH": collector, "GITM_SPOOL": confine.SPOOL}
 
 
 def _number(pattern: str, key: str, outcome: Outcome) -> float:
@@ -81,9 +72,10 @@ class SandboxBench:
         self._arms: dict[str, Path] = {}
         self._finished: set[Path] = set()
         self._slowest_s = self._usual_s = 0.0
-        self._recorder = Recorder(sandbox.environment, Nvml())
+        self._recorder = Recorder(sandbox.environment, driver := open_driver())
+        self.vendor: Vendor = driver.gpus[0].vendor if driver.gpus else "nvidia"
         self.setup: Setup | None = self._recorder.setup
-        self._collector: str | None = None  # once it has recorded the baseline's kernels
+        self._tracer: tracers.Tracer | None = None  # once it has recorded the baseline's kernels
         self.runs = 0
         self.work: float | None = None
 
@@ -112,13 +104,15 @@ class SandboxBench:
         self._finished.add(cache)
         return outcome
 
-    def _run(self, candidate: Candidate, folder: Path, extra: Mapping[str, str] | None = None) -> Outcome:
+    def _run(
+        self, candidate: Candidate, folder: Path, front: Sequence[str] = (), extra: Mapping[str, str] | None = None
+    ) -> Outcome:
         argv = with_arguments(self._argv, lever.arguments(candidate.settings))
         if argv is None:
             raise Refused("skipped", "there is no telling where an argument would go in the trial's command")
         started = time.monotonic()
         outcome = self._confined(
-            argv, {**lever.variables(candidate.settings), **(extra or {})}, folder, self._cache(candidate)
+            [*front, *argv], {**lever.variables(candidate.settings), **(extra or {})}, folder, self._cache(candidate)
         )
         self.runs += 1
         if outcome.stopped == "timeout":
@@ -154,50 +148,53 @@ class SandboxBench:
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def survey(self, collector: str | None, why_not: str) -> Survey:
+    def survey(self, collector: str) -> Survey:
         """The baseline's priming run, which is not timed: the one run that is traced."""
-        self._tell(BASELINE, "priming, traced" if collector else "priming", False)
+        chosen = tracers.choose(self.vendor, collector, self._argv, self._sandbox.environment)
+        return self._survey(None, chosen) if isinstance(chosen, str) else self._survey(chosen, "")
+
+    def _survey(self, tracer: tracers.Tracer | None, why_not: str) -> Survey:
+        self._tell(BASELINE, "priming, traced" if tracer else "priming", False)
         with self._attempt(BASELINE) as folder:
-            extra = {"LD_DEBUG": "files", "LD_DEBUG_OUTPUT": f"{confine.SPOOL}/loaded"}
-            if collector:
-                extra |= _tracing(folder, collector, _WHOLE_RUN)
+            front, extra = tracer.prepare(folder / "spool") if tracer else ([], {})
+            extra |= {"LD_DEBUG": "files", "LD_DEBUG_OUTPUT": f"{confine.SPOOL}/loaded"}
             try:
-                outcome = self._run(BASELINE, folder, extra)
+                outcome = self._run(BASELINE, folder, front, extra)
             except Refused as refused:
-                if not collector or refused.verdict != "failed" or not spool.read_statuses(folder / "spool"):
+                if not tracer or refused.verdict not in tracer.blamed_for(folder / "spool"):
                     raise
-                return self.survey(None, "The trial failed when it was traced.")
+                return self._survey(None, "The trial failed when it was traced.")
             logs = (path.read_text(errors="replace") for path in spool.entries(folder / "spool", "loaded."))
             loaded = libraries.recognise(path for log in logs for path in re.findall(r"calling init: (.*)", log))
             self._identical[BASELINE.key] = True
-            traced = diagnose_window(folder / "spool", 1, whole_run=True) if collector else Diagnosis.unknown(why_not)
-            self._collector = collector if traced.kernels else None
+            traced = tracer.diagnose(folder / "spool") if tracer else Diagnosis.unknown(why_not)
+            self._tracer = tracer if traced.kernels else None
             return Survey(traced, loaded, outcome.read_stdin)
 
     def diagnose(self, winner: Candidate) -> Diagnosis | None:
         """From one untimed, traced run. None where the baseline's trace had no kernels, or this run fails."""
-        if not self._collector:
+        if not self._tracer:
             return None
         self._tell(winner, "traced", False)
         try:
             with self._attempt(winner) as folder:
-                self._run(winner, folder, _tracing(folder, self._collector, _WHOLE_RUN))
-                return diagnose_window(folder / "spool", _WHOLE_RUN.id, whole_run=True)
+                self._run(winner, folder, *self._tracer.prepare(folder / "spool"))
+                return self._tracer.diagnose(folder / "spool")
         except Refused:
             return None
 
     def census(self, candidate: Candidate) -> Census | None:
         """Nothing that goes wrong here counts against the candidate, or leaves the search unfinished."""
         unprimed = candidate.key not in self._identical
-        if not self._collector or self.runs_left() < 3 * census.PAIRS + unprimed:  # a traced run is slower
+        if not self._tracer or self.runs_left() < 3 * census.PAIRS + unprimed:  # a traced run is slower
             return None
         comparisons = []
         try:
             if unprimed:
-                self._traced(candidate, self._collector)
+                self._traced(candidate, self._tracer)
             for index in range(census.PAIRS):
                 arms = (BASELINE, candidate)[:: -1 if index % 2 else 1]
-                found = {arm.key: self._traced(arm, self._collector) for arm in arms}
+                found = {arm.key: self._traced(arm, self._tracer) for arm in arms}
                 comparisons.append(compare(found[BASELINE.key], found[candidate.key]))
         except OutOfBudget:
             return None
@@ -205,13 +202,11 @@ class SandboxBench:
             return Census(pairs=len(comparisons), failure="a traced run failed, or recorded no kernels")
         return census.agree(comparisons)
 
-    def _traced(self, candidate: Candidate, collector: str) -> Analysis:
+    def _traced(self, candidate: Candidate, tracer: tracers.Tracer) -> Analysis:
         self._tell(candidate, "census", False)
         with self._attempt(candidate) as folder:
-            self._run(
-                candidate, folder, _tracing(folder, collector, replace(_WHOLE_RUN, max_bytes=census.MAX_TRACE_BYTES))
-            )
-            return analyse([read_window(folder / "spool", _WHOLE_RUN.id)], without_start_and_end)
+            self._run(candidate, folder, *tracer.prepare(folder / "spool", census.MAX_TRACE_BYTES))
+            return tracer.analyse(folder / "spool")
 
     def time(self, candidate: Candidate) -> Sample:
         if candidate.key not in self._identical:

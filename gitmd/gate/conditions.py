@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from gitmd.gate.evidence import Conditions, Setup
-from gitmd.telemetry.devices import State, allocated
-from gitmd.telemetry.nvml import Nvml
+from gitmd.telemetry import tenants
+from gitmd.telemetry.allocation import allocated
+from gitmd.telemetry.devices import Driver, State
 
 POLL_S = 0.25
 MIN_OTHERS_S = 0.5  # less is lost in the kernel's ticks
@@ -56,8 +57,8 @@ def cpu_quota(proc: Path = Path("/proc"), root: Path = Path("/sys/fs/cgroup")) -
 
 
 class Recorder:
-    def __init__(self, environment: Mapping[str, str], nvml: Nvml) -> None:
-        self._nvml, self._gpus = nvml, allocated(nvml.gpus, environment)
+    def __init__(self, environment: Mapping[str, str], driver: Driver) -> None:
+        self._driver, self._gpus = driver, allocated(driver.gpus, environment)
         self._cpus, self._quota = os.sched_getaffinity(0), cpu_quota()
         try:
             version = metadata.version("gitm")
@@ -78,18 +79,19 @@ class Recorder:
         return None
 
     def _states(self) -> set[State]:
-        return {self._nvml.state(gpu.uuid) for gpu in self._gpus}
+        return {self._driver.state(gpu.uuid) for gpu in self._gpus if gpu.uuid}
 
-    def _poll(self, done: threading.Event, seen: set[State]) -> None:
+    def _poll(self, done: threading.Event, seen: set[State], others: set[int]) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are for the main thread
         while self._gpus and not done.wait(POLL_S):
-            seen |= self._states()
+            seen |= (states := self._states())
+            others |= {pid for state in states for pid in state.pids or () if tenants.is_outside(pid, os.getpid())}
 
     def during(self, run: Callable[[], T]) -> tuple[T, Conditions]:
         """Limits that the work reaches by itself (the CPU quota, the power limit) are recorded, and disturb nothing."""
         states, done = self._states(), threading.Event()
-        shared = any(state.processes for state in states)
-        poller = threading.Thread(target=self._poll, args=(done, states), daemon=True)
+        others = {pid for state in states for pid in state.pids or ()}
+        poller = threading.Thread(target=self._poll, args=(done, states, others), daemon=True)
         began, busy_s, own_s, held_s = time.monotonic(), _busy_s(self._cpus), _own_s(), self._held_back_s()
         poller.start()
         try:
@@ -102,7 +104,9 @@ class Recorder:
         poller.join()
 
         causes = sorted({f"the GPU was slowed by {cause}" for state in states for cause in state.slowdowns})
-        causes += ["another process was on the GPU"] if shared else []
+        causes += ["another process was on the GPU"] if others else []
+        if any(gpu.is_shared for gpu in self._gpus) and (not states or any(state.pids is None for state in states)):
+            causes.append("the GPU is shared, and its driver does not say with whom")
         if others_s and crowded(len(self._cpus), wall_s, own_s, others_s):
             causes.append(f"others used {others_s / wall_s:.1f} of {len(self._cpus)} CPUs")
         return result, Conditions(

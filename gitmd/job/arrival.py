@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from gitmd.job import install
+from gitmd.job import containers, install
 from gitmd.job.caller import Pod
 from gitmd.job.facts import Ask as Ask
 from gitmd.job.facts import Facts
@@ -16,7 +16,7 @@ from gitmd.levers.catalogue import TUNING_VARIABLES
 from gitmd.policy import source
 from gitmd.policy.model import Policy
 from gitmd.shape import command, identity, labels
-from gitmd.telemetry import devices
+from gitmd.telemetry import allocation, devices
 
 MODES = ("profile", "on", "replay", "tune")
 DOORS = ("step", "batch", "python", "run", "tune")
@@ -30,7 +30,7 @@ _VARIABLES = (
     *("SLURM_STEP_NUM_NODES", "SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE", "SLURM_GITM_ALONE"),
     *("SLURM_GITM_POLICY_SHARED", "ENVIRONMENT", "CUDA_INJECTION64_PATH"),
     *_RANK_COUNTS,
-    *devices.VARIABLES,
+    *allocation.VARIABLES,
 )
 
 
@@ -54,6 +54,7 @@ class Arrival:
     gpus: Sequence[devices.Gpu]
     can_preload: bool
     awaited: bool
+    container_obstacle: str | None = None
 
     @property
     def is_alone(self) -> bool:
@@ -116,7 +117,7 @@ def receive(
     steps = {} if in_script else variables  # a script may have inherited these from the step that submitted it
     if door == "batch":
         workload = command.Workload("shell", "batch-script", (variables.get("SLURM_JOB_NAME", ""), *workload.args))
-    mine = devices.allocated(pod.gpus if pod else gpus, variables)
+    mine = allocation.allocated(pod.gpus if pod else gpus, variables)
     cpus = (
         _count(variables, "SLURM_CPUS_PER_TASK"),
         _count(variables, "SLURM_CPUS_ON_NODE"),
@@ -136,6 +137,7 @@ def receive(
         launcher=hasher(launcher),
         variables={name: hasher(mask.text(variables[name])) for name in tuning if name in variables},
         gpus=len(mine),
+        gpu_share=round(sum(gpu.share for gpu in mine) / len(mine), 4) if mine else 1.0,
         cpus=min(filter(None, cpus), default=0) or os.cpu_count() or 1,
         tasks=max(1, _count(steps, "SLURM_STEP_NUM_TASKS"), _count(variables, *_RANK_COUNTS)),
         nodes=max(1, _count(steps, "SLURM_STEP_NUM_NODES")),
@@ -143,6 +145,10 @@ def receive(
         frameworks=packages | {name: hasher(uid, loaded) for name, loaded in facts.modules.items()},
         terms=family.terms,
         launcher_terms=hasher.terms(uid, labels.distinct(labels.shown(launcher)), launcher) if launcher else "",
+    )
+    is_inside = facts.sees_mounts or stage in ("launcher", "tuned")
+    obstacle = containers.obstacle(
+        workload, [option or "" for option, _ in facts.container], is_inside, door == "batch"
     )
     return Arrival(
         token=token,
@@ -162,5 +168,6 @@ def receive(
         context_id=hasher(context.conditions),
         gpus=mine,
         awaited=field(request, "awaited") == "1",
-        can_preload=facts.sees_preload and not facts.in_container and not re.search(r"[:\s]", install.PRELOAD),
+        can_preload=facts.sees_preload and not obstacle and not re.search(r"[:\s]", install.PRELOAD),
+        container_obstacle=None if workload.is_chore or mode == "replay" else obstacle,
     )

@@ -11,8 +11,7 @@ from pathlib import Path
 from gitmd.job import install
 from gitmd.ledger.records import Allocation
 from gitmd.ledger.store import Ledger
-from gitmd.telemetry.devices import Gpu
-from gitmd.telemetry.nvml import Nvml
+from gitmd.telemetry.devices import Driver, Gpu
 from gitmd.telemetry.peaks import PeakFile, Peaks
 
 QUIET_S = 60.0
@@ -52,8 +51,8 @@ def steps_run() -> bool:
 class Calibration:
     """Without the prolog gitmd cannot know of every job, so nothing is measured until it has heard one."""
 
-    def __init__(self, ledger: Ledger, nvml: Nvml, peaks: PeakFile) -> None:
-        self._ledger, self._nvml, self._peaks = ledger, nvml, peaks
+    def __init__(self, ledger: Ledger, driver: Driver, peaks: PeakFile) -> None:
+        self._ledger, self._driver, self._peaks = ledger, driver, peaks
         self._probe: subprocess.Popen[str] | None = None
         self._arrivals, self._hooked = 0, False
         self._stopping = threading.Event()
@@ -81,13 +80,15 @@ class Calibration:
         return self._hooked and not (newest and newest.started > booted) and not steps_run()
 
     def _loop(self) -> None:
-        models = {gpu.model for gpu in self._nvml.gpus}
+        models = {gpu.model for gpu in self._driver.gpus if gpu.vendor == "nvidia"}  # the probe is CUDA's
         wanted = {model for model in models if not ((known := self._peaks.get(model)) and known.complete)}
         free_at = None
         while wanted and not self._stopping.wait(QUIET_S):
             arrivals, was_free_at = self._arrivals, free_at
             free_at = arrivals if self._node_is_free() else None
-            gpus = (gpu for gpu in self._nvml.gpus if gpu.model in wanted and not self._nvml.state(gpu.uuid).obstacle)
+            gpus = (
+                gpu for gpu in self._driver.gpus if gpu.model in wanted and not self._driver.state(gpu.uuid).obstacle
+            )
             if free_at == was_free_at == arrivals and (gpu := next(gpus, None)) and self._measure(gpu, arrivals):
                 wanted.remove(gpu.model)
 

@@ -10,13 +10,16 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gitmd.injob import link
-from gitmd.job import ageing, decide, live, spools, stops
+from gitmd.job import ageing, containers, decide, live, spools, stops
 from gitmd.job.caller import Caller
 from gitmd.job.credit import credit
 from gitmd.job.observer import Observer
+from gitmd.job.watch import NEIGHBOUR
 from gitmd.ledger.records import REPLAYED, Allocation, Kept, Run, Trial
 from gitmd.ledger.store import Ledger
 from gitmd.telemetry.devices import Telemetry
+
+_NEIGHBOUR = "another job used the same GPU, so this run's trace and timings are disturbed"
 
 
 def _died_by_itself(child: Run, script_status: int | None) -> bool:
@@ -70,7 +73,8 @@ class Closer:
 
     def _close(self, run: Run, wait_status: int | None, is_late: bool) -> Run:
         ledger, ended, folder = self._ledger, time.time(), Path(run.spool or "/nonexistent")
-        status, killer, applied = None, None, spools.applied(folder, run.settings)
+        status, killer = None, None
+        applied, contained = containers.review(folder, spools.applied(folder, run.settings))
         if wait_status is None:
             status = spools.exit_status(folder)
         else:
@@ -89,7 +93,8 @@ class Closer:
         proofs, notes = live.close(ledger, run, has_failed, was_stopped or (was_killed and not is_trying))
         # As if a live lever had been on throughout, so `untuned_s` errs on the long side: the safe one for a budget.
         speedup, tuning_s = math.prod((run.speedup or 1.0, *(kept.speedup for kept in proofs))), run.tuning_s
-        gained: dict[str, object] = {"notes": (*run.notes, *notes)}
+        notes += [_NEIGHBOUR] if live.marked(run, NEIGHBOUR) else []
+        gained: dict[str, object] = {"notes": (*run.notes, *contained, *notes)}
         gained |= {"live": tuple(kept.id for kept in proofs), "speedup": speedup} if proofs else {}
         steps = []
         if run.door == "batch":

@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Callable, Collection
 
-from gitmd.job import install
+from gitmd.job import containers, install
 from gitmd.job.wire import Message, WireError, field
 from gitmd.policy.model import Shape
 from gitmd.shape import files, frameworks, variables
@@ -18,6 +18,8 @@ _CONTAINER_OPTIONS = {
     "SLURM_CONTAINER": "--container",
     _PYXIS_IMAGE: "--container-image",
     "SLURM_SPANK__SLURM_SPANK_OPTION_pyxis_container_name": "--container-name",
+    "PYXIS_CONTAINER_IMAGE": "--container-image",
+    "PYXIS_CONTAINER_NAME": "--container-name",
 }
 _JOB_IDS = ("SLURM_JOB_ID", "SLURM_ARRAY_JOB_ID")
 _VARIABLES = (*_JOB_IDS, "SLURM_JOB_NODELIST", "LOADEDMODULES", *_CONTAINER_OPTIONS, *frameworks.CONDA_VARIABLES)
@@ -39,7 +41,7 @@ class Facts:
         self.variables: dict[str, str] = {}
         self.chosen: dict[str, str] = {}  # the variables that choose the work
         self.packages: dict[str, str] = {}
-        self.sees_preload = False
+        self.sees_preload = self.sees_mounts = False
 
     def gather(self, names: Collection[str], tuning: Collection[str]) -> None:
         """An answer may lead to more: a variable names a script, which names a variable, which names a file."""
@@ -49,7 +51,7 @@ class Facts:
         if variables.has_references(self._written):
             telling += variables.telling(variables.computed_with(self._written).difference(tuning), self.mask)
             env += variables.references(self._written)
-        wanted = {"env": env + telling, "readable": [install.PRELOAD], **self._paths()}
+        wanted = {"env": env + telling, "readable": [install.PRELOAD, containers.MOUNTED], **self._paths()}
         for _ in range(MAX_QUESTIONS):
             if (said := self._put(wanted)) is None:
                 break
@@ -80,6 +82,7 @@ class Facts:
         self._digests.update(zip(digested, said.get("digest", ()), strict=False))
         self.packages = frameworks.versions(said["package"]) if "package" in said else self.packages
         self.sees_preload |= field(said, "readable") == "1"
+        self.sees_mounts |= said.get("readable") == ["1", "1"]
         if "many" in said.get("digest", ()):
             raise WireError(
                 "a pattern in the policy's shape.files matches over 256 files, or its folder has over 20,000"

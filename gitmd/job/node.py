@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gitmd.diagnosis.result import Diagnosis
-from gitmd.job import ageing, decide, install, live, recurrence, spools
+from gitmd.job import ageing, containers, decide, install, live, recurrence, spools
 from gitmd.job import arrival as arrivals
 from gitmd.job import key as keys
 from gitmd.job.advisor import Advisor
@@ -28,6 +28,7 @@ from gitmd.telemetry.devices import Telemetry
 __all__ = ["Caller", "Node"]
 MAX_KEPT = 50  # of one shape, looked at for a launch
 MAX_ARRIVED = 10_000
+_ON_AMD = "On AMD GPUs only trials are traced, and live levers are off; `--gitm=tune` runs trials."
 
 
 class Node:
@@ -100,7 +101,8 @@ class Node:
         defers = arrival.stage == "shim" and (tunes or bool(kept and lever.arguments(kept.settings)))
         if tunes or defers or arrival.door == "tune":
             kept = no_replay = None
-        run = self._record(caller, arrival, owner, kept, [note for note in (no_trials, no_replay) if note])
+        notes = [note for note in (no_trials, no_replay, arrival.container_obstacle) if note]
+        run = self._record(caller, arrival, owner, kept, notes)
 
         ticket = {f"GITM_RUN_{key.upper()}": field(request, key) for key in ("socket", "timeout_ms", "mode", "policy")}
         if defers:
@@ -166,21 +168,27 @@ class Node:
     def _bind(self, caller: Caller, arrival: Arrival, run: Run, ticket: dict[str, str], known: list[Kept]) -> Message:
         """The answer that puts the run's settings, the collector and the bootstrap in place."""
         variables, lists, own = lever.variables(run.settings), dict[str, str](), {"GITM_SPOOL": run.spool or ""}
-        injects = arrival.mode != "replay" and "CUDA_INJECTION64_PATH" not in arrival.variables
+        is_amd = any(gpu.vendor == "amd" for gpu in arrival.gpus)
+        injects = arrival.mode != "replay" and not is_amd and "CUDA_INJECTION64_PATH" not in arrival.variables
         if injects:
             variables["CUDA_INJECTION64_PATH"] = install.COLLECTOR
         elif arrival.mode != "replay":
-            why = Diagnosis.unknown("Not traced: CUDA_INJECTION64_PATH already names another tool.")
+            why = Diagnosis.unknown(
+                _ON_AMD if is_amd else "Not traced: CUDA_INJECTION64_PATH already names another tool."
+            )
             store_profile(self.ledger, run.id, why, None)
         profiled = self.ledger.profiled(run.shape, run.context_id) if arrival.mode in ("on", "tune") else None
-        orders = live.plan(self.ledger, run, arrival, known)
+        orders = None if is_amd else live.plan(self.ledger, run, arrival, known)
         windows = injects and decide.wants_windows(run, profiled) and not (orders and orders.used)
         tries = orders and orders.resume(profiled)
         orders = orders if orders and (orders.used or tries or windows) else None
         windows = windows and not (tries and profiled)  # levers may replay graphs
         if orders:
             own |= {"GITM_RUN_LIVE": "on", "GITM_RUN_BOOTSTRAP": install.BOOTSTRAP}
-        if arrival.can_preload and (run.settings or orders or arrival.door in ("batch", "python", "pod")):
+        if any(value.startswith(f"{self.caches}/") for value in run.settings.values()):
+            own["GITM_RUN_CACHE"] = str(self.user_folder(caller.uid) / run.shape)  # for a container to be given
+        is_needed = run.settings or orders or (injects and containers.may_enter(arrival.workload))
+        if arrival.can_preload and (is_needed or arrival.door in ("batch", "python", "pod")):
             lists["LD_PRELOAD"] = pool.preloads(install.PRELOAD, run.settings)
         if arrival.door == "batch":
             own |= ticket | {"GITM_RUN_PARENT": arrival.token, "GITM_RUN_DOOR": "python"}

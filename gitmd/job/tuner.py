@@ -26,13 +26,14 @@ from gitmd.gate.evidence import Blocked, Candidate, Evidence, OutOfBudget, asses
 from gitmd.gate.pairs import Gate
 from gitmd.gate.sandbox import Sandbox
 from gitmd.injob import link
-from gitmd.job import decide, install, wire
+from gitmd.job import containers, decide, install, wire
 from gitmd.job.plan import Advice, Ending, Plan
 from gitmd.levers import live, pool
 from gitmd.levers.lever import Situation
 from gitmd.policy import source
 from gitmd.policy.model import Trial
 from gitmd.report import words
+from gitmd.shape.command import unwrap
 from gitmd.tuning import budget, candidates
 from gitmd.tuning.sampler import Sampler
 from gitmd.tuning.search import Space, search
@@ -65,17 +66,14 @@ def _sweep(home: Path, own: Path) -> None:
             shutil.rmtree(folder)
 
 
-def _loading(environment: Mapping[str, str], settings: Mapping[str, str]) -> dict[str, str]:
-    """What brings the levers that act inside a process into it."""
+def _loading(environment: Mapping[str, str], cache: Path | None, settings: Mapping[str, str]) -> dict[str, str]:
+    """What brings the levers that act inside a process into it. With `cache`, the trial may start a container."""
     preloads = pool.preloads(install.PRELOAD, settings)
-    if preloads == install.PRELOAD and not live.among(settings):
-        return {}
-    return {
-        "LD_PRELOAD": ":".join(filter(None, (preloads, environment.get("LD_PRELOAD")))),
-        "GITM_RUN_LIVE": link.TRIAL,
-        "GITM_RUN_BOOTSTRAP": install.BOOTSTRAP,
-        "GITM_SPOOL": confine.SPOOL,
-    }
+    added = containers.for_trial(settings, cache) if cache else {}
+    if preloads != install.PRELOAD or live.among(settings):
+        added |= {"GITM_RUN_LIVE": link.TRIAL, "GITM_RUN_BOOTSTRAP": install.BOOTSTRAP}
+    preloads = ":".join(filter(None, (preloads, environment.get("LD_PRELOAD"))))
+    return added and added | {"LD_PRELOAD": preloads, "GITM_SPOOL": confine.SPOOL}
 
 
 def _has_input() -> bool:
@@ -190,10 +188,13 @@ class Tuner:
         plan, policy, trial = self._plan, self._policy, self._policy.trial or Trial()
         env = self._environment
         command = decide.trial_command(policy, self._argv)
-        shared, loading = (str(work), str(cache)), functools.partial(_loading, env)
+        may_enter = containers.may_enter(unwrap(command)) or any(
+            shutil.which(name, path=env.get("PATH")) for name in containers.ENTERED
+        )
+        shared, loading = (str(work), str(cache)), functools.partial(_loading, env, cache if may_enter else None)
         sandbox = Sandbox(os.getcwd(), env, trial.writable, shared, trial.max_write, _memory_limit(env), loading)
         bench = SandboxBench(command, policy, sandbox, work, self._deadline, self._tell)
-        job = Situation("unknown", frozenset(), plan.cpus, str(cache), plan.capability)
+        job = Situation("unknown", frozenset(), plan.cpus, str(cache), plan.capability, bench.vendor)
 
         no_arguments = decide.argument_obstacle(policy, self._argv)
         knobs = [knob for knob in policy.knobs if not candidates.knob_obstacle(knob, env, no_arguments)]
@@ -219,8 +220,7 @@ class Tuner:
                     store(Evidence(candidate=candidate, stage="untried", refusal=refusal))
 
         try:
-            why_not = "CUDA_INJECTION64_PATH already names another tool." if "CUDA_INJECTION64_PATH" in env else None
-            survey = bench.survey(None if why_not else plan.collector, why_not or "")
+            survey = bench.survey(plan.collector)
             diagnosis = survey.diagnosis
             if plan.no_gpu and not diagnosis.kernels:
                 diagnosis = dataclasses.replace(diagnosis, reason=plan.no_gpu)

@@ -1,5 +1,6 @@
 """Watches one running workload: samples its GPUs, and opens windows once it is past start-up."""
 
+import contextlib
 import functools
 import math
 import threading
@@ -7,6 +8,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gitmd.diagnosis.result import Diagnosis
+from gitmd.ledger.records import Run
+from gitmd.telemetry import tenants
 from gitmd.telemetry.devices import Reading, Telemetry, Usage
 from gitmd.trace import spool
 
@@ -19,6 +22,7 @@ FLUSH_S = 5.0
 LATER_S = 300.0  # one more window, for jobs whose first minutes are not typical
 MAX_WINDOWS = 2
 CHECK_AFTER_S = 120.0  # of work on the GPU before a replay's one window
+NEIGHBOUR = "neighbour"  # a mark in the spool: another job has been seen on this one's GPU
 
 
 def _may_wait_for_the_host(reading: Reading) -> bool:
@@ -46,11 +50,13 @@ class Watch:
         pid: int,
         trace_graphs: bool = False,
         is_check_due: Callable[[], bool] | None = None,
+        run: Run | None = None,
     ) -> None:
         """`analyse` is given each finished window's id; None means that no window is wanted. With `is_check_due`,
         which no launch waits for, there is at most one."""
         self.folder, self.pid = folder, pid
-        self._uuids, self._telemetry, self._analyse = set(uuids), telemetry, analyse
+        self._uuids, self._telemetry, self._analyse = set(uuids) - {""}, telemetry, analyse
+        self._run, self._has_neighbour = run, False
         self._usage: dict[str, Usage] = {}
         self._lock = threading.Lock()
         self._sampled = -SAMPLE_EVERY_S
@@ -99,16 +105,36 @@ class Watch:
 
     def _sample(self, now: float, announced: set[str]) -> None:
         self._sampled = now
-        self._uuids = announced & {gpu.uuid for gpu in self._telemetry.gpus} or self._uuids
+        is_part = bool(self._run and self._run.context.gpu_share < 1)
+        # In a slice, CUDA announces the whole card.
+        self._uuids = announced & {gpu.uuid for gpu in self._telemetry.gpus if not gpu.is_shared} or self._uuids
         readings = {uuid: self._telemetry.read(uuid) for uuid in self._uuids}
         with self._lock:
             self._usage = {uuid: self._usage.get(uuid) or Usage() for uuid in readings}
             for uuid, reading in readings.items():
-                self._usage[uuid].add(reading)
+                if self._sees_neighbour(reading) or is_part:
+                    self._usage[uuid].skip(reading.memory_bytes if uuid.startswith("MIG-") else None)
+                else:
+                    self._usage[uuid].add(reading)
         self._spinning = any(map(_may_wait_for_the_host, readings.values()))
         busy = [reading.busy_percent for reading in readings.values() if reading.busy_percent is not None]
         if self._cuda_since is not None and self._busy_since is None and max(busy, default=100) >= BUSY_PERCENT:
             self._busy_since = now
+
+    def _sees_neighbour(self, reading: Reading) -> bool:
+        run = self._run
+        # A pod's uid is no user's, so its processes cannot be told from others.
+        if (
+            not run
+            or run.door == "pod"
+            or not any(tenants.is_neighbour(pid, run.uid, run.job_id) for pid in reading.pids)
+        ):
+            return False
+        with contextlib.suppress(OSError):
+            if not self._has_neighbour:
+                spool.put(self.folder, NEIGHBOUR, "")
+            self._has_neighbour = True
+        return True
 
     def _close_window(self) -> None:
         spool.close_window(self.folder)

@@ -9,5 +9,6 @@ ALLOCATOR = Lever(
     treats=frozenset({"host-bound", "sync-bound", "memory-bound"}),
     variables=_VARIABLES,
     propose=lambda job: [dict.fromkeys(_VARIABLES, "expandable_segments:True")] if "torch" in job.libraries else [],
-    applies_to="PyTorch on a GPU",
+    applies_to="PyTorch on an NVIDIA GPU",
+    vendor="nvidia",
 )

@@ -1,6 +1,6 @@
 """Every lever, in the order in which they are tried."""
 
-from gitmd.levers import allocator, caches, live, malloc, pool, precision, queues, threads
+from gitmd.levers import allocator, caches, live, malloc, pool, precision, queues, rocm, threads
 
 LEVERS = {
     lever.name: lever
@@ -13,6 +13,9 @@ LEVERS = {
         allocator.ALLOCATOR,
         queues.QUEUES,
         precision.EMULATION,
+        rocm.KERNEL_ARGUMENTS,
+        rocm.HARDWARE_QUEUES,
+        rocm.HIPBLASLT,
         *(lever.in_trials() for lever in live.IN_JOB.values() if lever.name != precision.TF32.name),
     )
 }

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from gitmd.telemetry.devices import Vendor
+
 Settings = dict[str, str]
 """Variables by name, and arguments as `--flag` or `key=`."""
 
@@ -29,6 +31,7 @@ class Situation:
     cpus: int
     cache_dir: str
     capability: tuple[int, int] | None = None
+    vendor: Vendor = "nvidia"
 
 
 @dataclass(frozen=True)
@@ -42,3 +45,4 @@ class Lever:
     vetoes: tuple[str, ...] = ()  # a user who set one of these has decided the matter
     rank_local: bool = False  # ranks of one step need not agree on it, and it holds at any layout
     several: bool = False  # it proposes more than one candidate, so its name alone does not tell them apart
+    vendor: Vendor | None = None  # whose GPUs alone it is for

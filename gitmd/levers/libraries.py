@@ -7,6 +7,8 @@ _PATTERNS = {
     "cuda": r"/libcuda\.so",
     "cublas": r"/libcublas\.so",
     "torch": r"/libtorch_cuda\.so",
+    "hip": r"/libamdhip64[^/]*\.so",
+    "torch-hip": r"/libtorch_hip\.so",
     "triton": r"/libtriton\.so",
     "jax": r"/jaxlib/",
     "cupy": r"/cupy/",

@@ -26,7 +26,8 @@ class LiveLever:
             treats=self.treats,
             variables=(variable(self.name),),
             propose=propose,
-            applies_to="PyTorch on a GPU",
+            applies_to="PyTorch on an NVIDIA GPU",
+            vendor="nvidia",
             numerics="tolerant" if self.numerics == "tolerant" else "exact",
         )
 

@@ -24,4 +24,5 @@ DEVICE_POOL = Lever(
     variables=(_VARIABLE,),
     propose=_propose,
     applies_to="CUDA programs that do not use PyTorch, JAX or CuPy",
+    vendor="nvidia",
 )

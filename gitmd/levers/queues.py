@@ -10,6 +10,7 @@ QUEUES = Lever(
     variables=tuple(_CHOICES),
     propose=lambda job: [{name: value} for name, value in _CHOICES.items() if "cuda" in job.libraries],
     applies_to="CUDA programs",
+    vendor="nvidia",
     several=True,
     vetoes=("CUDA_LAUNCH_BLOCKING",),
 )

@@ -122,7 +122,11 @@ def report(run: RunView) -> list[str]:
     for uuid, usage in run.telemetry.items():
         busy, power = _known(usage.get("mean_busy_percent"), "{:.0f}%"), _known(usage.get("mean_power_w"), "{:.0f} W")
         peak = usage.get("peak_memory_bytes")
-        facts.append(("gpu", f"{uuid}: busy {busy}, power {power}, peak {_known(peak and peak / 2**30, '{:.1f} GiB')}"))
+        shared = usage.get("shared_samples")
+        used = f"busy {busy}, power {power}, peak {_known(peak and peak / 2**30, '{:.1f} GiB')}"
+        facts.append(
+            ("gpu", f"{uuid}: {used}" + (f"; shared in {shared:.0f} samples, which do not count" if shared else ""))
+        )
     if run.door != "tune":
         facts += [("settings", line) for line in summary.settings(run)]
     facts += [("", words.setting(name, value)) for name, value in run.settings.items()]

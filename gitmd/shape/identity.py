@@ -40,13 +40,14 @@ class Context:
     nodes: int
     files: Mapping[str, str] = field(default_factory=dict)
     frameworks: Mapping[str, str] = field(default_factory=dict)
+    gpu_share: float = field(default=1.0, compare=False)  # of each card, as `gpu_model` names it; 0 if unknown
     # These two only explain: the family's and the launcher's parts, as `label:hash` joined by commas.
     terms: str = field(default="", compare=False)
     launcher_terms: str = field(default="", compare=False)
 
     @property
     def conditions(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if not name.endswith("terms")}
+        return {name: value for name, value in vars(self).items() if not name.endswith(("terms", "share"))}
 
     def changes(self, before: "Context", any_layout: bool = False) -> list[str]:
         ignored = LAYOUT if any_layout else ()

@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
-VARIABLES = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "CUDA_VISIBLE_DEVICES")
+Vendor = Literal["nvidia", "amd"]
+
 ACTIVE_PERCENT = 1
 START_UP_SAMPLES = 3
 _MEANS = ("mean_busy_percent", "mean_power_w", "working_busy_percent", "working_memory_percent", "working_power_w")
@@ -14,10 +15,15 @@ _MEANS = ("mean_busy_percent", "mean_power_w", "working_busy_percent", "working_
 @dataclass(frozen=True)
 class Gpu:
     uuid: str
-    index: int
-    model: str
+    index: int  # in the runtime's order, as far as it is known
+    model: str  # with the slice or the share, where it is not a whole card
     driver: str
     capability: tuple[int, int] | None = None
+    vendor: Vendor = "nvidia"
+    share: float = 1.0  # of a card; 0 where nothing tells
+    is_shared: bool = False  # other jobs may use the same card, so its figures are not this job's
+    alias: str = ""  # another name that the runtime accepts
+    slices: tuple["Gpu", ...] = ()
 
 
 @dataclass(frozen=True)
@@ -27,14 +33,19 @@ class Reading:
     power_w: float | None
     memory_busy_percent: float | None = None
     counters: Mapping[str, float] | None = None  # percentages since the last reading; see gpm.py
+    pids: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)
 class State:
-    processes: int | None
+    pids: frozenset[int] | None  # of the processes on it, and on other slices of its card where those show
     slowdowns: frozenset[str]  # heat or the power supply; reaching the power limit is the work's own doing
     power_limited: bool
     shareable: bool  # a second process could start on all of it
+
+    @property
+    def processes(self) -> int | None:
+        return None if self.pids is None else len(self.pids)
 
     @property
     def obstacle(self) -> str | None:
@@ -51,13 +62,8 @@ class Telemetry(Protocol):
     def read(self, uuid: str) -> Reading: ...
 
 
-def allocated(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> list[Gpu]:
-    """The job's GPUs. Slurm's variables come first: under device cgroups CUDA_VISIBLE_DEVICES counts from 0."""
-    listed = next((environment[name] for name in VARIABLES if name in environment), None)
-    if listed is None:
-        return list(gpus)
-    names = [name.strip() for name in listed.split(",")]
-    return [g for g in gpus if any(n == str(g.index) or (n.startswith("GPU-") and g.uuid.startswith(n)) for n in names)]
+class Driver(Telemetry, Protocol):
+    def state(self, uuid: str) -> State: ...
 
 
 class _Counters:
@@ -92,6 +98,12 @@ class Usage:
         self._sums = dict.fromkeys(_MEANS, (0.0, 0))
         self._peak_bytes: int | None = None
         self._counters = _Counters()
+        self._shared = 0
+
+    def skip(self, own_bytes: int | None = None) -> None:
+        """For a sample that may show another job's work."""
+        self._shared += 1
+        self.add(Reading(None, own_bytes, None))
 
     def add(self, reading: Reading) -> None:
         self._samples += 1
@@ -111,4 +123,5 @@ class Usage:
     def summary(self) -> dict[str, float | None]:
         means = {name: round(total / count, 1) if count else None for name, (total, count) in self._sums.items()}
         counts = {"samples": self._samples, "working_samples": self._working}
+        counts |= {"shared_samples": self._shared} if self._shared else {}
         return {**counts, "peak_memory_bytes": self._peak_bytes, **means, **self._counters.summary()}

@@ -36,7 +36,7 @@ def _lever(lever: Lever, policy: Policy, job: Situation, user_set: Collection[st
     named = lever.name in (policy.levers.allow or ())
     if not policy.levers.permits(lever.name) or not (named or job.bottleneck in lever.treats):
         return
-    proposals = lever.propose(job)
+    proposals = lever.propose(job) if lever.vendor in (None, job.vendor) else []
     if named and not proposals:
         yield Candidate(levers=(lever.name,)), f"applies to {lever.applies_to}"
     for settings in proposals:

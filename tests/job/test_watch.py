@@ -3,7 +3,8 @@
 import pytest
 
 from gitmd.job import watch
-from gitmd.telemetry.devices import Gpu, Reading, allocated
+from gitmd.telemetry.allocation import allocated
+from gitmd.telemetry.devices import Gpu, Reading
 
 UUIDS = [f"GPU-{digit * 8}-{digit * 4}-{digit * 4}-{digit * 4}-{digit * 12}" for digit in "01"]
 GPUS = [Gpu(uuid, index, "model", "1") for index, uuid in enumerate(UUIDS)]

@@ -6,7 +6,8 @@
 #include <unistd.h>
 
 #define UUID "GPU-11111111-1111-1111-1111-111111111111"
-enum { INVALID = 2, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7 };
+#define SLICE "MIG-22222222-2222-2222-2222-222222222222"
+enum { INVALID = 2, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7 };
 enum { ACTIVE = 1, SM = 2, TENSOR = 5, DRAM = 10, FP32 = 12 };
 typedef unsigned long long u64;
 
@@ -19,7 +20,7 @@ static int state(const char *name, int otherwise)
     return otherwise;
 }
 
-static int working = TENSOR, percent = 93, samples;
+static int working = TENSOR, percent = 93, samples, slice;
 static double queued_s;
 static u64 base = 1ull << 40, allocated;
 
@@ -28,17 +29,41 @@ static int outside(u64 address, u64 size) { return address < base || address + s
 int nvmlInitWithFlags(unsigned flags) { return 0; }
 int nvmlDeviceGetCount_v2(unsigned *count) { return *count = 1, 0; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **device) { return *device = &base, 0; }
-int nvmlDeviceGetUUID(void *device, char *text, unsigned size) { return strcpy(text, UUID), 0; }
-int nvmlDeviceGetName(void *device, char *text, unsigned size) { return strcpy(text, "NVIDIA H100 80GB HBM3"), 0; }
+int nvmlDeviceGetUUID(void *device, char *text, unsigned size) { return strcpy(text, device == &slice ? SLICE : UUID), 0; }
+int nvmlDeviceGetName(void *device, char *text, unsigned size)
+{
+    return sprintf(text, "NVIDIA H100 80GB HBM3%s", device == &slice ? " MIG 2g.20gb" : ""), 0;
+}
 int nvmlSystemGetDriverVersion(char *text, unsigned size) { return strcpy(text, "580.0"), 0; }
 int nvmlDeviceGetCudaComputeCapability(void *device, int *major, int *minor) { return *major = 9, *minor = 0, 0; }
 int nvmlDeviceGetComputeMode(void *device, unsigned *mode) { return *mode = state("mode", 0), 0; }
 int nvmlDeviceGetCurrentClocksEventReasons(void *device, u64 *reasons) { return *reasons = state("reasons", 0), 0; }
-int nvmlDeviceGetComputeRunningProcesses_v3(void *device, unsigned *count, void *list)
+
+struct process { unsigned pid; u64 bytes; unsigned instances[2]; };
+
+static int list_one(int pid, unsigned *count, struct process *list)
 {
-    *count = state("processes", 0);
-    return *count && !list ? INSUFFICIENT_SIZE : 0;
+    *count = pid != 0;
+    if (pid && list) *list = (struct process){pid};
+    return pid && !list ? INSUFFICIENT_SIZE : 0;
 }
+/* Each file holds one process id. */
+int nvmlDeviceGetComputeRunningProcesses_v3(void *device, unsigned *count, struct process *list)
+{
+    if (device != &slice && state("unprivileged", 0)) return NO_PERMISSION;
+    return list_one(state(device == &slice ? "slice-processes" : "processes", 0), count, list);
+}
+int nvmlDeviceGetMPSComputeRunningProcesses_v3(void *device, unsigned *count, struct process *list)
+{
+    return list_one(state("mps-clients", 0), count, list);
+}
+int nvmlDeviceGetMigMode(void *device, unsigned *now, unsigned *next) { return *now = *next = state("mig", 0), 0; }
+int nvmlDeviceGetMaxMigDeviceCount(void *device, unsigned *count) { return *count = 7, 0; }
+int nvmlDeviceGetMigDeviceHandleByIndex(void *card, unsigned i, void **device) { return *device = &slice, i ? NOT_FOUND : 0; }
+int nvmlDeviceGetGpuInstanceId(void *device, unsigned *id) { return *id = 3, 0; }
+int nvmlDeviceGetComputeInstanceId(void *device, unsigned *id) { return *id = 0, 0; }
+int nvmlDeviceGetPowerUsage(void *device, unsigned *milliwatts) { return *milliwatts = 300000, 0; }
+int nvmlDeviceGetMemoryInfo(void *device, u64 bytes[3]) { return bytes[2] = device == &slice ? 1 << 30 : 5ull << 30, 0; }
 int nvmlGpmQueryDeviceSupport(void *device, unsigned support[2]) { return support[1] = state("gpm", 1), support[0] != 1; }
 int nvmlGpmSampleAlloc(int **sample) { return !(*sample = calloc(1, sizeof **sample)); }
 int nvmlGpmSampleGet(void *device, int *sample) { return *sample = ++samples, 0; }

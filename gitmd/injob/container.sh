@@ -1,0 +1,29 @@
+# Sourced by Apptainer or Singularity inside the container, after the image's own environment scripts.
+# preload/container.c writes the lines that call these functions.
+
+# In a bare root folder, this script's folder hides the branch that brings the user's --env.
+if [ ! -f /.singularity.d/env/99-base.sh ]; then
+    for gitm_script in /environment /.inject-apptainer-env.sh /.inject-singularity-env.sh; do
+        if [ -f "$gitm_script" ]; then . "$gitm_script"; fi
+    done
+fi
+
+gitm_own() { export "$1=$2"; }
+
+# The host's variables are not here yet, so one that is set is the image's or the user's, and outranks the lever.
+gitm_set() {
+    export "GITM_SET_$1=$2"
+    eval "gitm_theirs=\${$1+set}"
+    if [ -z "$gitm_theirs" ]; then export "$1=$2"; fi
+}
+
+gitm_mark() { if [ -w /.gitm/spool ]; then : >"/.gitm/spool/container.$1"; fi; }
+
+gitm_mark inside
+# The runtime's restore_env shows the LD_PRELOAD that the job would have had.
+if [ ! -e /lib64/ld-linux-x86-64.so.2 ] && [ ! -e /lib/ld-linux-aarch64.so.1 ]; then
+    gitm_mark libc
+elif gitm_theirs=$(restore_env 2>/dev/null && echo "${LD_PRELOAD:-}"); then
+    export GITM_PRE_LD_PRELOAD=/.gitm/gitmd/native/libgitm-preload.so
+    export LD_PRELOAD="$GITM_PRE_LD_PRELOAD${gitm_theirs:+:}$gitm_theirs"
+fi
