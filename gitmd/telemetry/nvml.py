@@ -21,7 +21,7 @@ _SLOWDOWNS = {
 def _optional(query: Callable[[], Any]) -> Any:
     try:
         return query()
-    except pynvml.NVMLError:
+    except (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError):  # the second: the driver lacks the function
         return None
 
 

@@ -46,9 +46,9 @@ def test_live_levers_get_trials_only_where_the_job_cannot_prove_them():
 def test_a_lever_sets_exactly_the_variables_that_it_declares(lever):
     libraries = frozenset({"cuda"}) if lever.name == "device-pool" else TORCH | {"jax", "cupy", "triton"}
     proposals = lever.propose(Situation("unknown", libraries, 8, "/cache", (10, 0)))
-    proposals += lever.propose(Situation("unknown", frozenset({"hip", "torch-hip"}), 8, "/cache", (9, 4), "amd"))
-    assert {name for settings in proposals for name in settings} == set(lever.variables)
-    assert lever.several == (len(proposals) > 1)
+    on_amd = lever.propose(Situation("unknown", frozenset({"hip", "torch-hip"}), 8, "/cache", (9, 4), "amd"))
+    assert {name for settings in proposals + on_amd for name in settings} == set(lever.variables)
+    assert lever.several == (len(proposals or on_amd) > 1)
 
 
 def test_libraries_are_told_from_paths():
