@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import math
 import resource
@@ -18,6 +19,9 @@ from gitmd.load.stream import Stream
 
 STALL_S = 60.0
 FIRST_REQUEST_S = 600.0  # some servers load or compile their model only then
+
+OnText = Callable[[int, str], object]
+"""Gets a request's place in the plan, and the next piece of its completion."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,12 @@ def warm(endpoint: Endpoint, model: str, mix: Mix) -> Dialect:
 
 
 def drive(
-    endpoint: Endpoint, dialect: Dialect, mix: Mix, stall_s: float = STALL_S, stop: Callable[[], bool] = lambda: False
+    endpoint: Endpoint,
+    dialect: Dialect,
+    mix: Mix,
+    stall_s: float = STALL_S,
+    stop: Callable[[], bool] = lambda: False,
+    on_text: OnText = lambda index, text: None,
 ) -> Result:
     """A request stalls after `stall_s` without a token. The rest stay unsent once `stop` says so, or once two
     rounds of requests have stalled with no token between them."""
@@ -77,15 +86,15 @@ def drive(
         raise ServerError(f"a concurrency of {mix.concurrency} needs {needed} open files, and the limit is {hard}")
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, needed), hard))
     try:
-        return asyncio.run(_Load(dialect, mix, stall_s, stop).run(endpoint))
+        return asyncio.run(_Load(dialect, mix, stall_s, stop, on_text).run(endpoint))
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
 class _Load:
-    def __init__(self, dialect: Dialect, mix: Mix, stall_s: float, stop: Callable[[], bool]) -> None:
+    def __init__(self, dialect: Dialect, mix: Mix, stall_s: float, stop: Callable[[], bool], on_text: OnText) -> None:
         self._dialect, self._stall_s, self._stop, self._concurrency = dialect, stall_s, stop, mix.concurrency
-        self._plan = mix.plan()
+        self._plan, self._on_text = mix.plan(), on_text
         self._replies = [Reply("unsent")] * len(self._plan)
         self._start, self._silent_since, self._is_hung = 0.0, math.inf, False
 
@@ -108,7 +117,8 @@ class _Load:
         return Result(tuple(self._replies), time.monotonic() - self._start, time.thread_time() - cpu_s)
 
     async def _send(self, session: aiohttp.ClientSession, index: int, could_leave: float) -> None:
-        request, sent, stream, status = self._plan[index], time.monotonic(), Stream(), None
+        request, sent, status = self._plan[index], time.monotonic(), None
+        stream = Stream(functools.partial(self._on_text, index))
         path, body = self._dialect.request(request)
         outcome: Outcome = "error"
         try:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from typing import Any
 
 from gitmd.load.result import Outcome, Reply
@@ -13,7 +14,8 @@ MAX_STREAM_BYTES = 1 << 29
 class Stream:
     """`feed` raises ValueError at an error event, and at whatever is no completion."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_text: Callable[[str], object] = lambda text: None) -> None:
+        self._on_text = on_text
         self.is_done = self.is_whole = False
         self._unread, self._size, self._hash = b"", 0, hashlib.sha256()
         self._first: float | None = None
@@ -55,6 +57,7 @@ class Stream:
         # A token may have no text of its own. The chunk that announces a role, and the closing one, are not tokens.
         is_token = bool(text) or ("" in parts and not reason and not delta.get("role"))
         self._hash.update(text.encode(errors="surrogatepass"))
+        self._on_text(text)
         self._chunks += is_token
         self.is_whole |= bool(reason)
         if is_token or reason:
