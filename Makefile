@@ -35,7 +35,7 @@ packages:
 	.venv/bin/pip install --quiet --editable '.[test]'
 	touch $@
 
-include collector/build.mk pool/build.mk deploy/glibc/build.mk deploy/package/build.mk
+include collector/build.mk pool/build.mk pod/build.mk deploy/glibc/build.mk deploy/package/build.mk
 $(NATIVE)/libgitm-collector.so: | $(SETUP)
 
 $(NATIVE)/gitm-launch: spank/launcher.c $(CLIENT) $(HEADERS)

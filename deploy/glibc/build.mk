@@ -2,7 +2,7 @@
 # On x86-64 those parts are linked to need only glibc 2.17. PORTABLE= turns that off.
 PORTABLE ?= $(filter x86_64-%,$(shell $(CC) -dumpmachine 2>/dev/null))
 ifneq ($(PORTABLE),)
-IN_JOBS := $(addprefix $(NATIVE)/,gitm-launch libgitm-preload.so libgitm-collector.so libgitm-pool.so)
+IN_JOBS := $(addprefix $(NATIVE)/,gitm-launch gitm-pod gitm-python libgitm-preload.so libgitm-collector.so libgitm-pool.so)
 $(IN_JOBS): deploy/glibc/newer.c build/glibc/libdl.so build/glibc/libpthread.so
 $(IN_JOBS): private HARDEN += -Lbuild/glibc -ffunction-sections -Wl,--gc-sections,--wrap=__libc_start_main
 
