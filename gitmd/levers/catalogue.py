@@ -1,6 +1,6 @@
 """Every lever, in the order in which they are tried."""
 
-from gitmd.levers import allocator, caches, live, malloc, pool, precision, queues, rocm, threads
+from gitmd.levers import allocator, caches, live, malloc, pool, precision, queues, rocm, servers, threads
 
 LEVERS = {
     lever.name: lever
@@ -16,8 +16,11 @@ LEVERS = {
         rocm.KERNEL_ARGUMENTS,
         rocm.HARDWARE_QUEUES,
         rocm.HIPBLASLT,
+        *servers.LEVERS,
         *(lever.in_trials() for lever in live.IN_JOB.values() if lever.name != precision.TF32.name),
     )
 }
 NAMES = tuple(LEVERS)
-TUNING_VARIABLES = tuple(sorted({name for lever in LEVERS.values() for name in lever.variables + lever.vetoes}))
+TUNING_VARIABLES = tuple(
+    sorted({name for lever in LEVERS.values() for name in lever.variables + lever.vetoes} - servers.FLAGS)
+)

@@ -8,6 +8,7 @@ from gitmd.telemetry.devices import Vendor
 
 Settings = dict[str, str]
 """Variables by name, and arguments as `--flag` or `key=`."""
+SWITCH = ""  # the value of a flag that takes none
 
 
 def is_argument(name: str) -> bool:
@@ -23,6 +24,12 @@ def arguments(settings: Mapping[str, str]) -> Settings:
 
 
 @dataclass(frozen=True)
+class Server:
+    flags: Mapping[str, str]  # each that its help lists, with its entry there
+    concurrency: int  # of the policy's load
+
+
+@dataclass(frozen=True)
 class Situation:
     """What is known of a job when levers are chosen. Its name is not among it."""
 
@@ -32,6 +39,7 @@ class Situation:
     cache_dir: str
     capability: tuple[int, int] | None = None
     vendor: Vendor = "nvidia"
+    server: Server | None = None  # under a policy with `serving`
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ def status(text: str) -> None:
 
 
 def setting(name: str, value: str) -> str:
-    return f"{name} {value}" if name.startswith("-") else f"{name.removesuffix('=')}={value}"
+    return f"{name} {value}".rstrip() if name.startswith("-") else f"{name.removesuffix('=')}={value}"
 
 
 def label(levers: Sequence[str], settings: Mapping[str, str]) -> str:

@@ -30,5 +30,5 @@ def receipt(settings: Mapping[str, str], live: Sequence[str], caches: str) -> di
     words = ["env", *(_assignment(name, value) for name, value in plain.items())] if plain else []
     words.append('"$@"')
     for name, value in lever.arguments(settings).items():
-        words += map(_quoted, [name + value] if name.endswith("=") else [name, value])
+        words += map(_quoted, [name + value] if name.endswith("=") else filter(None, [name, value]))
     return {"command": " ".join(words), "needs_gitm": [*(name for name in variables if name not in plain), *live]}

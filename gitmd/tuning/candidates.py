@@ -3,8 +3,9 @@
 from collections.abc import Collection, Iterator, Sequence
 
 from gitmd.gate.evidence import Candidate
+from gitmd.levers import servers
 from gitmd.levers.catalogue import LEVERS
-from gitmd.levers.lever import Lever, Situation
+from gitmd.levers.lever import Lever, Situation, arguments
 from gitmd.levers.live import IN_JOB
 from gitmd.levers.precision import TF32
 from gitmd.policy.model import Knob, Policy
@@ -32,16 +33,22 @@ def _knobs(policy: Policy, user_set: Collection[str], no_arguments: str | None) 
             yield Candidate(levers=(knob.name,), settings={knob.name: value}), obstacle
 
 
-def _lever(lever: Lever, policy: Policy, job: Situation, user_set: Collection[str]) -> Iterator[Choice]:
+def _lever(
+    lever: Lever, policy: Policy, job: Situation, user_set: Collection[str], no_arguments: str | None
+) -> Iterator[Choice]:
     named = lever.name in (policy.levers.allow or ())
-    if not policy.levers.permits(lever.name) or not (named or job.bottleneck in lever.treats):
+    # Each trial of a server starts it anew, so only its own settings are worth one unasked.
+    is_called_for = lever.name in servers.NAMES if job.server else job.bottleneck in lever.treats
+    if not policy.levers.permits(lever.name) or not (named or is_called_for):
         return
     proposals = lever.propose(job) if lever.vendor in (None, job.vendor) else []
     if named and not proposals:
         yield Candidate(levers=(lever.name,)), f"applies to {lever.applies_to}"
     for settings in proposals:
         theirs = [name for name in (*settings, *lever.vetoes) if name in user_set]
-        obstacle = f"you set {theirs[0]}" if theirs else None
+        obstacle = f"you set {theirs[0]}" if theirs else no_arguments if arguments(settings) else None
+        if swept := [knob.arg for knob in policy.knobs if (knob.arg or "").replace("_", "-") in settings]:
+            obstacle = f"the policy has a knob for {swept[0]}"
         if lever.numerics == "tolerant" and policy.numerics == "exact":
             obstacle = "changes result bits, so it needs 'numerics: tolerant'"
         yield Candidate(levers=(lever.name,), settings=settings), obstacle
@@ -69,5 +76,5 @@ def choose(
     """`no_arguments` says why the job cannot be given argument settings, if it cannot. `favoured` levers go first."""
     ordered = (LEVERS[name] for name in dict.fromkeys((*favoured, *LEVERS)) if name in LEVERS)
     wanted = (lever for lever in ordered if _needs_a_trial(lever, policy, job_follows))
-    levers = (choice for lever in wanted for choice in _lever(lever, policy, job, user_set))
+    levers = (choice for lever in wanted for choice in _lever(lever, policy, job, user_set, no_arguments))
     return [*levers, *_knobs(policy, user_set, no_arguments)]

@@ -1,5 +1,6 @@
 import pytest
 
+from gitmd.levers import servers
 from gitmd.levers.catalogue import LEVERS
 from gitmd.levers.lever import Situation
 from gitmd.levers.libraries import recognise
@@ -42,8 +43,9 @@ def test_live_levers_get_trials_only_where_the_job_cannot_prove_them():
     assert checked == {"fused-optimizer", "bf16", "channels-last"}
 
 
-@pytest.mark.parametrize("lever", LEVERS.values(), ids=LEVERS)
-def test_a_lever_sets_exactly_the_variables_that_it_declares(lever):
+@pytest.mark.parametrize("name", [name for name in LEVERS if name not in servers.NAMES])
+def test_a_lever_sets_exactly_the_variables_that_it_declares(name):
+    lever = LEVERS[name]
     libraries = frozenset({"cuda"}) if lever.name == "device-pool" else TORCH | {"jax", "cupy", "triton"}
     proposals = lever.propose(Situation("unknown", libraries, 8, "/cache", (10, 0)))
     on_amd = lever.propose(Situation("unknown", frozenset({"hip", "torch-hip"}), 8, "/cache", (9, 4), "amd"))
