@@ -6,6 +6,7 @@
 #include <stdatomic.h>
 #include <stdint.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "driver.h"
 
@@ -14,6 +15,7 @@
 #define SPARE_SHARE 8        /* and nothing while less than 1/8 is free */
 #define MEASURE_MS 20
 #define IDLE_MS 1000
+#define PATIENCE_MS 1000
 #define SIZES 64
 
 /* The driver's fresh memory is zero in practice. A block is cleared while the next free waits for the device anyway. */
@@ -45,6 +47,19 @@ static int64_t now_ms(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return now.tv_sec * 1000 + now.tv_nsec / 1000000;
+}
+
+/* Takes `waits`, or gives up. Its holder may be waiting for a kernel that waits for this very thread. One that has held
+ * it so long is inside the driver, where it would also be without the pool, and finds the pool stopped when it returns. */
+static bool take(int (*attempt)(pthread_rwlock_t *)) {
+    for (int waited_ms = 0; attempt(&waits); waited_ms++) {
+        if (waited_ms == PATIENCE_MS) {
+            stopped = true;
+            return false;
+        }
+        usleep(1000);
+    }
+    return true;
 }
 
 static size_t footprint(const struct block *b) { return (b->bytes + PAGE_BYTES - 1) / PAGE_BYTES * PAGE_BYTES; }
@@ -155,8 +170,8 @@ CUresult pool_allocate(CUdeviceptr *address, size_t bytes) {
     measured_ms = 0;
     if (!holds()) return result;
     measure();
-    pthread_rwlock_rdlock(&waits);
-    if (!limit_bytes) release(true);
+    if (limit_bytes || !take(pthread_rwlock_tryrdlock)) return result;
+    release(true);
     pthread_rwlock_unlock(&waits);
     return result;
 }
@@ -207,7 +222,7 @@ CUresult pool_free(CUdeviceptr address) {
     if (!address || (stopped && !stream)) return driver.cuMemFree_v2(address);
     CUresult result = CUDA_SUCCESS;
     bool open = is_open(), taken = false;
-    pthread_rwlock_rdlock(&waits);
+    if (!take(pthread_rwlock_tryrdlock)) return driver.cuMemFree_v2(address);
     if (open && !stopped && now_ms() - measured_ms >= MEASURE_MS) measure();
     pthread_mutex_lock(&table);
     struct block *b = find(address);
@@ -226,8 +241,7 @@ CUresult pool_free(CUdeviceptr address) {
     pthread_rwlock_unlock(&waits);
 
     if (!taken) result = driver.cuMemFree_v2(address) ?: result;
-    if (result || !stream || !pool_at_home()) return result;
-    pthread_rwlock_rdlock(&waits);
+    if (result || !stream || !pool_at_home() || !take(pthread_rwlock_tryrdlock)) return result;
     release(stopped || !limit_bytes);
     pthread_rwlock_unlock(&waits);
     return result;
@@ -259,8 +273,7 @@ void pool_stop(void) { stopped = true; }
 
 void pool_stop_and_wait(void) {
     stopped = true;
-    pthread_rwlock_wrlock(&waits);
-    pthread_rwlock_unlock(&waits);
+    if (take(pthread_rwlock_trywrlock)) pthread_rwlock_unlock(&waits);
 }
 
 bool pool_drain(void) {
@@ -272,11 +285,15 @@ bool pool_drain(void) {
     return true;
 }
 
+static __thread bool tearing_down;
+
 /* Many programs begin with a reset, so one that comes before anything was held does not stop the pool. */
 void pool_begin_teardown(void) {
     if (stream) stopped = true;
-    pthread_rwlock_wrlock(&waits);
+    tearing_down = take(pthread_rwlock_trywrlock);
     if (stream) stopped = true;
 }
 
-void pool_end_teardown(void) { pthread_rwlock_unlock(&waits); }
+void pool_end_teardown(void) {
+    if (tearing_down) pthread_rwlock_unlock(&waits);
+}

@@ -14,7 +14,8 @@ enum { INVALID_VALUE = 1, NO_MEMORY = 2, NO_CONTEXT = 201, IN_CAPTURE = 900, REL
 #define EACH(a) for (struct allocation *a = all; a < all + COUNT; a++)
 #define LOCKED __attribute__((cleanup(unlock))) int held = pthread_mutex_lock(&lock)
 
-long allocations, waits, others_bytes, sticky, capturing, wait_us, launched;
+_Atomic long allocations, waits, others_bytes, sticky, capturing, wait_us, launched;
+_Atomic long spinning, waiting; /* a kernel runs until the host stops it; calls that wait for it */
 static long ids = 2, contexts[2] = {1, 2}, incarnations[2] = {1, 2};
 static struct allocation { long id, *context, bytes, content, writing, clearing; } all[COUNT];
 static __thread long *stack[8], depth, mode;
@@ -37,6 +38,10 @@ static void finish(long *context) {
         if (a->writing || a->clearing) a->content = a->writing;
         a->writing = a->clearing = 0;
     }
+}
+static void outwait(void) {
+    if (spinning) waiting++;
+    while (spinning) usleep(1000);
 }
 static int refusal(void) { return !current ? NO_CONTEXT : sticky ?: capturing && mode != RELAXED ? IN_CAPTURE : 0; }
 
@@ -61,6 +66,7 @@ int cuMemAlloc_v2(uint64_t *address, size_t bytes) {
     return 0;
 }
 int cuMemFree_v2(uint64_t address) {
+    if (address && current == contexts) outwait();
     LOCKED;
     if (refusal() || !address) return refusal();
     if (!at(address) || address << 24) return INVALID_VALUE;
@@ -88,6 +94,7 @@ int cuMemsetD8Async(uint64_t address, char value, size_t bytes, long stream) {
 }
 int cuCtxSynchronize(void) {
     assert(!capturing);
+    outwait();
     if (wait_us) usleep(wait_us);
     { LOCKED; finish(current); }
     if (wait_us) usleep(wait_us);
@@ -103,6 +110,7 @@ int cuPointerGetAttributes(int count, int *attributes, long **values, uint64_t a
 }
 int cuIpcGetMemHandle(long *handle, uint64_t address) { return cuPointerGetAttribute(handle, BUFFER_ID, address); }
 int cuDevicePrimaryCtxReset(int device) {
+    if (!device) outwait();
     LOCKED;
     EACH(a) if (a->context == &contexts[device]) a->id = 0;
     incarnations[device] = ++ids;

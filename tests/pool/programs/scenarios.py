@@ -361,6 +361,39 @@ def threads_never_share_a_block():
     assert card("live") == 0
 
 
+def while_a_kernel_waits_for_the_host(waiting_call, other_call):
+    state("spinning").value = 1
+    with ThreadPoolExecutor(1) as thread:
+        waited = thread.submit(lambda: use(0) or cu(*waiting_call))
+        while not state("waiting").value:
+            time.sleep(0.001)
+        assert cu(*other_call) == 0
+        state("spinning").value = 0
+    assert waited.result() == 0
+
+
+@scenario
+def letting_go_of_a_context_does_not_wait_for_another_threads_free():
+    fill()
+    while_a_kernel_waits_for_the_host(("MemFree", get("MemAlloc", SIZE)), ("DevicePrimaryCtxRelease", 0))
+    holds_nothing_from_now_on()
+
+
+@scenario
+def nor_does_enabling_peer_access():
+    fill()
+    while_a_kernel_waits_for_the_host(("MemFree", get("MemAlloc", SIZE)), ("CtxEnablePeerAccess", 0, 0))
+    holds_nothing_from_now_on()
+
+
+@scenario
+def a_free_does_not_wait_for_the_reset_of_another_card():
+    fill()
+    use(1)
+    while_a_kernel_waits_for_the_host(("DevicePrimaryCtxReset", 0), ("MemFree", get("MemAlloc", SIZE)))
+    assert card("live") == 0
+
+
 if __name__ == "__main__":
     driver, pooled = c.CDLL("libcuda.so.1"), sys.argv[2] == "pooled"
     use(0)
