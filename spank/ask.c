@@ -1,18 +1,24 @@
 #include "ask.h"
 
+#include <errno.h>
 #include <limits.h>
 #include <sched.h>
+#include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/random.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "env.h"
 #include "facts.h"
 
 #define MAX_ROUNDS 6
+#define GRACE_MS 100             /* for the child to say that the time is up, and again for it to die */
 #define MAX_READ_BYTES (2 << 20) /* for one question */
 
 bool token_make(char token[TOKEN_LENGTH + 1]) {
@@ -94,6 +100,46 @@ static bool well_formed(const struct message *answer) {
 
 static bool is_op(const struct message *m, const char *op) { return !strcmp(message_next(m, "op", NULL) ?: "", op); }
 
+/* Leaves gitmd's last word in `m`, or an error of the same form. */
+static void converse(struct wire *w, struct message *m) {
+    for (int round = 0; wire_receive(w, m) && is_op(m, "question") && round < MAX_ROUNDS; round++) {
+        struct message facts = reply_to(m);
+        message_free(m);
+        wire_send(w, &facts);
+    }
+    if (!w->error) return;
+    message_free(m);
+    message_add(m, "op=error");
+    message_add(m, "why=%s", w->error);
+}
+
+/* A call on a hung network file system never returns, and the job may not need that file at all. So a child looks at
+ * the files, and is left behind if it is late. It is made while gitmd reads the request, and not by fork(), which would
+ * run Slurm's fork handlers and leave the job a SIGCHLD. */
+static void converse_apart(struct wire *w, struct message *m) {
+    int ends[2];
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, ends)) {
+        w->error = strerror(errno);
+        return;
+    }
+    pid_t child = syscall(SYS_clone, 0L, 0L, 0L, 0L, 0L);
+    struct wire relay = {ends[!child], w->deadline_ms + GRACE_MS, child < 0 ? strerror(errno) : NULL};
+    close(ends[!!child]);
+    if (!child) {
+        for (int fd = 0; fd <= STDERR_FILENO; fd++) /* whoever reads the job's output waits for their end */
+            if (fd != w->fd && fd != relay.fd) close(fd);
+        converse(w, m);
+        wire_send(&relay, m);
+        _exit(0);
+    }
+    if (!wire_receive(&relay, m))
+        w->error = wire_is_late(&relay) ? "no answer in time; one of the job's file systems may be hung" : relay.error;
+    wire_close(&relay);
+    if (child < 0) return;
+    if (w->error) kill(child, SIGKILL);
+    for (int ms = 0; waitpid(child, NULL, __WALL | (w->error ? WNOHANG : 0)) <= 0 && ms < GRACE_MS; ms++) usleep(1000);
+}
+
 const char *ask_start(const struct ticket *t, const char *stage, char *const argv[], struct message *m) {
     static char refusal[512];
     cpu_set_t cpus;
@@ -111,11 +157,8 @@ const char *ask_start(const struct ticket *t, const char *stage, char *const arg
     for (; *argv; argv++) message_add(m, "arg=%s", *argv);
 
     struct wire w = asking = wire_open(t->socket, t->timeout_ms);
-    for (int round = 0; wire_exchange(&w, m) && is_op(m, "question") && round < MAX_ROUNDS; round++) {
-        struct message facts = reply_to(m);
-        message_free(m);
-        *m = facts;
-    }
+    wire_send(&w, m);
+    if (!w.error) converse_apart(&w, m);
     wire_close(&w);
     if (!w.error && is_op(m, "error")) w.error = printable(message_next(m, "why", NULL) ?: "", refusal, sizeof refusal);
     if (!w.error && !(is_op(m, "answer") && well_formed(m))) w.error = "its answer makes no sense";

@@ -87,12 +87,16 @@ static bool transfer(struct wire *w, void *buffer, size_t size, short direction)
     return !w->error;
 }
 
-bool wire_exchange(struct wire *w, struct message *m) {
+void wire_send(struct wire *w, struct message *m) {
     struct header h = {{'G', 'I', 'T', 'M'}, htonl(WIRE_VERSION), htonl(m->size)};
     if (m->failed && !w->error) w->error = "the command line is too long";
     transfer(w, &h, sizeof h, POLLOUT);
     transfer(w, m->data, m->size, POLLOUT);
     message_free(m);
+}
+
+bool wire_receive(struct wire *w, struct message *m) {
+    struct header h;
     if (!transfer(w, &h, sizeof h, POLLIN)) return false;
 
     size_t size = ntohl(h.size);
@@ -102,6 +106,11 @@ bool wire_exchange(struct wire *w, struct message *m) {
     else if (transfer(w, m->data, size, POLLIN) && m->data[size - 1]) w->error = GARBLED;
     if (!w->error) m->size = size;
     return !w->error;
+}
+
+bool wire_exchange(struct wire *w, struct message *m) {
+    wire_send(w, m);
+    return wire_receive(w, m);
 }
 
 bool wire_is_late(const struct wire *w) { return now_ms() >= w->deadline_ms; }

@@ -30,6 +30,9 @@ void message_free(struct message *m);
     for (const char *value = message_next(m, key, NULL); value; value = message_next(m, key, value))
 
 struct wire wire_open(const char *socket_path, int timeout_ms);
+/* Leaves `m` empty. */
+void wire_send(struct wire *w, struct message *m);
+bool wire_receive(struct wire *w, struct message *m);
 /* Sends `m` and replaces it with the reply. */
 bool wire_exchange(struct wire *w, struct message *m);
 bool wire_is_late(const struct wire *w);
