@@ -25,6 +25,9 @@ RESULT, CACHE, LAYERS, SPOOL = f"{OWN}/result", f"{OWN}/cache", f"{OWN}/layers",
 MAX_FILES = 20_000
 MAX_SPLIT_ENTRIES = 512
 MAX_SKELETON_FOLDERS = 2_000
+MEETING_S = 30
+SHARED_NAMESPACES = ("user", "mnt", "ipc", "pid")
+RESOLVER = "/etc/resolv.conf"
 
 NEW_MOUNTS, NEW_IPC, NEW_USER, NEW_PIDS, NEW_NET = 0x20000, 0x8000000, 0x10000000, 0x20000000, 0x40000000
 NO_SUID_DEV_EXEC, BIND, RECURSIVE, PRIVATE = 0xE, 0x1000, 0x4000, 0x40000
@@ -62,8 +65,8 @@ def inside(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder + "/")
 
 
-def enter_namespaces() -> None:
-    flags, uid, gid = NEW_MOUNTS | NEW_IPC | NEW_PIDS | NEW_NET, os.getuid(), os.getgid()
+def enter_namespaces(keeps_network: bool) -> None:
+    flags, uid, gid = NEW_MOUNTS | NEW_IPC | NEW_PIDS | (0 if keeps_network else NEW_NET), os.getuid(), os.getgid()
     if uid == 0 and libc.unshare(flags) == 0:
         return
     call("creating a user namespace", libc.unshare(flags | NEW_USER))
@@ -160,6 +163,8 @@ def build(spec: dict[str, Any]) -> Layers:
     layers = Layers()
     lowers = {path: hold(path) for path in sorted(spec["required"] + spec["optional"])}
     shared = {target: hold(source) for target, source in spec["shared"].items()}
+    resolver = os.path.realpath(RESOLVER)  # systemd keeps it in /run, which is about to be hidden
+    names = hold(resolver) if spec["guests"] and inside(resolver, "/run") and os.path.exists(resolver) else None
     set_read_only("/", True)
     set_read_only("/proc", False)
     for path in ("/run", "/dev/shm"):
@@ -182,8 +187,11 @@ def build(spec: dict[str, Any]) -> Layers:
     os.chmod(f"{OWN}/refuse", 0o755)
     for program in spec["refused"]:
         mount(f"{OWN}/refuse", program, flags=BIND)
-    with socket.socket() as probe:
-        fcntl.ioctl(probe, SIOCSIFFLAGS, struct.pack("16sh22x", b"lo", IFF_UP_LOOPBACK_RUNNING))
+    if names:
+        copy_file(names, resolver)
+    if not spec["guests"]:
+        with socket.socket() as probe:
+            fcntl.ioctl(probe, SIOCSIFFLAGS, struct.pack("16sh22x", b"lo", IFF_UP_LOOPBACK_RUNNING))
     for path in regular_files(CACHE):
         with contextlib.suppress(OSError):
             copy_file(path, path.removeprefix(CACHE))
@@ -198,13 +206,13 @@ def memory_bytes(source: str, field: str) -> int:
     return total
 
 
-def execute(spec: dict[str, Any]) -> None:
+def execute(spec: dict[str, Any], stdout: str = "stdout") -> None:
     """In the trial's own process."""
     os.setsid()
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these
         signal.signal(number, signal.SIG_DFL)
     os.dup2(os.open(f"{LAYERS}/stdin", os.O_RDONLY), 0)
-    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+    for descriptor, name in ((1, stdout), (2, "stderr")):
         os.dup2(os.open(f"{LAYERS}/{name}", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), descriptor)
     try:
         with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
@@ -216,31 +224,78 @@ def execute(spec: dict[str, Any]) -> None:
     os._exit(127)
 
 
+def is_own(line: socket.socket) -> bool:
+    """Any user may connect to an abstract address, or take its name."""
+    uid: int = struct.unpack("iII", line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1]
+    return uid == os.getuid()
+
+
+def welcome(meeting: str, count: int) -> list[socket.socket]:
+    """Hands this sandbox to the step's other tasks on the node, so that ranks share memory as they do in the job."""
+    guests: list[socket.socket] = []
+    with socket.socket(socket.AF_UNIX) as door:
+        door.bind(meeting)
+        door.listen(count)
+        door.settimeout(MEETING_S)
+        while len(guests) < count:
+            if is_own(guest := door.accept()[0]):
+                guests.append(guest)
+    namespaces = [os.open(f"/proc/self/ns/{name}", os.O_RDONLY) for name in SHARED_NAMESPACES]
+    for guest in guests:
+        socket.send_fds(guest, [b"."], namespaces)
+    return guests
+
+
+def visit(meeting: str, spec: dict[str, Any], number: int) -> None:
+    """Runs the command in another task's sandbox, and tells that task its status. Gives up once stdin closes."""
+    with socket.socket(socket.AF_UNIX) as host:
+        while host.connect_ex(meeting):
+            if select.select([0], [], [], 0.01)[0]:
+                return
+        if not is_own(host):
+            raise OSError("another user holds the sandbox's address")
+        for name, namespace in zip(SHARED_NAMESPACES, socket.recv_fds(host, 1, len(SHARED_NAMESPACES))[1], strict=True):
+            if name != "user" or os.fstat(namespace).st_ino != os.stat("/proc/self/ns/user").st_ino:
+                call(f"joining the sandbox's {name} namespace", libc.setns(namespace, 0))
+            os.close(namespace)
+        if not (pid := os.fork()):
+            execute(spec, f"stdout.{number}")
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        with contextlib.suppress(OSError):
+            host.send(str(status).encode())
+
+
 def run(spec: dict[str, Any]) -> dict[str, Any]:
     """Stops a trial that nears the job's memory limit: Slurm would blame the job for the kernel's kill."""
     os.mknod(f"{LAYERS}/stdin")
     os.utime(f"{LAYERS}/stdin", (0, 0))  # a read moves the access time, even of an empty file
+    guests = {guest.fileno(): guest for guest in welcome(*spec["guests"])} if spec["guests"] else {}
     started, limit = time.monotonic(), spec["max_memory"]
     pid = os.fork()
     if not pid:
         execute(spec)
-    ended, stopped = os.pidfd_open(pid), None
-    while not stopped and not select.select([ended], [], [], 0.05)[0]:
-        if time.monotonic() - started > spec["timeout_s"]:
+    running, stopped, status = {os.pidfd_open(pid), *guests}, None, 0
+    while running and not (stopped or status):
+        if ended := select.select(running, [], [], 0.05)[0]:
+            running.remove(ended[0])
+            guest = guests.get(ended[0])
+            status = (
+                int(guest.recv(8) or -signal.SIGKILL) if guest else os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            )
+        elif time.monotonic() - started > spec["timeout_s"]:
             stopped = "timeout"
         elif limit and memory_bytes("status", "RssAnon") > limit and memory_bytes("smaps_rollup", "Pss_Anon") > limit:
             stopped = "memory"
     wall_s = time.monotonic() - started
     with contextlib.suppress(ProcessLookupError):
         os.kill(-1, signal.SIGKILL)  # all that is in this namespace, of which this is process 1
-    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     with contextlib.suppress(ChildProcessError):
         while True:
             os.wait()
     if os.path.exists(f"{OWN}/called-slurm"):
         stopped = "slurm"
     return {
-        "status": status,
+        "status": status or (-signal.SIGKILL if running else 0),
         "wall_s": wall_s,
         "stopped": stopped,
         "read_stdin": os.path.getatime(f"{LAYERS}/stdin") > 0,
@@ -252,6 +307,13 @@ def collect(spec: dict[str, Any], layers: Layers) -> list[str] | None:
     written = layers.written()
     for name in ("stdout", "stderr"):
         shutil.copyfile(f"{LAYERS}/{name}", f"{RESULT}/{name}")
+    for number in range(spec["guests"][1] if spec["guests"] else 0):
+        with (
+            contextlib.suppress(FileNotFoundError),
+            open(f"{LAYERS}/stdout.{number + 1}", "rb") as part,
+            open(f"{RESULT}/stdout", "ab") as whole,
+        ):
+            shutil.copyfileobj(part, whole)
     size = sum(map(os.path.getsize, written.values()))  # sparse files fit in the tmpfs, and not on the disk
     if not os.statvfs(LAYERS).f_bavail or size > spec["max_write"] or len(written) > MAX_FILES:
         return None
@@ -273,7 +335,7 @@ def main(folder: str) -> None:
     os.unlink(f"{folder}/spec.json")  # it holds the user's environment
     with open(f"{folder}/result.json", "w") as report:
         try:
-            enter_namespaces()
+            enter_namespaces(keeps_network=bool(spec["guests"]))
             if os.fork():
                 os.wait()
                 return

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from gitmd.gate import numbers
 from gitmd.gate.evidence import Refused, RefusedVerdict
+from gitmd.gate.sandbox import STDOUT as STDOUT
+from gitmd.gate.sandbox import on_any_node
 from gitmd.policy.model import Output, Policy
-
-STDOUT = "/dev/stdout"
 
 Check = Callable[[str, Path, Path], str | None]
 """Runs the user's command on a baseline's file and a candidate's; returns how it failed, if it did."""
@@ -41,7 +41,7 @@ def select(files: Mapping[str, Path], policy: Policy, cwd: str) -> dict[str, Wri
     default = Output(path="*", compare="numeric" if policy.numerics == "tolerant" else "bytes")
     chosen = {}
     for rule in policy.outputs or (default,):
-        names = [n for n in files if (rule.path == STDOUT if n == STDOUT else _matches(n, rule.path, cwd))]
+        names = [n for n in files if (rule.path == STDOUT if n == STDOUT else _matches(on_any_node(n), rule.path, cwd))]
         if not names and policy.outputs:
             raise Refused("rolled-back", f"did not write {rule.path}")
         for name in names:

@@ -54,7 +54,7 @@ class Setup(Frozen):
 
 
 class Conditions(Frozen):
-    own_cpus: Amount
+    own_cpus: Amount | None  # unknown for a trial that is a step of its own
     others_cpus: Amount | None  # of those that the job may run on
     held_back_s: Amount | None  # by the CPU quota
     power_limited: bool | None

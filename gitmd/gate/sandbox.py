@@ -1,8 +1,10 @@
 """Runs a command where it can change nothing, and hands back copies of what it wrote. confine.py is the inside."""
 
+import contextlib
 import json
 import os
 import pwd
+import re
 import shutil
 import subprocess
 import sys
@@ -12,9 +14,9 @@ from pathlib import Path
 from typing import Literal
 
 from gitmd.gate import confine
-from gitmd.gate.equivalence import STDOUT
 from gitmd.levers import caches
 
+STDOUT = "/dev/stdout"
 SET_UP_S = 60
 _HOME_CACHES = (".cache", ".nv", ".triton", ".cupy", ".config/matplotlib", ".keras", ".numba")
 _CACHE_VARIABLES = (
@@ -42,6 +44,15 @@ class Outcome:
     read_stdin: bool
 
 
+def on_node(name: str, node: int) -> str:
+    """The name of an output that a step's second node, or a later one, wrote."""
+    return f"{name} (node {node + 1})" if node else name
+
+
+def on_any_node(name: str) -> str:
+    return re.sub(r" \(node \d+\)$", "", name)
+
+
 def _user(environment: Mapping[str, str]) -> str:
     try:
         return environment.get("LOGNAME") or environment.get("USER") or pwd.getpwuid(os.getuid()).pw_name
@@ -58,6 +69,8 @@ class Sandbox:
     max_write: int = 2 << 30
     max_memory: int | None = None
     additions: Callable[[Mapping[str, str]], Mapping[str, str]] = lambda variables: {}  # what a run's variables need
+    # For one node of a trial that spans a step, which keeps the network: where its other tasks join, and how many.
+    guests: tuple[str, int] | None = None
 
     def _folders(self) -> dict[str, list[str]]:
         env, home = self.environment, self.environment.get("HOME", "/nonexistent")
@@ -96,13 +109,19 @@ class Sandbox:
             "timeout_s": timeout_s,
             "max_write": self.max_write,
             "max_memory": self.max_memory,
+            "guests": self.guests,
         }
         (folder / "spec.json").write_text(json.dumps(spec))
+        command = [sys.executable, "-I", "-S", confine.__file__, str(folder)]
+        pmi = [int(self.environment["PMI_FD"])] if self.guests and "PMI_FD" in self.environment else []
+        with contextlib.suppress(subprocess.TimeoutExpired, OSError):
+            subprocess.run(command, stdin=subprocess.DEVNULL, timeout=timeout_s + SET_UP_S, env={}, pass_fds=pmi)
+        return self.outcome(folder)
+
+    def outcome(self, folder: Path) -> Outcome:
         try:
-            command = [sys.executable, "-I", "-S", confine.__file__, str(folder)]
-            subprocess.run(command, stdin=subprocess.DEVNULL, timeout=timeout_s + SET_UP_S, env={}, check=False)
             result = json.loads((folder / "result.json").read_text())
-        except (subprocess.TimeoutExpired, OSError, ValueError):
+        except (OSError, ValueError):
             raise Unavailable("the sandbox ended without a result") from None
         if "unavailable" in result:
             raise Unavailable(result["unavailable"])

@@ -18,7 +18,7 @@ log = logging.getLogger("gitmd.ledger")
 
 class Sync:
     def __init__(self, exchange: Exchange, hub: Shared, interval_s: float) -> None:
-        self.hub, self._exchange, self._interval_s = hub, exchange, interval_s
+        self.hub, self._exchange, self.interval_s = hub, exchange, interval_s
         self.error: str | None = None
         self.succeeded: float | None = None  # when
         self.failures = 0
@@ -27,12 +27,12 @@ class Sync:
         self._thread = threading.Thread(target=self._loop, daemon=True)
         self._thread.start()
 
-    def flush(self) -> str | None:
+    def flush(self, patience_s: float = PATIENCE_S) -> str | None:
         """Waits briefly for an exchange that begins after now. Returns why the two ledgers may still differ."""
         with self._progress:
             target = self._begun + 1
             self._wanted.set()
-            done = self._progress.wait_for(lambda: self._ended >= target, PATIENCE_S)
+            done = self._progress.wait_for(lambda: self._ended >= target, patience_s)
         return self.error or (None if done else "the exchange with it has not finished")
 
     def stop(self) -> None:
@@ -57,7 +57,7 @@ class Sync:
         return None
 
     def _loop(self) -> None:
-        pause_s = self._interval_s
+        pause_s = self.interval_s
         while not self._stopping:
             with self._progress:
                 self._wanted.clear()
@@ -72,7 +72,7 @@ class Sync:
             with self._progress:
                 self._ended = self._begun
                 self._progress.notify_all()
-            longer_s = min(2 * pause_s, 8 * self._interval_s, MAX_BACKOFF_S) if error else 0
-            pause_s = max(self._interval_s, longer_s)
+            longer_s = min(2 * pause_s, 8 * self.interval_s, MAX_BACKOFF_S) if error else 0
+            pause_s = max(self.interval_s, longer_s)
             if not self._stopping:
                 self._wanted.wait(pause_s * random.uniform(0.5, 1))
