@@ -4,7 +4,7 @@
 #include "shim.h"
 #include "wire.h"
 
-struct shim shim = {.socket = DEFAULT_SOCKET, .timeout_ms = DEFAULT_TIMEOUT_MS};
+struct shim shim = {.socket = DEFAULT_SOCKET, .kill_switch = DEFAULT_KILL_SWITCH, .timeout_ms = DEFAULT_TIMEOUT_MS};
 
 const char *mode_parse(const char *text) {
     static const char *const modes[] = {"off", "profile", "on", "replay", "tune"};
@@ -33,8 +33,12 @@ void options_init(spank_t sp, int ac, char *av[]) {
     spank_option_register(sp, &options[1]);
     for (int i = 0; i < ac; i++) {
         if (!strncmp(av[i], "socket=", 7)) shim.socket = av[i] + 7;
+        else if (!strncmp(av[i], "kill_switch=/", 13)) shim.kill_switch = av[i] + 12;
+        else if (!strcmp(av[i], "default=site")) shim.default_mode = "site"; /* gitmd chooses */
         else if (!strncmp(av[i], "default=", 8) && mode_parse(av[i] + 8)) shim.default_mode = mode_parse(av[i] + 8);
         else if (!strncmp(av[i], "timeout_ms=", 11) && atoi(av[i] + 11) > 0) shim.timeout_ms = atoi(av[i] + 11);
-        else slurm_error("gitm: plugstack.conf: ignoring '%s'; use socket=PATH, default=MODE or timeout_ms=N", av[i]);
+        else
+            slurm_error("gitm: plugstack.conf: ignoring '%s'; use socket=PATH, default=MODE, timeout_ms=N or "
+                        "kill_switch=/PATH", av[i]);
     }
 }

@@ -3,10 +3,11 @@
 #include <stdbool.h>
 
 #define POLICY_MAX_BYTES 32768
+#define DEFAULT_KILL_SWITCH "/etc/gitm/off"
 
 /* The plugstack line's arguments, and the user's options. */
 struct shim {
-    const char *socket, *default_mode;
+    const char *socket, *default_mode, *kill_switch;
     int timeout_ms;
     char *mode, *policy;
 };

@@ -27,7 +27,7 @@ void submit_fix_options(void) {
         exit(2);
     }
     if (mode) setenv("SLURM_GITM_MODE", mode = mode_parse(mode), 1);
-    if (mode && !strcmp(mode, "off")) return;
+    if ((mode && !strcmp(mode, "off")) || !access(shim.kill_switch, F_OK)) return;
 
     if (policy && !already_fixed(policy, allocator)) {
         char *bytes = policy_read_checked(policy);

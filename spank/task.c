@@ -45,13 +45,30 @@ static const char *nonempty(const char *name) {
     return value && *value ? value : NULL;
 }
 
+/* One warning a job: from its first task, and not again from the steps of a batch script that gave it. */
+static bool is_first_warning(const struct ticket *t) {
+    const char *job = env_get("SLURM_JOB_ID") ?: "", *warned = env_get("SLURM_GITM_WARNED");
+    if (item(S_TASK_GLOBAL_ID) || (warned && !strcmp(warned, job))) return false;
+    if (!strcmp(t->door, "batch")) env_put("SLURM_GITM_WARNED", job);
+    return true;
+}
+
+static void warn(const struct ticket *t, const char *error) {
+    if (is_first_warning(t)) say("warning: gitmd at %s: %s; the job runs unchanged", t->socket, error);
+}
+
 /* Jobs from slurmrestd never passed through submit.c, so the plain variables count here too. */
 static bool choose(struct ticket *t) {
     const char *mode = nonempty("SLURM_GITM_MODE") ?: shim.mode ?: nonempty("GITM_MODE");
     const char *fixed = nonempty("SLURM_GITM_POLICY"), *file = shim.policy ?: nonempty("GITM_POLICY");
-    if (!mode) mode = fixed || file ? "on" : shim.default_mode ?: "off";
-    if (!(t->mode = mode_parse(mode))) say("warning: unknown mode '%s'; the job runs unchanged", mode);
+    if (!mode && (fixed || file)) mode = "on";
+    t->mode = mode ? mode_parse(mode) : shim.default_mode ?: "off";
+    if (!t->mode) say("warning: unknown mode '%s'; the job runs unchanged", mode);
     if (!t->mode || !strcmp(t->mode, "off")) return false;
+    if (!access(shim.kill_switch, F_OK)) {
+        if (mode && is_first_warning(t)) say("the site has switched gitm off; the job runs unchanged");
+        return false;
+    }
     t->policy = fixed ? strdup(fixed) : file ? policy_read(file) : "";
     return t->policy;
 }
@@ -79,15 +96,6 @@ static bool wrap(const char *launcher, char *argv[]) {
     argv[0] = copy;
     return true;
 #endif
-}
-
-/* One warning a job: from its first task, and not again from the steps of a batch script that gave it. */
-static void warn(const struct ticket *t, const char *error) {
-    if (item(S_TASK_GLOBAL_ID)) return;
-    const char *job = env_get("SLURM_JOB_ID") ?: "", *warned = env_get("SLURM_GITM_WARNED");
-    if (warned && !strcmp(warned, job)) return;
-    say("warning: gitmd at %s: %s; the job runs unchanged", t->socket, error);
-    if (!strcmp(t->door, "batch")) env_put("SLURM_GITM_WARNED", job);
 }
 
 void task_start(spank_t sp) {

@@ -17,7 +17,8 @@ from gitmd.diagnosis.result import Diagnosis
 from gitmd.injob import link
 from gitmd.job import server, spools, tuner, watch
 from gitmd.job.ageing import Check
-from gitmd.job.node import Caller, Node
+from gitmd.job.caller import Caller
+from gitmd.job.node import Node
 from gitmd.job.observer import store_profile
 from gitmd.job.review import Request, Review
 from gitmd.job.wire import run_id
@@ -53,7 +54,7 @@ class Site(contextlib.ExitStack):
         self.ledger, self._peaks = Ledger(f"sqlite:///{folder}/ledger.db"), PeakFile(folder)
         self.node = Node(folder, self.ledger, self.card, shared=False)
         self.callback(self.node.stop)
-        self.node.user_folder(ME.uid).mkdir()
+        self.node.user_folder(ME.uid).mkdir(parents=True)
         self._observer: Any = self.node.closer.observer
         self.counts, self.lags = collections.Counter[str](), list[int]()
         self.seconds = collections.defaultdict[str, collections.Counter[str]](collections.Counter)

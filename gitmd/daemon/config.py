@@ -7,8 +7,10 @@ from typing import Annotated, Literal
 import sqlalchemy as sql
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+from gitmd.job import site
 from gitmd.policy import document
 from gitmd.policy.agent import Agent
+from gitmd.policy.quotas import Quotas
 
 DEFAULT_FILE = "/etc/gitm/gitmd.yaml"
 
@@ -50,6 +52,9 @@ class Config(BaseModel):
     slurm_conf: Annotated[str, AfterValidator(os.path.abspath)] | None = None
     metrics: Annotated[str, AfterValidator(_address)] | None = None
     agent: Agent | None = None
+    site_policy: Annotated[str, AfterValidator(os.path.abspath)] | None = None
+    kill_switch: Annotated[str, AfterValidator(os.path.abspath)] = site.KILL_SWITCH
+    quotas: Quotas = Quotas()
     measure_peaks: bool = True
     log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(lambda v: str(v).lower())] = (
         "info"

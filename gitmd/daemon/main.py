@@ -5,6 +5,7 @@ import fcntl
 import gc
 import logging
 import os
+import resource
 import signal
 import socket
 import sys
@@ -14,13 +15,15 @@ from typing import TYPE_CHECKING
 import click
 
 from gitmd.daemon import config as configuration
-from gitmd.daemon import facts
+from gitmd.daemon import facts, retention
 from gitmd.daemon.config import Config
 from gitmd.job import key as keys
 from gitmd.job import wire
+from gitmd.job.advisor import Advisor
 from gitmd.job.calibration import Calibration
 from gitmd.job.node import Node
 from gitmd.job.server import Server
+from gitmd.job.site import Site, load_policy
 from gitmd.ledger.store import Ledger, LedgerError
 from gitmd.policy.document import DocumentError
 from gitmd.report.words import plain
@@ -32,6 +35,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("gitmd")
 _SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
+_RELOADED = ("log_level", "site_policy", "kill_switch", "quotas", "agent")
+SWITCH_S = 0.0002  # the longest that a busy thread keeps the interpreter from a launch, at each of its system calls
 
 
 def _notify(state: str) -> None:
@@ -57,7 +62,14 @@ def _sync(url: str, key: bytes, node: Node, interval_s: float) -> "Sync":
     return Sync(Exchange(node.ledger, hub, str(node.caches), node.withdraw), hub, interval_s)
 
 
-def _start(config: Config, key: bytes | None) -> tuple[Server, Calibration]:
+def _site(config: Config) -> Site:
+    policy = load_policy(config.site_policy)
+    for warning in policy.warnings():
+        log.warning("the site's policy: %s", plain(warning))
+    return Site(policy, config.quotas, config.kill_switch)
+
+
+def _start(config: Config, key: bytes | None, site: Site) -> tuple[Server, Calibration]:
     state_dir, path = Path(config.state_dir), Path(config.socket)
     os.umask(0o022)
     for folder in (state_dir, path.parent):
@@ -68,7 +80,7 @@ def _start(config: Config, key: bytes | None) -> tuple[Server, Calibration]:
     ledger = Ledger((not config.shared_url and config.ledger_url) or f"sqlite:///{state_dir}/ledger.db")
     nvml, peaks = Nvml(), PeakFile(state_dir)
     calibration = Calibration(ledger, nvml, peaks)
-    node = Node(state_dir, ledger, nvml, True, config.node_name, key, config.slurm_conf, config.agent)
+    node = Node(state_dir, ledger, nvml, True, config.node_name, key, config.slurm_conf, config.agent, site)
     sync = _sync(config.shared_url, key, node, config.sync_seconds) if config.shared_url and key else None
     if config.slurm_conf:
         facts.start(node, config.slurm_conf, config.sync_seconds)
@@ -86,14 +98,17 @@ def _start(config: Config, key: bytes | None) -> tuple[Server, Calibration]:
     return server, calibration
 
 
-def _reload(path: str | None, running: Config) -> None:
+def _reload(path: str | None, running: Config, node: Node) -> None:
     try:
         config = configuration.load(path)
+        node.site = _site(config)
     except DocumentError as error:
-        log.error("%s; keeping the configuration as it was", error)
+        log.error("%s; keeping the configuration as it was", plain(str(error)))
         return
+    node.advisor = Advisor(config.agent, node.tuning)
     log.setLevel(config.log_level.upper())
-    fixed = [key for key in Config.model_fields if key != "log_level" and getattr(config, key) != getattr(running, key)]
+    fixed = [key for key in Config.model_fields if getattr(config, key) != getattr(running, key)]
+    fixed = [key for key in fixed if key not in _RELOADED]
     log.warning("reloaded%s", f"; {', '.join(fixed)} can change only at a restart" if fixed else "")
 
 
@@ -108,18 +123,23 @@ def main(path: str | None, check: bool) -> None:
         config = configuration.load(path)
         log.setLevel(config.log_level.upper())
         key = keys.given(Path(config.key_file)) if config.key_file else None
+        site = _site(config)
         if check:
             log.info("the configuration is valid")
             return
-        server, calibration = _start(config, key)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        sys.setswitchinterval(SWITCH_S)
+        server, calibration = _start(config, key, site)
     except (DocumentError, LedgerError, OSError) as error:
         log.error("%s", plain(str(error)))
         sys.exit(2 if isinstance(error, DocumentError) else 1)
     gc.freeze()  # or a full collection of the imported modules would stall some launch
     log.info("listening on %s, with %d GPUs", config.socket, len(server.node.telemetry.gpus))
     _notify("READY=1")
+    look_again = retention.start(server.node, server.sync)
     while signal.sigwait(_SIGNALS) == signal.SIGHUP:
-        _reload(path, config)
+        _reload(path, config, server.node)
+        look_again()
     _notify("STOPPING=1")
     Path(config.socket).unlink(missing_ok=True)
     calibration.stop()

@@ -32,7 +32,8 @@ class Advisor:
             return {}
         from gitmd.tuning import agent
 
-        return agent.options(self._agent, arrival.policy, arrival.variables)
+        options = agent.options(self._agent, arrival.policy, arrival.variables).items()
+        return {name: each for name, each in options if not arrival.site.refusal((), each.settings)}
 
     def has_withdrawn(self, kept: Kept, arrival: Arrival) -> bool:
         """Whether it holds a setting that the model proposed and the site no longer allows."""

@@ -15,10 +15,10 @@ from gitmd.job.wire import Message, WireError, field
 from gitmd.levers.catalogue import TUNING_VARIABLES
 from gitmd.policy import source
 from gitmd.policy.model import Policy
+from gitmd.policy.terms import BY_SITE, MODES, NO_TERMS, Terms
 from gitmd.shape import command, identity, labels
 from gitmd.telemetry import allocation, devices
 
-MODES = ("profile", "on", "replay", "tune")
 DOORS = ("step", "batch", "python", "run", "tune")
 STAGES = ("shim", "shim-only", "launcher", "tuned")
 MAX_ARGUMENTS = 100_000
@@ -54,6 +54,7 @@ class Arrival:
     gpus: Sequence[devices.Gpu]
     can_preload: bool
     awaited: bool
+    site: Terms = NO_TERMS  # which `mode` and `policy` already obey
     container_obstacle: str | None = None
 
     @property
@@ -100,7 +101,12 @@ def receive(
     token, door, stage, mode = (field(request, key) for key in ("token", "door", "stage", "mode"))
     argv = request.get("arg", [])
     doors = ("pod",) if pod else DOORS
-    if not re.fullmatch(r"[0-9a-f]{32}", token) or door not in doors or stage not in STAGES or mode not in MODES:
+    if (
+        not re.fullmatch(r"[0-9a-f]{32}", token)
+        or door not in doors
+        or stage not in STAGES
+        or mode not in (*MODES, BY_SITE)
+    ):
         raise WireError("the request has no valid token, door, stage and mode")
     if not 0 < len(argv) <= MAX_ARGUMENTS:
         raise WireError(f"a command needs 1 to {MAX_ARGUMENTS} words")
@@ -124,8 +130,9 @@ def receive(
         int(field(request, "cpus")),
     )
     family = hasher.family(uid, policy.name, workload, mask, facts.chosen | ({"image": pod.repository} if pod else {}))
-    if workload.wrapping and workload.kind == "program" and not facts.program:
-        family = replace(family, entry=command.UNNAMED)  # a guess that is no file may be an argument
+    is_unfound = workload.wrapping and workload.kind == "program" and not facts.program
+    if is_unfound or (workload.is_guess and not facts.can_be_run):
+        family = replace(family, entry=command.UNNAMED)  # it may be an argument
     packages = {} if facts.in_container else facts.packages  # the node's Python is not the job's
     launcher = (mask.arguments(workload.wrapping) if workload.wrapping else []) + facts.container
     if pod:

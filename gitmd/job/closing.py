@@ -110,6 +110,8 @@ class Closer:
         done = run.model_copy(update=closed | {"applied": applied, "telemetry": usage})
         # A script's time is its steps'.
         earned = credit(done, self._effective(run), proofs) if run.context.gpus and not steps else {}
+        was_halted = os.path.lexists(folder / spools.HALT)  # its levers were on for an unknown part
+        earned |= {"basis": "", "saved_gpu_s": 0.0} if earned and was_halted else {}
         with ledger.transaction():
             run = (ledger.latest(Run, id=run.id) if traced else None) or run
             gained |= {"applied": applied, "telemetry": usage, "spool": None, "profile": run.profile or excuse}

@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Sequence
 
+from gitmd.job import site
 from gitmd.job.arrival import Arrival
 from gitmd.ledger.records import Kept, Run, Search
 from gitmd.levers import lever
@@ -26,7 +27,7 @@ def argument_obstacle(policy: Policy, own: Sequence[str]) -> str | None:
     """An argument that suits the trial's program might break another."""
     job, trial = command.unwrap(own), command.unwrap(trial_command(policy, own))
     if job.name != trial.name:
-        return f"the trial runs {trial.name} and the job {job.name}, which may not take this argument"
+        return f"the trial runs {trial.shown} and the job {job.shown}, which may not take this argument"
     if command.with_arguments(own, {"--knob": "1"}) is None:
         return "there is no telling where an argument would go in the job's command"
     return None
@@ -38,6 +39,8 @@ def wants_trials(arrival: Arrival, search: Search | None) -> tuple[bool, str | N
     asked = arrival.mode == "tune" or (arrival.mode == "on" and policy.trial is not None)
     if not asked or arrival.door == "batch" or arrival.stage == "tuned":
         return False, None
+    if not arrival.site.trials:
+        return False, "no trials: the site allows none here"
     if arrival.context.tasks > 1:
         return False, "no trials: the step has several tasks"
     if arrival.door == "tune":
@@ -56,7 +59,7 @@ def wants_trials(arrival: Arrival, search: Search | None) -> tuple[bool, str | N
     shared = arrival.door != "run" and arrival.variables.get("SLURM_GITM_POLICY_SHARED") == "1"
     trial = command.unwrap(trial_command(policy, arrival.argv))
     if shared and policy.trial and policy.trial.command and trial.name != workload.name and workload.kind != "shell":
-        return False, f"no trials: the allocation's policy has a trial of {trial.name}, not of {workload.name}"
+        return False, f"no trials: the allocation's policy has a trial of {trial.shown}, not of {arrival.family.entry}"
     return True, None
 
 
@@ -94,6 +97,8 @@ def replay(arrival: Arrival, known: Sequence[Kept], searched: bool) -> tuple[Kep
             continue
         if changes:
             notes.append(f"{names} not replayed: stale, as the job's {', '.join(changes)} changed")
+        elif refusal := site.refusal(kept, arrival):
+            notes.append(f"{names} not replayed: {refusal}; {AGAIN} searches within the site's limits")
         elif not _holds_under(kept, arrival, searched):
             notes.append(f"{names} not replayed: proved under another policy")
         elif kept.state in ("stale", "expired"):

@@ -124,6 +124,12 @@ class Facts:
         return self._found("file", files.entry(self.workload)) or self._found("program", [self.workload.entry])
 
     @property
+    def can_be_run(self) -> bool:
+        """Whether the entry is a program, a script or a module that is really there."""
+        workload = self.workload
+        return bool(self._found("program", [workload.entry]) if workload.kind == "program" else self.program)
+
+    @property
     def files(self) -> dict[str, list[str]]:
         """Digests by label. That of a large file is SIZE@DATE."""
         found = {label: self._found("file", paths) for label, paths in self._hashed.items()}

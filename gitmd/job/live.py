@@ -60,14 +60,23 @@ def _screen(ledger: Ledger, search: Search, **where: str) -> list[tuple[float, f
     return None
 
 
-def withdraw(folder: Path, levers: Sequence[str]) -> None:
+def withdraw(folder: Path, levers: Sequence[str]) -> bool:
+    """Returns whether any had been ordered."""
+    found = False
     for name in levers:
         for order in (link.TRY, link.USE):
             with contextlib.suppress(OSError):
                 (folder / f"{order}{name}").unlink()
+                found = True
+    return found
 
 
-@dataclass(frozen=True)
+def unproved(run: Run) -> list[str]:
+    """The levers that the run did not start with."""
+    return [name for name in LIVE_LEVERS if not os.path.lexists(f"{run.spool}/{link.USE}{name}")]
+
+
+@dataclass
 class Orders:
     """A run's live levers: those that it uses from the start, and those that a diagnosis may call for."""
 
@@ -187,8 +196,10 @@ def collect(ledger: Ledger, run: Run) -> None:
     folder = Path(run.spool or "/nonexistent")
     for path in spool.entries(folder, link.VERDICT)[:MAX_VERDICTS]:
         with ledger.transaction(), contextlib.suppress(OSError, ValidationError):
-            text = spool.read_regular(path, MAX_VERDICT_BYTES)
-            path.unlink()
+            try:
+                text = spool.read_regular(path, MAX_VERDICT_BYTES)
+            finally:
+                path.unlink()
             _judge(ledger, run, folder, Evidence.model_validate_json(text))
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import socket
+import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +16,8 @@ from gitmd.job.arrival import Arrival, Ask
 from gitmd.job.caller import Caller, Pod
 from gitmd.job.closing import Closer
 from gitmd.job.observer import store_profile
+from gitmd.job.oversight import Oversight
+from gitmd.job.site import SWITCHED_OFF, Site
 from gitmd.job.wire import Message, WireError, field, run_id
 from gitmd.ledger.records import Allocation, Kept, Run, Search, Shape
 from gitmd.ledger.store import Ledger
@@ -25,7 +28,6 @@ from gitmd.shape import command
 from gitmd.shape.identity import Hasher
 from gitmd.telemetry.devices import Telemetry
 
-__all__ = ["Caller", "Node"]
 MAX_KEPT = 50  # of one shape, looked at for a launch
 MAX_ARRIVED = 10_000
 _ON_AMD = "On AMD GPUs only trials are traced, and live levers are off; `--gitm=tune` runs trials."
@@ -42,13 +44,14 @@ class Node:
         cluster_key: bytes | None = None,
         slurm_conf: str | None = None,
         agent: Agent | None = None,
+        site: Site | None = None,
     ) -> None:
         """`shared`: other users' jobs come here, and must reach their spools and caches."""
         self.ledger, self.telemetry, self.name = ledger, telemetry, name or socket.gethostname()
-        self._spools, self.caches = state_dir / "spool", state_dir / "cache"
-        for folder, mode in ((self._spools, 0o711), (self.caches, 0o1733)):
+        self.spools, self.caches = state_dir / "spool", state_dir / "cache"
+        for folder in (self.spools, self.caches):
             folder.mkdir(exist_ok=True)
-            folder.chmod(mode if shared else 0o700)
+            folder.chmod(0o711 if shared else 0o700)
         self._hasher = Hasher(cluster_key or keys.own(state_dir / "key"))
         self.tuning: dict[str, Arrival] = {}  # by run, while its trials are under way
         self.advisor = Advisor(agent, self.tuning)
@@ -57,8 +60,11 @@ class Node:
             ledger, telemetry, self.caches, slurm_conf, lambda identifier: self.tuning.pop(identifier, None)
         )
         self._observer, self._withdrawals = self.closer.observer, 0
+        self.site, self.launching = site or Site(), set[int]()  # the threads that are answering a launch
+        self._oversight = Oversight(self)
 
     def stop(self) -> None:
+        self._oversight.stop()
         self._observer.stop()
         self.ledger.close()
 
@@ -66,7 +72,7 @@ class Node:
         return self._hasher(*parts)
 
     def user_folder(self, uid: int, pod: Pod | None = None) -> Path:
-        return pod.folder if pod else self.caches / str(uid)
+        return pod.folder if pod else self.caches / str(uid) / "own"
 
     def open_allocation(self, allocation: Allocation) -> None:
         with self.ledger.transaction():
@@ -75,9 +81,19 @@ class Node:
 
     def start(self, caller: Caller, request: Message, ask: Ask) -> Message:
         """Called again for the same run by each task, by the launcher, and after trials."""
+        if self.site.is_off:
+            raise WireError(SWITCHED_OFF)
+        self.launching.add(thread := threading.get_ident())
+        try:
+            return self._start(caller, request, ask)
+        finally:
+            self.launching.discard(thread)
+
+    def _start(self, caller: Caller, request: Message, ask: Ask) -> Message:
         gpus, pod = self.telemetry.gpus, caller.pod
-        arrival = arrivals.receive(request, ask, caller.uid, self._hasher, gpus, self.advisor.variables, pod)
-        if arrival.door == "python" and arrival.workload.is_chore:
+        asked = arrivals.receive(request, ask, caller.uid, self._hasher, gpus, self.advisor.variables, pod)
+        arrival, refused = self.site.govern(self.ledger, caller, asked, self._hasher)
+        if not arrival or (arrival.door == "python" and arrival.workload.is_chore):
             return {}
         shape = arrival.family.id
         owner = self.ledger.latest(Allocation, id=arrival.job_id, ended=None) if arrival.job_id else None
@@ -96,12 +112,14 @@ class Node:
             no_replay, kept = f"{', '.join(kept.levers)} not replayed: the site no longer allows it", None
         folder = str(self.user_folder(caller.uid, pod))
         needs_folder = tunes or (kept and any(folder in value for value in kept.settings.values()))
+        if needs_folder and not pod:
+            spools.reserve(Path(folder).parent, caller.uid)
         if needs_folder and field(ask(private=[folder]), "private") != "1":
             tunes, kept, no_trials = False, None, f"no trials or caches: {folder} is not yours alone"
         defers = arrival.stage == "shim" and (tunes or bool(kept and lever.arguments(kept.settings)))
         if tunes or defers or arrival.door == "tune":
             kept = no_replay = None
-        notes = [note for note in (no_trials, no_replay, arrival.container_obstacle) if note]
+        notes = [note for note in (*refused, no_trials, no_replay, arrival.container_obstacle) if note]
         run = self._record(caller, arrival, owner, kept, notes)
 
         ticket = {f"GITM_RUN_{key.upper()}": field(request, key) for key in ("socket", "timeout_ms", "mode", "policy")}
@@ -142,6 +160,8 @@ class Node:
                 return self.ledger.update(
                     run, **decided, tuning_s=tuning_s, notes=tuple(dict.fromkeys((*run.notes, *notes)))
                 )
+            if caller.uid in self._oversight.crowded:
+                raise WireError("you are at the site's quota of open runs or spool space on this node")
             pod = caller.pod
             run = Run(
                 id=run_id(arrival.token),
@@ -157,7 +177,7 @@ class Node:
                 proof=arrival.proof,
                 tolerance=arrival.policy.live_tolerance,
                 model=arrival.policy.model,
-                spool=str(spools.create(pod.spools, pod.file_uid) if pod else spools.create(self._spools, caller.uid)),
+                spool=str(spools.create(pod.spools, pod.file_uid) if pod else spools.create(self.spools, caller.uid)),
                 notes=tuple(notes),
                 **decided,  # type: ignore[arg-type]
             )

@@ -7,7 +7,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -96,6 +96,13 @@ class Observer:
             )
             if orders:
                 self._orders[run.id] = orders
+
+    def restrict(self, run_id: str, denied: Collection[str], windows: bool) -> bool:
+        """No later diagnosis orders these levers. Returns whether a window was still to come, and now is not."""
+        if orders := self._orders.get(run_id):
+            orders.open = tuple(name for name in orders.open if name not in denied)
+        watch = self._watches.get(run_id)
+        return bool(watch and not windows and watch.stop_tracing())
 
     def _submit(self, run_id: str, folder: Path, window_id: int) -> None:
         self._analyses[run_id] = self._pool.submit(self._analyse, run_id, folder, window_id)

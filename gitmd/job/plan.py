@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, StringConstraints
 
 from gitmd.gate.evidence import Candidate, Evidence, Frozen
+from gitmd.policy.terms import Terms
 
 
 class Plan(Frozen):
@@ -28,6 +29,9 @@ class Plan(Frozen):
     unrepaid: str | None  # why that is too little for any trial
     favoured: dict[str, tuple[str, ...]]  # by bottleneck, the levers that won most often
     advice_s: float | None  # how long the site's model may take; None: there is none to ask
+    site: Terms
+    cache_bytes: int | None  # the most that `folder` may hold
+    halts: tuple[str, ...]  # trials stop once one of these files exists
 
 
 class Advice(Frozen):

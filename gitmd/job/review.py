@@ -1,5 +1,6 @@
 """Answers `gitm ledger`: from the shared database where there is one, else from the node's own."""
 
+import collections
 import contextlib
 import functools
 import threading
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Annotated, Any, TypeVar
 
 from pydantic import Field, StringConstraints
+from pydantic_core import to_json
 
 from gitmd.job.caller import Caller
 from gitmd.job.listings import Listings
@@ -19,7 +21,7 @@ from gitmd.job.wire import WireError
 from gitmd.ledger import prune
 from gitmd.ledger.filters import Filters, Moment, Text
 from gitmd.ledger.reader import Reader
-from gitmd.ledger.records import Action, Run
+from gitmd.ledger.records import Action, Run, Shape
 from gitmd.ledger.store import LedgerError
 from gitmd.review import decisions, export
 from gitmd.review.savings import By, Rates, Savings
@@ -32,10 +34,14 @@ T = TypeVar("T")
 MAX_REVIEWS = 4  # at once
 WAIT_S = 10.0
 FLEET_ROWS = 15
+SHAPE_BYTES = 1024
+ADMIN_FACTOR = 4  # on the quota for a listing
+MAX_EXPORTS = 256  # under way
 _LISTINGS = ("runs", "shapes", "trials", "audit")
 _DECISIONS = typing.get_args(decisions.Decision)
 
 _places = threading.Semaphore(MAX_REVIEWS)
+_due_pages = collections.deque[object](maxlen=MAX_EXPORTS)  # what each export in the audit trail may ask for next
 
 
 class Request(Filters):
@@ -56,13 +62,29 @@ class Review:
         self._node, self._sync, self._caller, self._request = node, sync, caller, request
         self._peaks = peaks
         self.warnings: list[str] = []
+        self._room = self._limit = node.site.quotas.listing * (ADMIN_FACTOR if caller.is_admin else 1)
+
+    def _meter(self, row: dict[str, Any]) -> None:
+        self._room -= len(to_json(row))
+        if self._room < 0:
+            raise WireError(
+                f"the answer would take over {self._limit >> 20} MiB; narrow it with --limit or a filter, "
+                "or use `gitm ledger export`"
+            )
+        if self._node.launching:
+            time.sleep(0.001)  # they need the interpreter
+
+    def _metered(self, query: Callable[[Reader], T], reader: Reader) -> T:
+        reader.meter, self._room = self._meter, self._limit
+        return query(reader)
 
     def answer(self, op: str) -> object:
         request = self._request
         if op in _DECISIONS:
             return self._decide(typing.cast(decisions.Decision, op))
         if op == "report" and self._node.ledger.latest(Run, id=request.job or "", node=self._node.name):
-            return Queries(self._node.ledger, self._caller, self._peaks).report(request.job)
+            with self._node.ledger.reader() as reader:
+                return self._metered(lambda own: Queries(own, self._caller, self._peaks).report(request.job), reader)
         if op == "report":
             return self._read(
                 lambda reader: Queries(reader, self._caller, self._peaks).report(request.job), partial=True
@@ -99,13 +121,13 @@ class Review:
                         raise LedgerError(behind)
                     self.warnings += ["some of this node's records are not yet in the shared ledger"] * bool(behind)
                     with self._sync.hub.reader() as reader:
-                        return query(reader)
+                        return self._metered(query, reader)
                 except LedgerError as error:
                     if not partial:
                         raise WireError(f"the shared ledger is out of reach ({error})") from None
                     self.warnings.append(f"only what this node holds: the shared ledger is out of reach ({error})")
             with self._node.ledger.reader() as reader:
-                return query(reader)
+                return self._metered(query, reader)
 
     def _action(self, name: Any, **detail: Any) -> Action:
         who = {"uid": self._caller.uid, "node": self._node.name, "reason": self._request.reason}
@@ -127,15 +149,23 @@ class Review:
             self.warnings.append(f"done on this node; the others follow once the shared ledger has it ({cause})")
         return changed
 
+    def _totals(self, reader: Reader) -> Savings:
+        """They are summed in memory, shape by shape. An administrator's are never refused."""
+        viewer = self._caller.viewer
+        if viewer is not None and not self._request.shape:
+            shapes = reader.count(Shape, uid=viewer)
+            if shapes * SHAPE_BYTES > self._limit:
+                raise WireError(f"{shapes} shapes are over the site's quota for a listing; choose one with --shape")
+        return Savings(reader, self._request, viewer)
+
     def _savings(self, reader: Reader) -> object:
-        request = self._request
-        savings = Savings(reader, request, self._caller.viewer)
+        request, savings = self._request, self._totals(reader)
         rows = savings.rows(request.by, request.rates)
         self.warnings += [f"the first {request.limit} of {len(rows)} rows"] * (len(rows) > request.limit)
         return {"by": request.by, "rows": rows[: request.limit], "total": savings.total(request.rates)}
 
     def _fleet(self, reader: Reader) -> object:
-        savings, rates = Savings(reader, self._request, self._caller.viewer), self._request.rates
+        savings, rates = self._totals(reader), self._request.rates
         rows = {by: savings.rows(by, rates) for by in typing.get_args(By)}
         with_room = (row for row in rows["shape"] if row["headroom_gpu_hours"])
         rows["headroom"] = sorted(with_room, key=lambda row: -row["headroom_gpu_hours"])
@@ -143,11 +173,18 @@ class Review:
         return {**tables, "weeks": savings.weeks(), "total": savings.total(rates)}
 
     def _export(self, reader: Reader) -> object:
+        """Any page but the next of an export under way is a new export."""
         request = self._request
-        if request.cursor is None:
-            chosen = request.model_dump(include=set(Filters.model_fields), exclude_none=True)
+        chosen = request.model_dump(include=set(Filters.model_fields), exclude_none=True)
+        reader.meter = None  # a page has a limit of its own
+        try:
+            _due_pages.remove((self._caller.uid, chosen, request.cursor))
+        except (ValueError, IndexError):  # the latter: another thread changed it
             self._node.ledger.add(self._action("export", **chosen))
-        return export.page(reader, request, self._caller.viewer, request.cursor or (0, ""))
+        page = export.page(reader, request, self._caller.viewer, request.cursor or (0, ""))
+        if page["next"]:
+            _due_pages.append((self._caller.uid, chosen, page["next"]))
+        return page
 
     def _prune(self) -> object:
         self._require_admin("prune the ledger")

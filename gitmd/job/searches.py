@@ -4,9 +4,10 @@ from typing import Any
 
 from gitmd.diagnosis.result import Bottleneck, Diagnosis
 from gitmd.gate.evidence import MAX_REASON, Evidence, assess
-from gitmd.job import install, live, precedent, recurrence, verdicts
+from gitmd.job import install, live, precedent, recurrence, site, spools, verdicts
 from gitmd.job.arrival import Arrival
-from gitmd.job.node import Caller, Node
+from gitmd.job.caller import Caller
+from gitmd.job.node import Node
 from gitmd.job.observer import store_profile
 from gitmd.job.plan import Advice, Ending, Plan
 from gitmd.job.wire import WireError, run_id
@@ -28,6 +29,7 @@ class Searches:
             raise WireError("no trials are under way for this run")
         self._node, self._ledger, self._pod = node, node.ledger, caller.pod
         self._run: Run = run
+        self._cache_bytes = None if caller.is_admin else node.site.quotas.cache
         self._arrival: Arrival = arrival
         self._advised = node.advisor.options(arrival).values()
         self._terms = node.keyed(run.uid, arrival.policy.model_copy(update={"knobs": (), "levers": Levers()}).proof)
@@ -54,10 +56,13 @@ class Searches:
         script_s = self._longest_s(script) if script else None
         return None if script_s is None else max(script_s, own_s)
 
+    def _is_refused(self, kept: Kept) -> bool:
+        return self._node.advisor.has_withdrawn(kept, self._arrival) or bool(site.refusal(kept, self._arrival))
+
     def _may_build_on(self, search: Search) -> bool:
         """Each later winner holds the earlier one's settings, so a bar, a pin or any other change ends the search."""
         winners = self._ledger.find(Kept, shape=search.shape, search=search.id)
-        if any(kept.barred or self._node.advisor.has_withdrawn(kept, self._arrival) for kept in winners):
+        if any(kept.barred or self._is_refused(kept) for kept in winners):
             return False
         return all(kept.state == "verified" for kept in winners[:1])
 
@@ -87,7 +92,8 @@ class Searches:
         with ledger.transaction():
             search = ledger.latest(Search, **where)
             kept = search and ledger.latest(Kept, shape=run.shape, search=search.id)
-            if not search or (run.door == "tune" and (fresh or (kept and kept.state not in REPLAYED))):
+            is_lost = kept and (kept.state not in REPLAYED or site.refusal(kept, self._arrival))
+            if not search or (run.door == "tune" and (fresh or is_lost)):
                 search = Search(min_gain=self._arrival.policy.min_gain, **where)
                 ledger.add(search)
                 if not fresh:
@@ -101,7 +107,7 @@ class Searches:
             absence = self._node.telemetry.absence if not self._node.telemetry.gpus else "none is allocated"
             return Plan(
                 complete=search.complete,
-                earlier=self._earlier(search),
+                earlier=tuple(each for each in self._earlier(search) if not self._beyond_site(each)),
                 stalled_budget_s=0 if run.door == "tune" else search.stalled_budget_s,
                 shape=run.shape,
                 job_id=run.job_id,
@@ -119,6 +125,9 @@ class Searches:
                 repayable_s=allowance.seconds,
                 unrepaid=allowance.refusal,
                 favoured=favoured,
+                site=self._arrival.site,
+                cache_bytes=self._cache_bytes,
+                halts=(self._node.site.kill_switch, f"{run.spool}/{spools.HALT}"),
                 advice_s=self._node.advisor.timeout_s if self._advised else None,
             )
 
@@ -128,6 +137,10 @@ class Searches:
     def profile(self, diagnosis: Diagnosis) -> None:
         if len(diagnosis.reason) <= MAX_REASON and len(repr(diagnosis)) <= MAX_PROFILE:
             store_profile(self._ledger, self._run.id, diagnosis, "trial")
+
+    def _beyond_site(self, evidence: Evidence) -> str | None:
+        terms, arms = self._arrival.site, (evidence.candidate, evidence.against)
+        return next(filter(None, (terms.refusal(arm.levers, arm.settings) for arm in arms)), None)
 
     def _forbidden(self, evidence: Evidence) -> str | None:
         """A setting of either arm that the policy does not allow."""
@@ -143,6 +156,8 @@ class Searches:
         return None
 
     def trial(self, evidence: Evidence) -> None:
+        if (refusal := self._beyond_site(evidence)) and (evidence.pairs or not evidence.refusal):
+            raise WireError(refusal)
         if (name := self._forbidden(evidence)) is not None:
             raise WireError(f"the policy allows no setting of {name}")
         run, ledger, evidence = self._run, self._ledger, evidence.model_copy(update={"terms": self._terms})

@@ -4,9 +4,11 @@ import contextlib
 import json
 import logging
 import socket
+import sqlite3
 import struct
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterable
 from importlib import metadata
 from typing import TYPE_CHECKING
@@ -17,7 +19,9 @@ from pydantic_core import to_json
 from gitmd.diagnosis.result import Bottleneck, Diagnosis
 from gitmd.gate.evidence import Evidence
 from gitmd.job import wire
-from gitmd.job.node import Caller, Node
+from gitmd.job.admission import Share, Visit
+from gitmd.job.caller import Caller
+from gitmd.job.node import Node
 from gitmd.job.plan import Ending
 from gitmd.job.queries import Queries, telling
 from gitmd.job.searches import Searches
@@ -31,7 +35,11 @@ if TYPE_CHECKING:
 
 PATIENCE_S = 5.0
 BACKLOG = 1024
-MAX_WORKERS = 256
+MAX_WORKERS = 4096  # over all users; each has a quota
+MAX_IDLE_WORKERS = 256
+MAX_JSON = 256 << 10  # characters
+FIELD_BYTES = 100  # what each field of a message takes in memory, beside its text
+_WRITES = ("start", "trial", "pin", "unpin", "revoke", "export")
 _REVIEWS = (
     *("runs", "shapes", "trials", "audit", "show", "report", "why", "savings", "fleet"),
     *("pin", "unpin", "revoke", "confirm", "export", "prune"),
@@ -45,12 +53,13 @@ MakeWay = Callable[[bool], None]
 log = logging.getLogger(__name__)
 
 
-def _exit(node: Node, peaks: PeakFile, caller: Caller, request: Message) -> Message:
+def _exit(node: Node, peaks: PeakFile, visit: Visit, request: Message) -> Message:
     """Closes the run, and answers with the lines that the user reads."""
     status = int(field(request, "wait_status")) & 0xFFFF
-    run = node.closer.close(run_id(field(request, "token")), status, caller)
+    run = node.closer.close(run_id(field(request, "token")), status, visit.caller)
     if not run:
         raise WireError("no such run")
+    visit.take_turn()
     queries, runs = Queries(node.ledger, Caller(run.uid, 0), peaks), [run]
     if run.door == "batch":  # its steps have spoken for themselves
         runs = [
@@ -95,33 +104,67 @@ def _call(node: Node, peaks: PeakFile, caller: Caller, op: str, arguments: dict[
     return None
 
 
+def _json(value: object) -> str:
+    """A long list goes item by item, since nothing else runs during one call."""
+    return "[" + ",".join(map(_json, value)) + "]" if isinstance(value, list) else to_json(value).decode()
+
+
+def _receive(connection: socket.socket, visit: Visit) -> Message:
+    visit.step_aside()
+    payload = wire.frame(connection, PATIENCE_S, expect=visit.hold)
+    visit.hold(FIELD_BYTES * payload.count(0))
+    visit.take_turn()
+    return wire.parse(payload)
+
+
+def _review(node: Node, peaks: PeakFile, sync: "Sync | None", visit: Visit, op: str, arguments: object) -> Message:
+    from gitmd.job import review  # not at the top: `gitm run` would wait for it
+
+    asked = review.Review(node, peaks, sync, visit.caller, review.Request.model_validate(arguments))
+    with visit.reviewing(review.WAIT_S):
+        text = _json(asked.answer(op))
+        visit.hold(3 * len(text))
+    return {"json": [text], "say": [f"warning: {each}" for each in asked.warnings]}
+
+
 def _answer(
-    node: Node, peaks: PeakFile, sync: "Sync | None", connection: socket.socket, private: bool, make_way: MakeWay
+    node: Node, peaks: PeakFile, sync: "Sync | None", connection: socket.socket, visit: Visit, make_way: MakeWay
 ) -> Message:
     def ask(**question: Iterable[str]) -> Message:
+        visit.step_aside()
         wire.send(connection, "question", **question)
-        return wire.receive(connection, PATIENCE_S)
+        return _receive(connection, visit)
 
-    pid, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    caller, request = Caller(uid, pid), wire.receive(connection, PATIENCE_S)
+    caller, request = visit.caller, _receive(connection, visit)
     op = field(request, "op")
-    if private and not caller.is_admin:
-        raise WireError("this ledger is another user's")
+    if op in _WRITES:
+        visit.may_write(node.ledger.added[caller.uid])
+    if op not in ("start", "plan", "profile", "trial", "end"):  # the others wait for something
+        visit.step_aside()
     if op in ("start", "prolog"):
         make_way(op == "prolog" and caller.is_admin)
     if op == "start":
         return node.start(caller, request, ask)
     if op == "exit":
-        return _exit(node, peaks, caller, request)
+        return _exit(node, peaks, visit, request)
     if op in ("prolog", "epilog"):
         return _hook(node, caller, request)
-    arguments = dict(json.loads(field(request, "json") or "{}"))
+    if len(text := field(request, "json") or "{}") > MAX_JSON:
+        raise WireError(f"a request's JSON may have at most {MAX_JSON} characters")
+    arguments = dict(json.loads(text))
     if op in _REVIEWS:
-        from gitmd.job import review  # not at the top: `gitm run` would wait for it
-
-        asked = review.Review(node, peaks, sync, caller, review.Request.model_validate(arguments))
-        return {"json": [to_json(asked.answer(op)).decode()], "say": [f"warning: {each}" for each in asked.warnings]}
+        return _review(node, peaks, sync, visit, op, arguments)
     return {"json": [to_json(_call(node, peaks, caller, op, arguments)).decode()]}
+
+
+def _failure(error: Exception) -> str:
+    """Logs what failed and where. Only the system's own errors are quoted: any other may hold an argument."""
+    cause = getattr(error, "orig", error)  # SQLAlchemy's own text quotes the statement's values
+    said = cause.strerror if isinstance(cause, OSError) else str(cause) if isinstance(cause, sqlite3.Error) else None
+    where = traceback.extract_tb(error.__traceback__)[-1]
+    log.error("a request failed in %s:%s: %s", where.filename, where.lineno, said := said or type(cause).__name__)
+    log.debug("%s", "".join(traceback.format_tb(error.__traceback__)))
+    return f"it failed ({said})"
 
 
 class Server:
@@ -130,11 +173,12 @@ class Server:
     ) -> None:
         """A path that starts with @ is abstract, and serves only this process's user."""
         self.node, self._private, self._stopping = node, path.startswith("@"), False
-        self._peaks, self._make_way, self._sync = peaks, make_way, sync
+        self._peaks, self._make_way, self.sync = peaks, make_way, sync
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(wire.address(path))
         self._listener.listen(BACKLOG)
-        self._lock, self._idle, self._workers = threading.Lock(), 0, list[threading.Thread]()
+        self._lock, self._idle, self._workers = threading.Lock(), 0, set[threading.Thread]()
+        self._shares: dict[int, Share] = {}
         for _ in range(2):
             self._hire()
 
@@ -142,7 +186,7 @@ class Server:
         with contextlib.suppress(RuntimeError):  # out of threads
             worker = threading.Thread(target=self._work, daemon=True)
             worker.start()
-            self._workers.append(worker)
+            self._workers.add(worker)
             self._idle += 1
 
     def _work(self) -> None:
@@ -159,33 +203,49 @@ class Server:
                 self._idle -= 1
                 if not self._idle and len(self._workers) < MAX_WORKERS:
                     self._hire()
-            self._serve(connection)
+            with connection:
+                self._serve(connection)
             with self._lock:
+                if self._idle >= MAX_IDLE_WORKERS:
+                    self._workers.discard(threading.current_thread())
+                    return
                 self._idle += 1
 
+    def _visit(self, connection: socket.socket) -> Visit:
+        pid, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        caller = Caller(uid, pid)
+        if self._private and not caller.is_admin:
+            raise WireError("this ledger is another user's")
+        share = self._shares.get(uid) or self._shares.setdefault(uid, Share(self.node.ledger.added[uid]))
+        return Visit(caller, share, self.node.site.quotas)
+
     def _serve(self, connection: socket.socket) -> None:
-        op, reply = "error", Message()
-        try:
-            op, reply = "answer", _answer(self.node, self._peaks, self._sync, connection, self._private, self._make_way)
-        except (ValidationError, TypeError):
-            reply["why"] = ["the request is malformed"]
-        except (WireError, ValueError, TimeoutError, ConnectionError) as error:
-            reply["why"] = [str(error)[:500]]
-        except Exception as error:
-            cause = getattr(error, "orig", error)  # SQLAlchemy's own text quotes the statement's values
-            log.error("a request failed: %r", cause, exc_info=log.isEnabledFor(logging.DEBUG))
-            reply["why"] = [f"it failed ({cause})"[:500]]
-        with contextlib.suppress(OSError), connection:  # the caller may not have waited
-            connection.settimeout(PATIENCE_S)
-            wire.send(connection, op, **reply)
+        with contextlib.ExitStack() as stack:
+            op, reply, visit = "error", Message(), None
+            try:
+                visit = stack.enter_context(self._visit(connection))
+                op, reply = "answer", _answer(self.node, self._peaks, self.sync, connection, visit, self._make_way)
+            except (ValidationError, TypeError, RecursionError):
+                reply["why"] = ["the request is malformed"]
+            except (WireError, ValueError, TimeoutError, ConnectionError) as error:
+                reply["why"] = [str(error)[:500]]
+            except Exception as error:
+                reply["why"] = [_failure(error)[:500]]
+            if visit:
+                visit.step_aside()
+            with contextlib.suppress(OSError):  # the caller may not have waited
+                connection.settimeout(PATIENCE_S)
+                wire.send(connection, op, **reply)
 
     def stop(self) -> None:
         """Answers the requests under way, then closes the ledger."""
         self._stopping = True
         self._listener.shutdown(socket.SHUT_RDWR)
-        for worker in self._workers:
+        with self._lock:
+            workers = list(self._workers)
+        for worker in workers:
             worker.join()
         self._listener.close()
-        if self._sync:
-            self._sync.stop()
+        if self.sync:
+            self.sync.stop()
         self.node.stop()

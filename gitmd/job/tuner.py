@@ -13,9 +13,10 @@ import shutil
 import signal
 import sys
 import termios
+import threading
 import time
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +27,11 @@ from gitmd.gate.evidence import Blocked, Candidate, Evidence, OutOfBudget, asses
 from gitmd.gate.pairs import Gate
 from gitmd.gate.sandbox import Sandbox
 from gitmd.injob import link
-from gitmd.job import containers, decide, install, wire
+from gitmd.job import containers, decide, install, spools, wire
 from gitmd.job.plan import Advice, Ending, Plan
 from gitmd.levers import live, pool
 from gitmd.levers.lever import Situation
-from gitmd.policy import source
+from gitmd.policy import source, terms
 from gitmd.policy.model import Trial
 from gitmd.report import words
 from gitmd.shape.command import unwrap
@@ -39,6 +40,8 @@ from gitmd.tuning.sampler import Sampler
 from gitmd.tuning.search import Space, search
 
 MEMORY_SHARE = 0.9
+HALT_EVERY_S = 0.25
+MAX_CACHE_FILES = 1_000_000
 CONTAINER_MEMORY = Path("/sys/fs/cgroup/memory.max")  # only a container's own root has this file
 
 
@@ -76,6 +79,26 @@ def _loading(environment: Mapping[str, str], cache: Path | None, settings: Mappi
     return added and added | {"LD_PRELOAD": preloads, "GITM_SPOOL": confine.SPOOL}
 
 
+@contextlib.contextmanager
+def _obeying(halts: Sequence[str]) -> Iterator[None]:
+    """Ends this process, as Slurm would, once the site says so; gitmd need not be up."""
+
+    def watch() -> None:
+        while not done.wait(HALT_EVERY_S):
+            if any(map(os.path.exists, halts)):
+                words.say("the site has stopped the trials")
+                return os.kill(os.getpid(), signal.SIGTERM)
+
+    done = threading.Event()
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # none may go to that thread
+    threading.Thread(target=watch, daemon=True).start()
+    signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    try:
+        yield
+    finally:
+        done.set()
+
+
 def _has_input() -> bool:
     with contextlib.suppress(OSError):
         return not os.isatty(0) and any(fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
@@ -86,9 +109,9 @@ class Tuner:
     def __init__(self, argv: Sequence[str]) -> None:
         received = install.original_environment()
         self._argv, self._socket, self._token = argv, received["GITM_RUN_SOCKET"], received["GITM_RUN_TOKEN"]
-        self._policy = source.from_hex(received["GITM_RUN_POLICY"])
         self._environment = {k: v for k, v in received.items() if not k.startswith("GITM_RUN_") and k != "GITM_FRESH"}
         self._plan = Plan(**self._call("plan", fresh="GITM_FRESH" in received))
+        self._policy = terms.govern(self._plan.site, source.from_hex(received["GITM_RUN_POLICY"]))[0]
         self._verdicts, self._has_winner = 0, self._plan.has_winner
         self._note: str | None = None
         self._advice_s = self._plan.advice_s
@@ -140,7 +163,8 @@ class Tuner:
 
     def run(self) -> None:
         if not self._plan.complete:
-            self._call("end", ending=self._attempt().model_dump())
+            with _obeying(self._plan.halts):
+                self._call("end", ending=self._attempt().model_dump())
 
     def _attempt(self) -> Ending:
         plan, home = self._plan, Path(self._plan.folder)
@@ -175,6 +199,9 @@ class Tuner:
                     return Ending(how="paused", note="no trials: this shape or job is already being tuned on this node")
             work, cache = home / f"{plan.shape}.trials", home / plan.shape
             _sweep(home, work)
+            if plan.cache_bytes and spools.usage(home, MAX_CACHE_FILES).bytes > plan.cache_bytes:
+                quota = f"the site's quota of {plan.cache_bytes >> 20} MiB"
+                return Ending(how="paused", note=f"no trials: {home} is over {quota}; empty it while no job uses it")
             stack.callback(shutil.rmtree, work, ignore_errors=True)
             for folder in (work, cache):
                 folder.mkdir(exist_ok=True)
@@ -201,7 +228,8 @@ class Tuner:
 
         def choices(bottleneck: str) -> list[candidates.Choice]:
             now, favoured = dataclasses.replace(job, bottleneck=bottleneck), plan.favoured.get(bottleneck, ())
-            return candidates.choose(policy, now, env, no_arguments, plan.job_follows, favoured)
+            found = candidates.choose(policy, now, env, no_arguments, plan.job_follows, favoured)
+            return [(each, obstacle or plan.site.refusal(each.levers, each.settings)) for each, obstacle in found]
 
         def diagnose(winner: Candidate) -> Bottleneck:
             if found := bench.diagnose(winner):

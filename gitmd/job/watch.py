@@ -92,9 +92,11 @@ class Watch:
             return bool(self._windows) or not (_can_detach(statuses) and self._is_check_due())
         return self._windows == MAX_WINDOWS or bool(self._windows and any(status.graphs for status in statuses))
 
-    def stop_tracing(self) -> None:
+    def stop_tracing(self) -> bool:
+        """Returns whether a window was open or still to come."""
         with self._lock:
-            self._analyse = None
+            was_wanted, self._analyse = self._analyse is not None, None
+        return was_wanted
 
     def _due(self, cuda_since: float) -> float:
         if self._opened is not None:

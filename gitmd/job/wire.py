@@ -1,5 +1,6 @@
 """The protocol of spank/wire.h, and a client for the calls whose arguments and results are JSON."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -12,6 +13,7 @@ from typing import Any
 VERSION = 1
 MAX_BYTES = 4 << 20
 MAX_REPLY_BYTES = 256 << 20
+MAX_FIELDS = 1 << 17
 _HEADER = struct.Struct("!4sII")
 
 Message = dict[str, list[str]]
@@ -50,25 +52,40 @@ def _exactly(connection: socket.socket, size: int, deadline: float) -> bytes:
     return bytes(data)
 
 
-def receive(connection: socket.socket, timeout_s: float, limit: int = MAX_BYTES) -> Message:
+def frame(
+    connection: socket.socket, timeout_s: float, limit: int = MAX_BYTES, expect: Callable[[int], object] = int
+) -> bytes:
+    """A message's bytes. `expect` hears their number before they are read."""
     deadline = time.monotonic() + timeout_s
     magic, version, size = _HEADER.unpack(_exactly(connection, _HEADER.size, deadline))
     if magic != b"GITM" or size > limit:
         raise WireError(f"not a gitm message of at most {limit} bytes")
     if version != VERSION:
         raise WireError(f"protocol version {version} is not supported; this side speaks {VERSION}")
+    expect(size)
+    return _exactly(connection, size, deadline)
+
+
+def parse(payload: bytes) -> Message:
+    if payload.count(0) > MAX_FIELDS:
+        raise WireError(f"a message may have at most {MAX_FIELDS} fields")
     message: Message = {}
-    for entry in os.fsdecode(_exactly(connection, size, deadline)).split("\0")[:-1]:
+    for entry in os.fsdecode(payload).split("\0")[:-1]:
         key, _, value = entry.partition("=")
         message.setdefault(key, []).append(value)
     return message
+
+
+def receive(connection: socket.socket, timeout_s: float, limit: int = MAX_BYTES) -> Message:
+    return parse(frame(connection, timeout_s, limit))
 
 
 def exchange(path: str, op: str, timeout_s: float, limit: int = MAX_BYTES, /, **fields: Iterable[str]) -> Message:
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(timeout_s)
         connection.connect(address(path))
-        send(connection, op, **fields)
+        with contextlib.suppress(BrokenPipeError):  # a refusal may come before the request is read
+            send(connection, op, **fields)
         return receive(connection, timeout_s, limit)
 
 

@@ -20,10 +20,21 @@ def count(reader: Reader, before: float) -> int:
     return reader.count(Run, *_old(schema.runs, before))
 
 
-def delete(execute: Callable[[sql.Delete], int], before: float, only_sent: bool) -> None:
-    """`execute` commits each statement, and returns the number of rows. Launches get their turn in between."""
+def delete(
+    execute: Callable[[sql.Delete], int],
+    before: float,
+    only_sent: bool,
+    among: Callable[[sql.Table], list[Term]] = lambda _: [],
+) -> int:
+    """`execute` commits each statement, and returns the number of rows. Launches get their turn in between.
+    Returns the number of runs."""
+    runs = 0
     for table in (schema.runs, schema.allocations):
-        terms = _old(table, before) + ([table.c.unsent == 0] if only_sent else [])
+        terms = _old(table, before) + among(table) + ([table.c.unsent == 0] if only_sent else [])
         statement = table.delete().where(table.c.id.in_(sql.select(table.c.id).where(*terms).limit(CHUNK)))
-        while execute(statement) == CHUNK:
-            time.sleep(0.005)
+        deleted = CHUNK
+        while deleted == CHUNK:
+            deleted = execute(statement)
+            runs += deleted * (table is schema.runs)
+            time.sleep(0.005 * (deleted == CHUNK))
+    return runs

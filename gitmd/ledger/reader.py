@@ -1,6 +1,6 @@
 """Reads either database, for review. It is too slow for a launch."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import sqlalchemy as sql
@@ -36,17 +36,27 @@ def best_profile(shape: object, context_id: object = None) -> sql.Select[Any]:
 class Reader:
     def __init__(self, connection: sql.Connection) -> None:
         self.connection = connection
+        self.meter: Callable[[dict[str, Any]], object] | None = None  # sees each row, and may refuse to go on
+
+    def each(self, query: sql.Select[Any], is_long: bool = False) -> Iterator[dict[str, Any]]:
+        """`is_long`: PostgreSQL sends the rows a few at a time, at the price of more round trips."""
+        with self.connection.execute(query, execution_options={"yield_per": 50} if is_long else {}) as result:
+            for row in map(dict, result.mappings()):
+                if self.meter:
+                    self.meter(row)
+                yield row
 
     def rows(self, query: sql.Select[Any]) -> list[dict[str, Any]]:
-        return [dict(row) for row in self.connection.execute(query).mappings()]
+        return list(self.each(query))
 
-    def records(self, kind: type[R], query: sql.Select[Any]) -> list[R]:
-        return [kind.model_validate(row) for row in self.rows(query)]
+    def records(self, kind: type[R], query: sql.Select[Any], is_long: bool = False) -> list[R]:
+        return [kind.model_validate(row) for row in self.each(query, is_long)]
 
     def matching(self, kind: type[R], terms: Iterable[Term], limit: int | None = None) -> list[R]:
         """Newest first."""
         table = table_of(kind)
-        return self.records(kind, table.select().where(*terms).order_by(table.c.started.desc()).limit(limit))
+        query = table.select().where(*terms).order_by(table.c.started.desc()).limit(limit)
+        return self.records(kind, query, is_long=bool(self.meter) and limit != 1)
 
     def find(self, kind: type[R], limit: int | None = None, **equal: object) -> list[R]:
         return self.matching(kind, [table_of(kind).c[name] == value for name, value in equal.items()], limit)

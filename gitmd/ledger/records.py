@@ -179,7 +179,7 @@ class Action(Record):
 
     table = "audit"
     node: str
-    action: Literal["pin", "unpin", "revoke", "confirm", "export", "prune"]
+    action: Literal["pin", "unpin", "revoke", "confirm", "export", "prune", "retention"]
     shape: str | None = None
     kept: str | None = None
     owner: int | None = None  # of the kept settings

@@ -33,6 +33,7 @@ allocations = _records(
     Column("partition", String),
     Column("started", Double, nullable=False),
     Column("ended", Double),
+    _partial("allocations_open", "ended IS NULL", "uid"),
 )
 shapes = _records(
     "shapes",
@@ -91,6 +92,7 @@ runs = _records(
     _partial("runs_by_any_profile", "profile_source IS NOT NULL", "shape", "profile_source", "started"),
     Index("runs_by_job", "job_id"),
     Index("runs_by_time", "started"),
+    _partial("runs_open", "ended IS NULL", "started"),
 )
 totals = Table(  # of runs on a GPU; triggers keep it
     "totals",

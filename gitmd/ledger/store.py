@@ -4,6 +4,7 @@ Statements are built once and go straight through the driver: a launch waits for
 double each.
 """
 
+import collections
 import contextlib
 import fcntl
 import functools
@@ -83,6 +84,7 @@ class Ledger:
 
     def __init__(self, url: str) -> None:
         self._lock = threading.RLock()
+        self.added = collections.Counter[int]()  # records by user, since this was opened
         try:
             address = sql.make_url(url)
             if address.get_backend_name() != "sqlite" or not address.database:
@@ -134,6 +136,7 @@ class Ledger:
         row = _encoded(record.table, record.model_dump(mode="json"))
         with self.transaction():
             self._driver.execute(_insert(record.table), (*map(row.get, _columns(record.table)), unsent))
+            self.added[record.uid] += unsent
 
     def _write(self, record: Record, changes: Mapping[str, object], unsent: bool) -> None:
         row = _encoded(record.table, to_jsonable_python(changes))

@@ -5,12 +5,15 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+DEFAULT_BUDGET_S = 600.0
 _NUMBER = r"(\d+\.?\d*|\.\d+)"
 _SECONDS = {"": 1, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hr": 3600, "hour": 3600}
 
 
 @dataclass(frozen=True)
 class Budget:
+    """With both, as under a site's limit, the lesser holds."""
+
     seconds: float | None = None
     share: float | None = None  # of the time limit
 

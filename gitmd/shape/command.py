@@ -35,12 +35,18 @@ class Workload:
     in_container: bool = False
     interpreter: str | None = None  # a Python, or a launcher that runs the entry in its own
     unquoted: frozenset[str] = frozenset()  # references that a shell will split into words
+    is_guess: bool = False  # the entry may be an argument of the real one
 
     @property
     def name(self) -> str:
         """For people to read. Anything but a plain file name might be a secret."""
         name = os.path.basename(self.entry)
         return name if re.fullmatch(r"[\w.+-]{1,100}", name) else UNNAMED
+
+    @property
+    def shown(self) -> str:
+        """For a note, before anything is known of the job's files."""
+        return UNNAMED if self.is_guess else self.name
 
     @property
     def is_chore(self) -> bool:
@@ -106,6 +112,7 @@ def _launched(launcher: launchers.Launcher, argv: Sequence[str], depth: int) -> 
         wrapping=words + inner.wrapping,
         in_container=inner.in_container or launcher.is_container,
         interpreter=inner.interpreter or (argv[0] if launcher.is_python else None),
+        is_guess=inner.is_guess or (not inner.interpreter and launcher.may_have_skipped_command(argv[1:at])),
     )
 
 

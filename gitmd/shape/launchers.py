@@ -1,5 +1,6 @@
 """Each launcher's grammar, as far as it tells where the command starts. A wrong guess is safe: every word counts."""
 
+import itertools
 import os
 import re
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 ASSIGNMENT = re.compile(r"\w+=")
 IMAGE_SUFFIXES = (".sif", ".simg", ".sqsh", ".sqfs", ".squashfs")
 _NEVER_A_VALUE = re.compile(r"--?[A-Za-z].*|--|(.*/)?(python[\d.]*|bash|torchrun)|.*\.(py|sif|sqsh)")
+_NEVER_A_COMMAND = re.compile(r"[\d.,:-]+|.*=.*", re.DOTALL)
 _NAMES_A_PYTHON = ("python", "p", "name", "n")
 
 
@@ -48,6 +50,13 @@ class Launcher:
                 return index
             index += 1
         return None
+
+    def may_have_skipped_command(self, options: Sequence[str]) -> bool:
+        """Whether a word that was taken for an option's value could be a command after an unknown switch."""
+        return any(
+            word.startswith("-") and self._values(word, following) and not _NEVER_A_COMMAND.fullmatch(following)
+            for word, following in itertools.pairwise(options)
+        )
 
     def runs_module(self, options: Sequence[str]) -> bool:
         return "module" in self.switches.split() and not {"-m", "--module"}.isdisjoint(options)

@@ -1,12 +1,12 @@
 """How long trials may take without bringing the job nearer a time-out than it can afford."""
 
+import math
 import re
 import subprocess
 from dataclasses import dataclass
 
-from gitmd.policy.units import Budget
+from gitmd.policy.units import DEFAULT_BUDGET_S, Budget
 
-DEFAULT_S = 600.0
 HISTORY_MARGIN = 1.2
 BLIND_SHARE = 0.05
 CLOSING_S = 15.0
@@ -62,11 +62,11 @@ def least_s(stalled_budget_s: float) -> float:
 
 def budget_s(wanted: Budget | None, clock: Clock | None, needs_s: float | None, spent_s: float) -> float:
     """`needs_s`: the longest that the rest of the allocation has taken, if known. `spent_s`: its tuning so far."""
-    asked_s = wanted.seconds if wanted and wanted.seconds else DEFAULT_S
+    asked_s = wanted.seconds if wanted and wanted.seconds else DEFAULT_BUDGET_S
     if clock is None:
         return max(0.0, asked_s - spent_s)
     if wanted and wanted.share:
-        asked_s = wanted.share * clock.limit_s
+        asked_s = min(wanted.share * clock.limit_s, wanted.seconds or math.inf)
     if needs_s is None:
         safe_s = BLIND_SHARE * min(clock.left_s, clock.limit_s) - spent_s
     else:

@@ -227,7 +227,7 @@ def test_a_revoked_setting_is_not_replayed_until_verified_anew(tuned):
 
 def test_a_cache_folder_that_others_can_write_is_not_used(user):
     user.policy()
-    (folder := user.folder.parent / f"home/cache/{os.getuid()}").mkdir(parents=True)
+    (folder := user.folder.parent / f"home/cache/{os.getuid()}/own").mkdir(parents=True)
     folder.chmod(0o777)
     done = run(user)
     assert "is not yours alone" in done.stderr

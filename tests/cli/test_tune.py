@@ -48,7 +48,7 @@ def test_stopping_gitm_tune_leaves_no_trial_behind(user, number):
     process.send_signal(number)
     assert process.wait() == -number
     wait_for(lambda: not user.is_running("sleep", "987"), "the trial to go")
-    wait_for(lambda: not list(user.folder.parent.glob("home/cache/*/*.*")), "its files to go")
+    wait_for(lambda: not list(user.folder.parent.glob("home/cache/*/own/*.*")), "its files to go")
 
 
 def test_tolerant_numerics_accept_the_last_digit_and_no_more(user):

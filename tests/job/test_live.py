@@ -9,7 +9,8 @@ import pytest
 from demo.cluster import wait_for
 from gitmd.diagnosis.result import Diagnosis
 from gitmd.job import analysis, watch
-from gitmd.job.node import Caller, Node
+from gitmd.job.caller import Caller
+from gitmd.job.node import Node
 from gitmd.job.wire import run_id
 from gitmd.ledger.records import Run
 from gitmd.ledger.store import Ledger

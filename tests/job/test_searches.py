@@ -5,7 +5,7 @@ import pytest
 from gitmd.gate.evidence import Evidence
 from gitmd.job import precedent
 from gitmd.job.advisor import Advisor
-from gitmd.job.node import Caller
+from gitmd.job.caller import Caller
 from gitmd.job.searches import Searches
 from gitmd.job.wire import WireError
 from gitmd.ledger.records import Kept, Run

@@ -4,7 +4,8 @@ import os
 import secrets
 
 from gitmd.gate.evidence import Evidence
-from gitmd.job.node import Caller, Node
+from gitmd.job.caller import Caller
+from gitmd.job.node import Node
 from gitmd.job.review import Request, Review
 from gitmd.job.searches import Searches
 from gitmd.job.wire import run_id

@@ -12,8 +12,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from gitmd.diagnosis.result import Diagnosis
+from gitmd.job.caller import Caller
 from gitmd.job.credit import credit
-from gitmd.job.node import Caller
 from gitmd.job.wire import WireError
 from gitmd.ledger.records import Kept, Run, Shape
 from gitmd.review import export, text
