@@ -17,6 +17,7 @@ from gitmd.gate import census, confine, equivalence, tracers
 from gitmd.gate.conditions import Recorder
 from gitmd.gate.evidence import BASELINE, Blocked, Candidate, Census, OutOfBudget, Refused, Sample, Setup
 from gitmd.gate.sandbox import Outcome, Sandbox, Unavailable
+from gitmd.gate.spanning import Spanning
 from gitmd.levers import lever, libraries
 from gitmd.policy.model import Policy, Trial
 from gitmd.shape.command import with_arguments
@@ -63,8 +64,11 @@ class SandboxBench:
         folder: Path,
         deadline: float,
         tell: Callable[[Candidate, str, bool], None],
+        spanning: Spanning | None = None,
     ) -> None:
-        """`deadline` is on time.monotonic's clock. `tell` is for the user: progress, and lines worth keeping."""
+        """`deadline` is on time.monotonic's clock. `tell` is for the user: progress, and lines worth keeping.
+        With `spanning`, only the policy's checks run in `sandbox`."""
+        self._trials = spanning or sandbox
         self._argv, self._policy, self._sandbox, self._folder = argv, policy, sandbox, folder
         self._trial, self._deadline, self._tell = policy.trial or Trial(), deadline, tell
         self._reference: equivalence.Reference | None = None
@@ -88,13 +92,15 @@ class SandboxBench:
     def _cache(self, candidate: Candidate) -> Path:
         return self._arms.setdefault(candidate.key, self._folder / f"cache-{len(self._arms)}")
 
-    def _confined(self, argv: Sequence[str], variables: Mapping[str, str], folder: Path, cache: Path) -> Outcome:
+    def _confined(
+        self, sandbox: Sandbox | Spanning, argv: Sequence[str], variables: Mapping[str, str], folder: Path, cache: Path
+    ) -> Outcome:
         left_s = self._deadline - time.monotonic()
         if left_s < max(self._usual_s, 0.05):
             raise OutOfBudget
         limit_s = self._trial.timeout or (5 * self._slowest_s + 10 if self._slowest_s else math.inf)
         try:
-            outcome = self._sandbox.run(argv, variables, folder, cache, min(limit_s, left_s))
+            outcome = sandbox.run(argv, variables, folder, cache, min(limit_s, left_s))
         except Unavailable as error:
             raise Blocked("skipped", f"no sandbox here ({error}), so no trial runs") from None
         # Cut off by the budget, a run counts as hung only if it is its arm's first, and far slower than the baseline.
@@ -112,7 +118,11 @@ class SandboxBench:
             raise Refused("skipped", "there is no telling where an argument would go in the trial's command")
         started = time.monotonic()
         outcome = self._confined(
-            [*front, *argv], {**lever.variables(candidate.settings), **(extra or {})}, folder, self._cache(candidate)
+            self._trials,
+            [*front, *argv],
+            {**lever.variables(candidate.settings), **(extra or {})},
+            folder,
+            self._cache(candidate),
         )
         self.runs += 1
         if outcome.stopped == "timeout":
@@ -217,7 +227,9 @@ class SandboxBench:
     def _checked(self, candidate: Candidate, purpose: str) -> Sample:
         self._tell(candidate, purpose, False)
         with self._attempt(candidate) as folder:
-            outcome, conditions = self._recorder.during(lambda: self._run(candidate, folder))
+            outcome, conditions = self._recorder.during(
+                lambda: self._run(candidate, folder), self._trials is self._sandbox
+            )
             work = _number(self._trial.work, "work", outcome) if self._trial.work else None
             seconds = _number(self._trial.seconds, "seconds", outcome) if self._trial.seconds else outcome.wall_s
             if self._reference is None:
@@ -246,7 +258,9 @@ class SandboxBench:
         command = re.sub("|".join(map(re.escape, paths)), lambda match: paths[match[0]], command)
         folder = self._folder / "check"
         try:
-            outcome = self._confined(["/bin/sh", "-c", command], {}, folder, self._folder / "cache-check")
+            outcome = self._confined(
+                self._sandbox, ["/bin/sh", "-c", command], {}, folder, self._folder / "cache-check"
+            )
             if outcome.status and (said := _tail(outcome.stderr, 4096).strip()):
                 self._tell(BASELINE, f"the check said: {said.splitlines()[-1]}", True)
         finally:

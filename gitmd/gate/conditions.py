@@ -87,8 +87,9 @@ class Recorder:
             seen |= (states := self._states())
             others |= {pid for state in states for pid in state.pids or () if tenants.is_outside(pid, os.getpid())}
 
-    def during(self, run: Callable[[], T]) -> tuple[T, Conditions]:
-        """Limits that the work reaches by itself (the CPU quota, the power limit) are recorded, and disturb nothing."""
+    def during(self, run: Callable[[], T], is_child: bool = True) -> tuple[T, Conditions]:
+        """Limits that the work reaches by itself (the CPU quota, the power limit) are recorded, and disturb nothing.
+        Unless the work `is_child` of this process, its CPU time cannot be told from others'."""
         states, done = self._states(), threading.Event()
         others = {pid for state in states for pid in state.pids or ()}
         poller = threading.Thread(target=self._poll, args=(done, states, others), daemon=True)
@@ -100,7 +101,7 @@ class Recorder:
             done.set()
         wall_s, own_s = time.monotonic() - began, _own_s() - own_s
         busy_after_s, held_after_s = _busy_s(self._cpus), self._held_back_s()
-        others_s = max(0.0, busy_after_s - busy_s - own_s) if busy_s and busy_after_s else None
+        others_s = max(0.0, busy_after_s - busy_s - own_s) if is_child and busy_s and busy_after_s else None
         poller.join()
 
         causes = sorted({f"the GPU was slowed by {cause}" for state in states for cause in state.slowdowns})
@@ -110,7 +111,7 @@ class Recorder:
         if others_s and crowded(len(self._cpus), wall_s, own_s, others_s):
             causes.append(f"others used {others_s / wall_s:.1f} of {len(self._cpus)} CPUs")
         return result, Conditions(
-            own_cpus=round(own_s / wall_s, 2),
+            own_cpus=round(own_s / wall_s, 2) if is_child else None,
             others_cpus=None if others_s is None else round(others_s / wall_s, 2),
             held_back_s=None if held_s is None or held_after_s is None else round(max(0.0, held_after_s - held_s), 3),
             power_limited=any(state.power_limited for state in states) if states else None,

@@ -1,6 +1,6 @@
 """Every lever, in the order in which they are tried."""
 
-from gitmd.levers import allocator, caches, live, malloc, pool, precision, queues, rocm, servers, threads
+from gitmd.levers import allocator, caches, collectives, live, malloc, pool, precision, queues, rocm, servers, threads
 
 LEVERS = {
     lever.name: lever
@@ -13,6 +13,7 @@ LEVERS = {
         allocator.ALLOCATOR,
         queues.QUEUES,
         precision.EMULATION,
+        *collectives.LEVERS,
         rocm.KERNEL_ARGUMENTS,
         rocm.HARDWARE_QUEUES,
         rocm.HIPBLASLT,

@@ -40,6 +40,7 @@ class Situation:
     capability: tuple[int, int] | None = None
     vendor: Vendor = "nvidia"
     server: Server | None = None  # under a policy with `serving`
+    nodes: int = 1
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,10 @@ _PATTERNS = {
     "jax": r"/jaxlib/",
     "cupy": r"/cupy/",
     "threads": r"/lib(gomp|i?omp|mkl_|\w*openblas|blis)[^/]*$",
+    "nccl": r"/libnccl\.so",
+    "openmpi": r"/libopen-pal\.so",
+    "mpich": r"/libmpich\.so|/libmpi\.so\.12$",
+    "ucx": r"/libucp\.so",
     "glibc": r"/libc\.so\.6$",
 }
 

@@ -79,6 +79,7 @@ class Trial(Section):
     timeout: Seconds | None = None
     writable: Annotated[tuple[Text, ...], Field(max_length=16)] = ()
     max_write: Annotated[int, BeforeValidator(units.size), _typed("string", "integer")] = 2 << 30
+    network: bool = False  # consent to trials of a step with several tasks, which keep the node's network
 
 
 class Output(Section):

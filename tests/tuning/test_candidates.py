@@ -47,7 +47,8 @@ def test_live_levers_get_trials_only_where_the_job_cannot_prove_them():
 def test_a_lever_sets_exactly_the_variables_that_it_declares(name):
     lever = LEVERS[name]
     libraries = frozenset({"cuda"}) if lever.name == "device-pool" else TORCH | {"jax", "cupy", "triton"}
-    proposals = lever.propose(Situation("unknown", libraries, 8, "/cache", (10, 0)))
+    libraries |= {"nccl", "openmpi", "mpich", "ucx"}
+    proposals = lever.propose(Situation("unknown", libraries, 8, "/cache", (10, 0), nodes=2))
     on_amd = lever.propose(Situation("unknown", frozenset({"hip", "torch-hip"}), 8, "/cache", (9, 4), "amd"))
     assert {name for settings in proposals + on_amd for name in settings} == set(lever.variables)
     assert lever.several == (len(proposals or on_amd) > 1)
