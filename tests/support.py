@@ -40,10 +40,10 @@ class User:
         options = pipes | self.popen | options
         return subprocess.Popen(command, cwd=self.folder, env=self.env | (env or {}), text=True, **options)
 
-    def run(self, *command, status=0, input="", **options):
+    def run(self, *command, status=0, input="", timeout=120, **options):
         process = self.start(*command, **options)
         try:
-            out, err = process.communicate(input, timeout=120)
+            out, err = process.communicate(input, timeout=timeout)
         finally:
             process.kill()
         assert status is None or process.returncode == status, out + err
