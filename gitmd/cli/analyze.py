@@ -11,6 +11,7 @@ from gitmd.cli.common import fail, json_option, print_json, print_lines, write_f
 if TYPE_CHECKING:
     from gitmd.diagnosis.diagnose import Analysis
     from gitmd.policy.model import Model
+    from gitmd.trace.capture import Capture
     from gitmd.trace.events import Trace
 
 _INPUT = click.Path(exists=True, path_type=Path)
@@ -58,14 +59,50 @@ def _model(policy: str) -> "Model":
     return model
 
 
-def _with_model(found: "Analysis", model: "Model") -> "Analysis":
+def _capture(paths: Sequence[Path]) -> "Capture | None":
+    from gitmd.trace import capture
+    from gitmd.trace.events import TraceError
+
+    try:
+        return capture.read(paths[0]) if len(paths) == 1 else None
+    except TraceError as error:
+        fail(error)
+
+
+def _informed(found: "Analysis", model: "Model | None", capture: "Capture | None") -> "Analysis":
+    """With what a policy's model and a capture's counters add to the trace."""
+    usages = [gpu.usage for gpu in capture.summary.gpus] if capture else None
+    if not (model or usages):
+        return found
     from gitmd.cli.place import home
     from gitmd.diagnosis import roofline
     from gitmd.diagnosis.diagnose import with_roofline
     from gitmd.telemetry.peaks import PeakFile
 
     gpu = found.pacer.device.model if found.pacer else None
-    return with_roofline(found, roofline.estimate(gpu, PeakFile(home()).get(gpu), model, found.steady.iteration_ns))
+    roof = roofline.estimate(gpu, PeakFile(home()).get(gpu), model, found.steady.iteration_ns, usages)
+    return with_roofline(found, roof)
+
+
+def present(
+    found: "Analysis",
+    capture: "Capture | None",
+    as_json: bool,
+    model: "Model | None" = None,
+    html: Path | None = None,
+    title: str = "",
+) -> None:
+    from gitmd.report import findings, screen, serving
+
+    found, facts = _informed(found, model, capture), serving.facts(capture) if capture else []
+    if html:
+        from gitmd.report.page import render
+
+        write_file(html, lambda: html.write_text(render(found, title, capture=facts), encoding="utf-8"))
+    if as_json:
+        print_json(findings.as_json(found) | ({"capture": serving.as_json(capture)} if capture else {}))
+    else:
+        print_lines(screen.facts(facts) + (screen.analysis(found) if found.pacer or not capture else []))
 
 
 @click.command()
@@ -89,25 +126,13 @@ def analyze(
             fail(f"{output}: it is named twice, and would be overwritten", 2)
         taken.add(output.resolve())
     model = _model(policy) if policy else None
-    traces, found = _read(paths)
-
-    from gitmd.report import findings, screen
-
-    if model:
-        found = _with_model(found, model)
-    if html:
-        from gitmd.report.page import render
-
-        title = ", ".join(path.resolve().name for path in paths[:3]) + (" and more" if len(paths) > 3 else "")
-        write_file(html, lambda: html.write_text(render(found, title), encoding="utf-8"))
+    capture, (traces, found) = _capture(paths), _read(paths)
     if perfetto:
         from gitmd.trace.perfetto import write
 
         write_file(perfetto, lambda: write(traces, perfetto))
-    if as_json:
-        print_json(findings.as_json(found))
-    else:
-        print_lines(screen.analysis(found))
+    title = ", ".join(path.resolve().name for path in paths[:3]) + (" and more" if len(paths) > 3 else "")
+    present(found, capture, as_json, model, html, title)
 
 
 @click.command()
@@ -115,18 +140,26 @@ def analyze(
 @click.argument("b", type=_INPUT)
 @json_option
 def diff(a: Path, b: Path, as_json: bool) -> None:
-    """Compare two traces, kernel by kernel."""
+    """Compare two traces or captures, kernel by kernel."""
     import dataclasses
 
     from gitmd.diagnosis.compare import compare
-    from gitmd.report import screen
+    from gitmd.report import screen, serving
+    from gitmd.report.words import say
 
+    before, after = _capture([a]), _capture([b])
+    served = serving.compare(before, after) if before and after else None
     analyses = [_read([path])[1] for path in (a, b)]
-    for path, analysis in zip((a, b), analyses, strict=True):
-        if not analysis.whole.kernel_time_ns:
-            fail(f"{path}: it holds no kernels to compare")
-    found = compare(*analyses)
+    empty = [path for path, analysis in zip((a, b), analyses, strict=True) if not analysis.whole.kernel_time_ns]
+    if empty:
+        say(f"{empty[0]}: it holds no kernels to compare")
+        if not (served and served["figures"]):
+            raise SystemExit(1)
+    found = None if empty else compare(*analyses)
     if as_json:
-        print_json(dataclasses.asdict(found))
+        print_json(
+            (dataclasses.asdict(found) if found else {"verdict": None}) | ({"serving": served} if served else {})
+        )
     else:
-        print_lines(screen.comparison(found))
+        figures = serving.comparison(served) if served else []
+        print_lines([*figures, *[""] * bool(figures and found), *(screen.comparison(found) if found else [])])

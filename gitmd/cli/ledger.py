@@ -9,6 +9,7 @@ from typing import IO, Any
 import click
 
 from gitmd.cli import choosing
+from gitmd.cli.analyze import analyze
 from gitmd.cli.common import json_option, print_json, print_lines, query, write_file
 from gitmd.cli.why import why
 
@@ -227,7 +228,13 @@ def prune(as_json: bool, **options: Any) -> None:
 @json_option
 @click.option("--html", type=file_type, help="Also write its longest run as one page.")
 def report(job: str | None, as_json: bool, html: Path | None) -> None:
-    """A job's bottleneck, settings and verdicts (default: the latest job)."""
+    """A job's bottleneck, settings and verdicts (default: the latest job).
+
+    JOB may also be a capture folder.
+    """
+    if job and os.path.isdir(job) and ("/" in job or os.path.exists(f"{job}/run_manifest.json")):
+        click.get_current_context().invoke(analyze, paths=(Path(job),), as_json=as_json, html=html)
+        return
     rows = query("report", job=job)
     if html:
         write_file(html, lambda: html.write_text(_page(rows), encoding="utf-8"))

@@ -6,6 +6,7 @@ import sys
 import click
 
 from gitmd.cli.analyze import analyze, diff
+from gitmd.cli.capture import attach, capture
 from gitmd.cli.common import fail, json_option, print_json, print_lines
 from gitmd.cli.ledger import ledger, report
 
@@ -149,6 +150,8 @@ def doctor(measures: bool, as_json: bool) -> None:
 
 
 main.add_command(analyze)
+main.add_command(attach)
+main.add_command(capture)
 main.add_command(diff)
 main.add_command(ledger)
 main.add_command(report)

@@ -18,7 +18,11 @@ from .tape import Step
 MASKING = -1e4  # a score that is set this low gets no weight
 _PRODUCTS = ("matmul", "__matmul__", "bmm")
 _CASTS = ("to", "type", "type_as", "float", "half", "bfloat16")
-_PREBUILT = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # cuDNN compiles at each start
+_PREBUILT = [
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+]  # cuDNN compiles at each start
 
 
 @dataclass(frozen=True)

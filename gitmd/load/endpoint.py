@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import aiohttp
 
 MAX_PAGE_BYTES = 16 << 20
+LISTING_S = 30.0  # `transformers serve` reads its whole model cache to answer
 
 
 class ServerError(Exception):
@@ -55,6 +56,10 @@ class Endpoint:
 
     def models(self) -> list[str]:
         try:
-            return [each["id"] for each in json.loads(self.get("/v1/models")[1])["data"] if type(each["id"]) is str]
+            return [
+                each["id"]
+                for each in json.loads(self.get("/v1/models", LISTING_S)[1])["data"]
+                if type(each["id"]) is str
+            ]
         except (ValueError, LookupError, TypeError, RecursionError):
             return []

@@ -17,7 +17,7 @@ from gitmd.load.endpoint import Endpoint, ServerError
 
 START_S = 1800.0
 GRACE_S = 20.0
-_MARK = "GITM_SERVER"
+MARK = "GITM_SERVER"
 _PR_SET_PDEATHSIG = 1
 
 
@@ -40,7 +40,7 @@ class Server:
         try:
             self._child = subprocess.Popen(
                 command,
-                env={**environment, _MARK: self._mark},
+                env={**environment, MARK: self._mark},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -68,7 +68,7 @@ class Server:
                 # The session's id is ours alone until the child is reaped, which only `stop` does.
                 in_session = self._child.returncode is None and os.getsid(process.pid) == self.pid
                 is_newer = process.create_time() >= self._root.create_time()
-                if in_session or (is_newer and processes.environment_of(process).get(_MARK) == self._mark):
+                if in_session or (is_newer and processes.environment_of(process).get(MARK) == self._mark):
                     found.add(process)
         self._seen = sorted(filter(processes.is_alive, found), key=lambda each: (each.create_time(), each.pid))
         return self._seen

@@ -18,7 +18,11 @@ if TYPE_CHECKING:
 
 
 def render(
-    subject: Analysis | Diagnosis, title: str, trials: Sequence["Trial"] = (), roofline: Roofline = UNWATCHED
+    subject: Analysis | Diagnosis,
+    title: str,
+    trials: Sequence["Trial"] = (),
+    roofline: Roofline = UNWATCHED,
+    capture: Sequence[tuple[str, str]] = (),
 ) -> str:
     """From a ledger's Diagnosis, with its run's `roofline`, the page names no kernels: that needs the trace."""
     content: dict[str, Any]
@@ -38,7 +42,7 @@ def render(
         finalize=lambda value: words.plain(value) if type(value) is str else value,
     )
     return environment.get_template("page.html").render(
-        content, title=title, trials=trials, amounts=amounts, limits=limits, screen=screen, words=words
+        content, title=title, trials=trials, capture=capture, amounts=amounts, limits=limits, screen=screen, words=words
     )
 
 

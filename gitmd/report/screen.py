@@ -2,6 +2,7 @@
 
 import textwrap
 from collections import Counter
+from collections.abc import Iterable
 
 from gitmd.diagnosis.compare import Change, Comparison
 from gitmd.diagnosis.diagnose import Analysis
@@ -49,7 +50,7 @@ def analysis(found: Analysis) -> list[str]:
         lines += _fact("phases", ", ".join(f"{phase.name} {duration(phase.span_ns)}" for phase in device.phases))
     if device.deviations:
         lines += _fact("slow", f"{device.deviating_iterations:,} in all; worst is {deviation(device.deviations[0])}")
-    lines += [line for fact in limits.facts(steady.ceiling, found.roofline) for line in _fact(*fact)]
+    lines += facts(limits.facts(steady.ceiling, found.roofline))
     if len(found.tracks) > 1:
         classes = Counter(track.device.bottleneck for track in found.tracks)
         kinds = ", ".join(f"{number} {bottleneck}" for bottleneck, number in classes.most_common())
@@ -103,6 +104,10 @@ def _change(time: Change) -> str:
     if not time.interval or time.interval[1] - time.interval[0] > MAX_INTERVAL:
         return f"{time.change:+.1%} (unresolved)"
     return "{:+.1%} ({:+.0%} to {:+.0%})".format(time.change, *time.interval)
+
+
+def facts(named: Iterable[tuple[str, str]]) -> list[str]:
+    return [line for fact in named for line in _fact(*fact)]
 
 
 def _fact(name: str, text: str) -> list[str]:

@@ -8,15 +8,24 @@ from contextlib import suppress
 import msgspec
 
 from gitmd.trace.builder import Builder
-from gitmd.trace.events import Activities, CallKind, Calls, Kind, Trace
+from gitmd.trace.capture import VERSION
+from gitmd.trace.events import Activities, CallKind, Calls, DeviceFacts, Kind, Trace, TraceError
+from gitmd.trace.ranks import split
 from gitmd.trace.source import Source
-from gitmd.trace.vocabulary import memory
+from gitmd.trace.vocabulary import call_kind, memory
 
 KINDS = {"kernel": Kind.KERNEL, "memcpy": Kind.COPY, "memset": Kind.MEMSET}
 
 
 class Header(msgspec.Struct):
     duration_ns: int | None = None
+    format_version: int | None = None  # this and the rest are in gitm's own files only
+    devices: list[str] = []
+    models: dict[str, str | None] = {}
+    launch_overhead_ns: int = 0
+    dropped: int = 0
+    holes: int = 0
+    warnings: list[str] = []
 
 
 class Line(msgspec.Struct, gc=False):
@@ -42,6 +51,10 @@ class Line(msgspec.Struct, gc=False):
     src: str | None = None
     dst: str | None = None
     sync_kind: str | None = None
+    pid: int | None = None
+    thread_id: int | None = None
+    graph_id: int | None = None
+    more: "list[Line] | None" = None
 
 
 _DECODER = msgspec.json.Decoder(Line, strict=False)
@@ -61,24 +74,37 @@ def read(source: Source) -> list[Trace]:
             source.truncated = True
             continue
         damaged += lines.count(None)
-        work, syncs = [], []
+        work, calls = [], []
+        lines += [rider for line in lines if line and line.more for rider in line.more]
         for line in filter(None, lines):
             line.kind = (line.kind or "").strip().lower()
             if line.header:
                 header = line.header
+                if (header.format_version or 0) > VERSION:
+                    raise TraceError(f"it has format {header.format_version}, and this gitm reads format {VERSION}")
             elif line.kind in KINDS:
                 work.append(line)
+            elif line.kind == "call" and call_kind(line.name or ""):
+                calls.append(line)
             elif line.kind != "sync":
                 others = set(sorted({*others, line.kind[:40]})[:5])
             elif (
                 "wait" not in (line.sync_kind or "").lower()
             ):  # a stream that waits for an event does not stop the host
-                syncs.append(line)
-        _add_work(builder, work)
-        names = [f"{line.sync_kind or 'unknown'} synchronization" for line in syncs]
-        builder.add(Calls, **_common(syncs), kind=CallKind.SYNCHRONIZATION, name=names)
+                calls.append(line)
+        _add_work(builder, work, dict(enumerate(header.devices)))
+        _add_calls(builder, calls)
     warnings = [f"events of an unknown kind were left out: {', '.join(sorted(others))}"] if others else []
-    return [builder.finish(damaged, warnings=warnings, recorded_ns=header.duration_ns or None)]
+    trace = builder.finish(
+        damaged,
+        warnings=[*header.warnings, *warnings],
+        recorded_ns=header.duration_ns or None,
+        launch_overhead_ns=header.launch_overhead_ns,
+        dropped=header.dropped,
+        holes=header.holes,
+        facts={device: DeviceFacts(model) for device, model in header.models.items()},
+    )
+    return split(trace)
 
 
 def _line(text: bytes) -> Line | None:
@@ -98,13 +124,14 @@ def _lowered(pairs: list[tuple[str, object]]) -> dict[str, object]:
     return {key.lower(): value for key, value in pairs}
 
 
-def _add_work(builder: Builder, lines: Sequence[Line]) -> None:
+def _add_work(builder: Builder, lines: Sequence[Line], devices: dict[int, str]) -> None:
     builder.add(
         Activities,
         **_common(lines),
         kind=[KINDS[line.kind or ""] for line in lines],
         name=[line.name or line.kind for line in lines],
-        device=[f"device {line.device_id or 0}" for line in lines],
+        device=[devices.get(line.device_id or 0) or f"device {line.device_id or 0}" for line in lines],
+        graph=[line.graph_id or 0 for line in lines],
         stream=[line.stream_id or 0 for line in lines],
         grid=[(line.grid_x or 0, line.grid_y or 0, line.grid_z or 0) for line in lines],
         block=[(line.block_x or 0, line.block_y or 0, line.block_z or 0) for line in lines],
@@ -116,9 +143,20 @@ def _add_work(builder: Builder, lines: Sequence[Line]) -> None:
     )
 
 
-def _common(lines: Sequence[Line]) -> dict[str, list[int | None]]:
+def _add_calls(builder: Builder, lines: Sequence[Line]) -> None:
+    builder.add(
+        Calls,
+        **_common(lines),
+        kind=[CallKind.SYNCHRONIZATION if line.kind == "sync" else call_kind(line.name or "") for line in lines],
+        name=[line.name or f"{line.sync_kind or 'unknown'} synchronization" for line in lines],
+        thread=[line.thread_id or 0 for line in lines],
+    )
+
+
+def _common(lines: Sequence[Line]) -> dict[str, list[int]]:
     return {
-        "start_ns": [line.start_ns for line in lines],
-        "end_ns": [line.end_ns for line in lines],
+        "start_ns": [line.start_ns or 0 for line in lines],
+        "end_ns": [line.end_ns or 0 for line in lines],
+        "process": [line.pid or 0 for line in lines],
         "correlation": [line.correlation_id or 0 for line in lines],
     }

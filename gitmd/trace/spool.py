@@ -22,6 +22,7 @@ MAX_WINDOW_BYTES = 1 << 29
 
 State = Literal["clean", "tracing", "residual"]
 
+_MARKER = re.compile(rb"gitm-window 1\nid=([0-9]{1,19})\nopened_ms=([0-9]{1,15})\nduration_ms=([0-9]{1,9})\n")
 _STATUS = re.compile(
     r"gitm-status 1\npid=(?P<pid>[1-9][0-9]{0,8})\nstate=(?P<state>clean|tracing|residual)\ngraphs=(?P<graphs>[01])\n"
     r"finished_window=(?P<finished>[0-9]{1,19})\ngpus=(?P<gpus>(?:GPU-[0-9a-f-]{36},)*)\n"
@@ -83,9 +84,26 @@ def put(spool: Path, name: str, text: str) -> None:
         raise
 
 
-def close_window(spool: Path) -> None:
-    """End the window early. A process has flushed once its status names the window as finished."""
-    (spool / MARKER).unlink(missing_ok=True)
+def _marker(spool: Path) -> tuple[int | None, int]:
+    """Its window's id, and when that ends, in milliseconds."""
+    try:
+        found = _MARKER.match(read_regular(spool / MARKER, MAX_STATUS_BYTES))
+    except OSError:
+        found = None
+    return (int(found[1]), int(found[2]) + int(found[3])) if found else (None, 0)
+
+
+def open_window_id(spool: Path) -> int | None:
+    """Both gitmd and `gitm attach` open windows, and each waits for the other's."""
+    window_id, deadline_ms = _marker(spool)
+    return window_id if time.time() * 1000 < deadline_ms else None
+
+
+def close_window(spool: Path, only: int | None = None) -> None:
+    """End the window early, if it is the one with the id `only`. A process has flushed once its status names the
+    window as finished."""
+    if only is None or _marker(spool)[0] == only:
+        (spool / MARKER).unlink(missing_ok=True)
 
 
 def read_statuses(spool: Path) -> list[Status]:

@@ -1,0 +1,1 @@
+"""Windows on what is already running: inference servers, Slurm jobs and single processes."""

@@ -1,0 +1,28 @@
+"""A server's command as it may be stored and shown."""
+
+import re
+from collections.abc import Sequence
+
+HIDDEN = "REDACTED"
+
+_PRIVATE = r"(?:key|token|secret|passw(?:or)?d|auth(?:orization)?|credentials?|prompt)"
+_OPTION = re.compile(rf"(?:-[\w.-]*{_PRIVATE}|-hft)", re.I)
+_ASSIGNMENT = re.compile(rf"[\w.-]*{_PRIVATE}=", re.I)
+_WITHIN = re.compile(rf"{_PRIVATE}\\?[\"']?[\s=:]|bearer\s|-hft\s", re.I)  # a shell's line, or JSON
+
+
+def redacted(command: Sequence[str], api_key: str | None = None) -> list[str]:
+    words, is_hiding = list[str](), False
+    for word in command:
+        is_first = bool(words) and bool(_OPTION.fullmatch(words[-1]))
+        is_hiding = is_first or (is_hiding and not word.startswith("-"))  # vLLM's --api-key takes several
+        if is_hiding and not word.startswith("--"):
+            word = HIDDEN
+        elif named := _ASSIGNMENT.match(word):
+            word = HIDDEN if re.search(r"\s", word) else named[0] + HIDDEN
+        elif _WITHIN.search(word) or word == api_key:
+            word = HIDDEN
+        elif "://" in word:
+            word = re.sub(r"(?<=://)[^/@\s]+(?=@)|(?<=\?)\S+", HIDDEN, word)
+        words.append(word.encode(errors="replace").decode())
+    return words

@@ -1,0 +1,100 @@
+import json
+import signal
+
+import psutil
+import pytest
+
+from demo.cluster import wait_for
+from gitmd.load import processes
+from tests.load.known import KNOWN
+from tests.serving.support import FILES, read
+
+SERVE = ("gitm", "capture", "serve", "--out=out")
+PUBLIC = {
+    "header": "workload_id fingerprint run_id device_count vendor captured_at_ns duration_ns source",
+    "breakdown": "n_kernels kernel_time_ns buckets per_device_active_ns window_ns gpu_active_share n_devices warnings",
+    "manifest": "workload_id capture_mode window served_model base_url load preflight trace serve_argv",
+    "load": "requests concurrency input_tokens output_tokens ignore_eos seed",
+    "trace": "path run_id source device_count events kernels duration_ns",
+    "summary": "mode wall_s server client",
+    "server": "latency_source window_s requests_finished prompt_tokens generation_tokens output_tokens_per_s "
+    "ttft_mean_s tpot_mean_s e2e_mean_s running_p50 running_p95 waiting_p50 waiting_p95 kv_cache_usage_p95 "
+    "n_samples notes",
+    "client": "latency_source n_requests n_failed_requests ttft_p50_s ttft_p95_s ttft_p99_s tpot_p50_s tpot_p95_s "
+    "tpot_p99_s n_met_slo goodput_rps window_s ttft_slo_s tpot_slo_s",
+}
+
+
+def test_a_faulty_server_without_a_gpu_gives_figures_and_keeps_secrets(user, tmp_path):
+    words = ["fine"] * 6 + ["SLOW", "ERROR", "CUT"]
+    user.write("p.jsonl", "\n".join(json.dumps({"prompt": f"{word} confidential"}) for word in words))
+    load = ("--prompts=p.jsonl", "--requests=9", "--rate=100", "--output-tokens=4", "--ttft-slo=900ms", "--tpot-slo=1")
+    server = ("env", "HF_TOKEN=hush", *KNOWN, "--ttft=0.1", "--api-key", "sesame")
+    done = user.run(*SERVE, *load, "--", *server)
+    breakdown, manifest, summary, [header] = read(user.folder / "out")
+    parts = {"header": header["_header"], "breakdown": breakdown, "manifest": manifest, "summary": summary}
+    for name, fields in PUBLIC.items():
+        assert set(fields.split()) <= set((manifest | summary | parts)[name]), name
+
+    client, served = summary["client"], summary["server"]
+    assert (client["failures"], client["n_failed_requests"], client["n_met_slo"]) == ({"error": 1, "cut": 1}, 2, 6)
+    assert client["goodput_rps"] == 6 / client["window_s"] and 0.1 <= client["ttft_p50_s"] < 0.9 < client["ttft_p99_s"]
+    assert (served["requests_finished"], served["generation_tokens"], served["prompt_tokens"]) == (7, 28, 14)
+    assert (breakdown["n_kernels"], manifest["trace"]["source"]) == (None, "none") and "no trace" in done.stdout
+    assert not psutil.pid_exists(manifest["target"]["pid"]) and not list((tmp_path / "tmp").iterdir())
+
+    assert user.run("gitm", "report", "out", "--html=page.html").stdout == done.stdout
+    page = (user.folder / "page.html").read_text()
+    assert "6 finished within 900 ms" in page
+    compared = user.json("diff", "out", "out")
+    assert compared["verdict"] is None and compared["serving"]["figures"]["client.n_failed_requests"] == [2, 2]
+    everything = "".join((user.folder / "out" / name).read_text() for name in FILES) + page + done.stdout + done.stderr
+    assert [word for word in ("confidential", "completion", "sesame", "hush") if word in everything] == []
+    assert "already holds" in user.run(*SERVE, *KNOWN, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("number", "moment", "options", "status"),
+    [
+        (signal.SIGTERM, "waiting until", ["--keep-server", *KNOWN, "--loading=600"], 130),
+        (signal.SIGINT, "is warm", ["--keep-server", "--requests=9999", "--output-tokens=2", *KNOWN], None),
+        (signal.SIGKILL, "waiting until", [*KNOWN, "--loading=600"], -9),
+    ],
+)
+def test_no_server_outlives_an_interrupted_capture(user, number, moment, options, status):
+    process = user.start(*SERVE, *options)
+    next(line for line in process.stderr if moment in line)
+    [server] = psutil.Process(process.pid).children()
+    process.send_signal(number)
+    process.communicate(timeout=60)
+    assert process.returncode == status or (status is None and process.returncode in (1, 130))
+    wait_for(lambda: not processes.is_alive(server), "the server to end")
+
+
+def test_a_server_that_fails_to_start_has_its_say(user):
+    done = user.run(*SERVE, "--keep-server", "sh", "-c", "echo no such model; exit 4", status=1)
+    assert "server: no such model" in done.stderr and "status 4" in done.stderr
+    assert not (user.folder / "out").exists()
+
+
+def test_a_dry_run_starts_and_writes_nothing(user):
+    plan = json.loads(user.run(*SERVE, "--dry-run", "--json", "--requests=3", "touch", "ran").stdout)
+    assert (plan["serve_argv"], plan["load"]["requests"]) == (["touch", "ran"], 3)
+    assert [path.name for path in user.folder.iterdir()] == ["job.py"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("capture serve --requests=0 true", "requests should be"),
+        ("capture serve --rate=nan true", "rate should be"),
+        ("capture serve --prompts=job.py true", "job.py:1: not JSON"),
+        ("capture serve --out=job.py/out true", "cannot write there"),
+        ("capture serve no-such-server", "no such command"),
+        ("capture attach --duration=0", "above zero"),
+        ("attach", "either --job"),
+        ("attach --job=1;2", "a job's id"),
+    ],
+)
+def test_bad_usage_exits_2(user, arguments, cause):
+    assert cause in user.run("gitm", *arguments.split(), status=2).stderr
