@@ -14,6 +14,7 @@ package-python: package-check
 package-root: package-python
 	@$(MAKE) --no-print-directory -s build/package/gitm.so build/gitm-prolog build/gitm-epilog
 	@$(PACKAGE) root
+deb: packages
 deb rpm: package-root
 	@$(PACKAGE) $@
 image: package-python
