@@ -149,11 +149,11 @@ def _list(as_json: bool) -> None:
     from gitmd.report.words import plain, say, table
     from gitmd.serving.discovery import servers
     from gitmd.serving.target import CURED_BY_RESTART
-    from gitmd.telemetry.nvml import Nvml
+    from gitmd.telemetry.drivers import open_driver
 
-    nvml, rows = Nvml(), []
+    telemetry, rows = open_driver(), []
     for server in servers():
-        reason = server.target.obstacle(nvml)
+        reason = server.target.obstacle(telemetry)
         row = {"pid": server.root.pid, "server": server.kind, "url": server.url, "traceable": not reason}
         restart = server.restart() if reason and reason.startswith(CURED_BY_RESTART) else None
         rows.append(row | {"reason": reason, "restart": restart})

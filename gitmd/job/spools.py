@@ -27,7 +27,7 @@ class Usage(NamedTuple):
 def _admit(folder: Path, uid: int, without_acls: int) -> None:
     """gitmd cannot give a folder away, so an ACL lets the user in."""
     if uid != os.getuid():
-        rules = ((_OWNER, 7, _NO_ID), (_USER, 3, uid), (_GROUP, 0, _NO_ID), (_MASK, 3, _NO_ID), (_OTHER, 0, _NO_ID))
+        rules = ((_OWNER, 7, _NO_ID), (_USER, 7, uid), (_GROUP, 0, _NO_ID), (_MASK, 7, _NO_ID), (_OTHER, 0, _NO_ID))
         acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHI", *rule) for rule in rules)
         try:
             os.setxattr(folder, "system.posix_acl_access", acl)
@@ -36,10 +36,10 @@ def _admit(folder: Path, uid: int, without_acls: int) -> None:
 
 
 def create(parent: Path, uid: int) -> Path:
-    """Without ACLs, only its random name guards it."""
+    """Its user may list it, as `gitm attach` must. Without ACLs, only its random name guards it."""
     path = parent / f"{uid}.{secrets.token_hex(16)}"
     path.mkdir(0o700)
-    _admit(path, uid, 0o733)
+    _admit(path, uid, 0o777)
     return path
 
 

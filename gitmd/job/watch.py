@@ -25,7 +25,7 @@ CHECK_AFTER_S = 120.0  # of work on the GPU before a replay's one window
 NEIGHBOUR = "neighbour"  # a mark in the spool: another job has been seen on this one's GPU
 
 
-def _may_wait_for_the_host(reading: Reading) -> bool:
+def may_wait_for_the_host(reading: Reading) -> bool:
     """Starting CUPTI waits for running kernels and holds up the host's calls, so it would deadlock with a kernel
     that spins until the host stops it. Such a kernel keeps the GPU always busy, and its memory idle."""
     return reading.busy_percent == 100 and (reading.memory_busy_percent or 0) < BUSY_PERCENT
@@ -78,12 +78,12 @@ class Watch:
                 return
             if self._is_open:
                 assert self._opened is not None
-                flushed = all(status.finished_window >= self._windows for status in statuses)
+                flushed = all(status.finished_window == self._windows for status in statuses)
                 if flushed or now - self._opened > WINDOW_S + FLUSH_S:
                     self._close_window()
             elif self._has_seen_enough(statuses):
                 self._analyse = None
-            elif now >= self._due(self._cuda_since) and not self._spinning:
+            elif now >= self._due(self._cuda_since) and not (self._spinning or spool.open_window_id(self.folder)):
                 self._windows, self._opened, self._is_open = self._windows + 1, now, True
                 spool.open_window(self.folder, spool.Window(self._windows, WINDOW_S, graphs=self._trace_graphs))
 
@@ -118,7 +118,7 @@ class Watch:
                     self._usage[uuid].skip(reading.memory_bytes if uuid.startswith("MIG-") else None)
                 else:
                     self._usage[uuid].add(reading)
-        self._spinning = any(map(_may_wait_for_the_host, readings.values()))
+        self._spinning = any(map(may_wait_for_the_host, readings.values()))
         busy = [reading.busy_percent for reading in readings.values() if reading.busy_percent is not None]
         if self._cuda_since is not None and self._busy_since is None and max(busy, default=100) >= BUSY_PERCENT:
             self._busy_since = now
@@ -139,7 +139,7 @@ class Watch:
         return True
 
     def _close_window(self) -> None:
-        spool.close_window(self.folder)
+        spool.close_window(self.folder, self._windows)
         self._is_open = False
         if self._analyse:
             self._analyse(self._windows)

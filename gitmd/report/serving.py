@@ -50,6 +50,10 @@ def _server(server: Served) -> list[tuple[str, str]]:
     ]
 
 
+def _driver(gpu: GpuUse) -> str:
+    return "AMD SMI" if gpu.vendor == "amd" else "NVML"
+
+
 def _gpu(gpu: GpuUse) -> tuple[str, str]:
     usage, roof = gpu.usage, roofline.estimate(gpu.model, None, None, None, [gpu.usage])
     busy, power, peak = (usage.get(name) for name in ("mean_busy_percent", "mean_power_w", "peak_memory_bytes"))
@@ -58,7 +62,7 @@ def _gpu(gpu: GpuUse) -> tuple[str, str]:
     parts += [f"{peak / 2**30:.1f} GiB in use"] if peak is not None else []
     if roof.bandwidth_utilization.value is not None:
         parts += [f"bandwidth {share(roof.bandwidth_utilization.value)}", f"FLOP {share(roof.flop_utilization.value)}"]
-    return "gpu", f"{gpu.model}: {', '.join(parts)} (NVML, for the whole GPU)"
+    return "gpu", f"{gpu.model}: {', '.join(parts)} ({_driver(gpu)}; other processes on it count too)"
 
 
 def facts(capture: Capture) -> list[tuple[str, str]]:
@@ -69,7 +73,7 @@ def facts(capture: Capture) -> list[tuple[str, str]]:
     found += _server(server) if server.window_s else []
     found += map(_gpu, summary.gpus)
     if manifest.trace and manifest.trace.absence:
-        alone = "; the GPU figures are from NVML alone" if summary.gpus else ""
+        alone = f"; the GPU figures are from {_driver(summary.gpus[0])} alone" if summary.gpus else ""
         found.append(("no trace", manifest.trace.absence + alone))
     return found + [("note", note) for note in (*summary.notes, *server.notes)]
 

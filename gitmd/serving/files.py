@@ -104,7 +104,7 @@ def write(folder: Path, found: Capture, seen: Seen) -> None:
         "fingerprint": hashlib.sha256("\n".join(labels).encode()).hexdigest()[:16] if trace else None,
         "run_id": traced.run_id,
         "device_count": traced.device_count,
-        "vendor": "nvidia" if trace or seen.gpus else None,
+        "vendor": "nvidia" if trace else next((gpu.vendor for gpu in seen.gpus), None),
         "captured_at_ns": seen.began_ns,
         "duration_ns": traced.duration_ns,
         "source": traced.source,

@@ -26,7 +26,8 @@ from gitmd.serving.redact import redacted
 from gitmd.serving.target import CURED_BY_RESTART, OTHER_TOOL, CaptureError, Target
 from gitmd.serving.tracing import wait_for
 from gitmd.serving.window import Seen, watch
-from gitmd.telemetry.nvml import Nvml
+from gitmd.telemetry.devices import Telemetry
+from gitmd.telemetry.drivers import open_driver
 from gitmd.trace.capture import Capture, Check, Client, Load, Manifest, Summary
 from gitmd.trace.events import DeviceFacts, Trace
 
@@ -79,9 +80,9 @@ def _check(name: str, problem: str | None, detail: str) -> Check:
     return Check(name, "warn" if problem else "pass", problem or detail)
 
 
-def _gpu_check(nvml: Nvml) -> Check:
-    models = ", ".join(f"{number} x {model}" for model, number in Counter(gpu.model for gpu in nvml.gpus).items())
-    return _check("gpu", None if nvml.gpus else f"this machine has no GPU ({nvml.absence})", models)
+def _gpu_check(telemetry: Telemetry) -> Check:
+    models = ", ".join(f"{number} x {model}" for model, number in Counter(gpu.model for gpu in telemetry.gpus).items())
+    return _check("gpu", None if telemetry.gpus else f"this machine has no GPU ({telemetry.absence})", models)
 
 
 def _conclude(manifest: Manifest, summary: Summary, seen: Seen, out: Path | None) -> Taken:
@@ -126,7 +127,7 @@ def _doubts(result: Result, is_traced: bool) -> list[str]:
 
 
 def serve(plan: Serve, out: Path, is_dry: bool) -> Taken:
-    nvml, environment, mix = Nvml(), install.original_environment(), plan.mix
+    telemetry, environment, mix = open_driver(), install.original_environment(), plan.mix
     if not shutil.which(plan.command[0]):
         raise CaptureError(f"{plan.command[0]}: no such command", 2)
     problem = None if os.path.exists(install.COLLECTOR) else f"{install.COLLECTOR} is missing"
@@ -142,7 +143,7 @@ def serve(plan: Serve, out: Path, is_dry: bool) -> Taken:
         window="driven",
         served_model=plan.model,
         load=load,
-        preflight=[_gpu_check(nvml), _check("collector", problem, "it will be loaded, dormant")],
+        preflight=[_gpu_check(telemetry), _check("collector", problem, "it will be loaded, dormant")],
         serve_argv=redacted(plan.command, processes.api_key(plan.command, environment)),
     )
     if is_dry:
@@ -161,7 +162,7 @@ def serve(plan: Serve, out: Path, is_dry: bool) -> Taken:
             def send() -> None:
                 results.append(driver.drive(endpoint, dialect, mix, stop=interrupted.is_set))
 
-            seen = watch(Target(server.processes()), nvml, endpoint, MAX_DRIVEN_TRACE_S, True, send)
+            seen = watch(Target(server.processes()), telemetry, endpoint, MAX_DRIVEN_TRACE_S, True, send)
         [result], ending = results, server.ending()
         failure = (
             f"the server {ending} under the load" if ending else None if result.finished else "no request finished"
@@ -213,9 +214,9 @@ def attach(
     is_dry: bool = False,
 ) -> Taken:
     """A server is asked for its models and its metrics, and for nothing else."""
-    nvml, url = Nvml(), server.url if server else None
-    obstacle, endpoint = target.obstacle(nvml), Endpoint(url, server.api_key) if server and url else None
-    checks = [_gpu_check(nvml), _check("collector", obstacle, "it can be traced")]
+    telemetry, url = open_driver(), server.url if server else None
+    obstacle, endpoint = target.obstacle(telemetry), Endpoint(url, server.api_key) if server and url else None
+    checks = [_gpu_check(telemetry), _check("collector", obstacle, "it can be traced")]
     if server:
         checks.append(_check("api", None if url else "its API's port was not found; use --port", url or ""))
     manifest = Manifest(
@@ -228,7 +229,7 @@ def attach(
         target=description,
         duration_s=seconds,
     )
-    if obstacle and obstacle.startswith(CURED_BY_RESTART) and nvml.gpus:
+    if obstacle and obstacle.startswith(CURED_BY_RESTART) and telemetry.gpus:
         how = "submit it with --gitm=profile" if "job_id" in description else "start it with `gitm run --mode profile`"
         say(f"for a trace, {f'restart it as: {server.restart()}' if server else how}")
     if is_dry:
@@ -240,7 +241,7 @@ def attach(
             say(f"watching for {seconds:g} s; Ctrl-C ends the window early")
             wait_for(lambda: interrupted.is_set() or not target.is_alive, seconds)
 
-        seen = watch(target, nvml, endpoint, seconds, graphs, wait)
+        seen = watch(target, telemetry, endpoint, seconds, graphs, wait)
     notes = [*seen.aftermath, *(f"no server figures: {c.detail}" for c in checks if c.name == "api" and not url)]
     if seen.wall_s < seconds:
         notes.append(f"{'interrupted' if target.is_alive else 'it ended'} after {seen.wall_s:.1f} s")

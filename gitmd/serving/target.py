@@ -11,8 +11,8 @@ import psutil
 
 from gitmd.job import install
 from gitmd.load import processes
-from gitmd.telemetry import devices
-from gitmd.telemetry.nvml import Nvml
+from gitmd.telemetry import allocation, tenants
+from gitmd.telemetry.devices import Gpu, Telemetry
 from gitmd.trace import spool
 
 NO_COLLECTOR = "it was started without gitm's collector"
@@ -89,25 +89,31 @@ class Target:
                 folders.setdefault((folder.stat().st_dev, folder.stat().st_ino), folder)
         return {folder: statuses for folder in folders.values() if (statuses := self.statuses(folder))}
 
-    def obstacle(self, nvml: Nvml) -> str | None:
+    def obstacle(self, telemetry: Telemetry) -> str | None:
         """Why it cannot be traced."""
         if self.collectors():
             return None
-        no_gpu = f"this machine has no GPU ({nvml.absence})"
+        if any(gpu.vendor != "nvidia" for gpu in telemetry.gpus):
+            return "gitm's collector traces NVIDIA GPUs only"
+        no_gpu = f"this machine has no GPU ({telemetry.absence})"
         for process, environment in ((each, processes.environment_of(each)) for each in self.members):
             if tool := environment.get("CUDA_INJECTION64_PATH"):
                 if os.path.basename(tool) != os.path.basename(install.COLLECTOR):
                     return OTHER_TOOL
                 if not os.access(_as_seen_by(process, environment.get("GITM_SPOOL") or "/nonexistent"), os.R_OK):
                     return NO_SPOOL
-                return "none of its processes has started CUDA" if nvml.gpus else no_gpu
-        return NO_COLLECTOR if nvml.gpus else f"{NO_COLLECTOR}, and {no_gpu}"
+                return "none of its processes has started CUDA" if telemetry.gpus else no_gpu
+        return NO_COLLECTOR if telemetry.gpus else f"{NO_COLLECTOR}, and {no_gpu}"
 
-    def gpus(self, nvml: Nvml) -> list[devices.Gpu]:
-        """Those that it may use."""
-        visible = {uuid for statuses in self.collectors().values() for each in statuses for uuid in each.gpu_uuids}
-        environment = next((found for _, found in self._environments() if found.keys() & devices.VARIABLES), {})
-        return [gpu for gpu in nvml.gpus if gpu.uuid in visible] or devices.allocated(nvml.gpus, environment)
+    def gpus(self, telemetry: Telemetry) -> list[Gpu]:
+        """Those on which the driver lists it. In a container its ids are the host's: then those that it may use."""
+        pids = {process.pid for process in self.members} if tenants.can_tell() else set()
+        units = [unit for gpu in telemetry.gpus for unit in gpu.slices or (gpu,)]
+        environment = next((found for _, found in self._environments() if found.keys() & allocation.VARIABLES), {})
+        allowed = [gpu for gpu in allocation.allocated(telemetry.gpus, environment) if gpu.uuid]
+        if any(gpu.is_shared for gpu in allowed):
+            return allowed
+        return [gpu for gpu in units if pids & telemetry.read(gpu.uuid).pids] or allowed
 
 
 def family(roots: Iterable[psutil.Process]) -> Target:

@@ -7,13 +7,12 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from gitmd.job.watch import _may_wait_for_the_host
+from gitmd.job.watch import may_wait_for_the_host
 from gitmd.load.endpoint import Endpoint
 from gitmd.serving.metrics import Metrics
 from gitmd.serving.target import Target
 from gitmd.serving.tracing import Tracing, wait_for
-from gitmd.telemetry.devices import Usage
-from gitmd.telemetry.nvml import Nvml
+from gitmd.telemetry.devices import Telemetry, Usage
 from gitmd.trace.capture import GpuUse, Served
 from gitmd.trace.events import Trace
 
@@ -34,12 +33,19 @@ class Seen:
 
 
 def watch(
-    target: Target, nvml: Nvml, endpoint: Endpoint | None, most_s: float, graphs: bool, activity: Callable[[], object]
+    target: Target,
+    telemetry: Telemetry,
+    endpoint: Endpoint | None,
+    most_s: float,
+    graphs: bool,
+    activity: Callable[[], object],
 ) -> Seen:
     """`most_s` ends the trace even if this process is killed. With `graphs`, CUDA graphs are traced too."""
-    gpus, metrics, absence = target.gpus(nvml), Metrics(), target.obstacle(nvml)
+    gpus, metrics, absence = target.gpus(telemetry), Metrics(), target.obstacle(telemetry)
     usages = {gpu.uuid: Usage() for gpu in gpus}
-    if not absence and not wait_for(lambda: not any(_may_wait_for_the_host(nvml.read(u)) for u in usages), SPINNING_S):
+    if not absence and not wait_for(
+        lambda: not any(may_wait_for_the_host(telemetry.read(u)) for u in usages), SPINNING_S
+    ):
         absence = SPINNING
 
     def scrape() -> None:
@@ -49,7 +55,7 @@ def watch(
 
     def sample() -> None:
         for uuid, usage in usages.items():
-            usage.add(nvml.read(uuid))
+            usage.add(telemetry.read(uuid))
         if tracing:
             tracing.hold()
 
@@ -74,5 +80,5 @@ def watch(
             trace, causes = tracing.finish()
             absence, aftermath = "; ".join(causes) or None, tracing.aftermath()
         scraping.result()
-    used = [GpuUse(gpu.uuid, gpu.model, usages[gpu.uuid].summary()) for gpu in gpus]
+    used = [GpuUse(gpu.uuid, gpu.model, usages[gpu.uuid].summary(), gpu.vendor) for gpu in gpus]
     return Seen(began_ns, wall_s, trace, absence, metrics.figures() if endpoint else Served(), used, aftermath)

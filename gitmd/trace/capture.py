@@ -57,6 +57,7 @@ class GpuUse(msgspec.Struct, frozen=True):
     uuid: str
     model: str
     usage: dict[str, float | None]  # as in a run's telemetry
+    vendor: str = "nvidia"
 
 
 class Summary(msgspec.Struct, frozen=True):

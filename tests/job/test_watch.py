@@ -5,6 +5,7 @@ import pytest
 from gitmd.job import watch
 from gitmd.telemetry.allocation import allocated
 from gitmd.telemetry.devices import Gpu, Reading
+from gitmd.trace import spool
 
 UUIDS = [f"GPU-{digit * 8}-{digit * 4}-{digit * 4}-{digit * 4}-{digit * 12}" for digit in "01"]
 GPUS = [Gpu(uuid, index, "model", "1") for index, uuid in enumerate(UUIDS)]
@@ -110,3 +111,20 @@ def test_no_window_opens_while_a_kernel_may_be_waiting_for_the_host(job):
 )
 def test_a_jobs_gpus(environment, indices):
     assert [gpu.index for gpu in allocated(GPUS, environment)] == indices
+
+
+def test_a_window_that_the_user_opened_is_left_alone(job):
+    job.reading, theirs = Reading(60, 30, None, 20), spool.Window(1 << 50, 600)
+    job.publish()
+    spool.open_window(job.folder, theirs)
+    for _ in range(20):
+        job.opens_within(1)
+    assert spool.open_window_id(job.folder) == theirs.id
+    spool.close_window(job.folder)
+    job.publish(theirs.id)
+    job.opens_within(1)
+    assert job.opens_within(1) and not job.analysed
+    spool.open_window(job.folder, theirs)
+    job.publish(1)
+    job.opens_within(1)
+    assert (job.analysed, spool.open_window_id(job.folder)) == ([1], theirs.id)

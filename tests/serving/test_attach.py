@@ -16,7 +16,7 @@ from gitmd.load.server import Server
 from gitmd.serving import discovery, window
 from gitmd.serving.target import CaptureError, Target
 from gitmd.serving.tracing import Tracing
-from gitmd.telemetry.devices import Reading
+from gitmd.telemetry.devices import Gpu, Reading
 from gitmd.telemetry.nvml import Nvml
 from gitmd.trace import spool
 from tests.collector.harness import environment
@@ -108,11 +108,8 @@ def test_no_window_opens_over_a_kernel_that_may_wait_for_the_host(started, tmp_p
         def read(self, uuid):
             return Reading(100, 0, 100, 0)
 
-    class Gpu:
-        uuid = model = "GPU-0"
-
     monkeypatch.setattr(window, "SPINNING_S", 0.1)
-    monkeypatch.setattr(Target, "gpus", lambda *_: [Gpu])
+    monkeypatch.setattr(Target, "gpus", lambda *_: [Gpu("GPU-0", 0, "model", "1")])
     with started() as server:
         server.wait_until_healthy(60)
         seen = window.watch(Target(server.processes()), Spinning(), None, 1, True, lambda: None)

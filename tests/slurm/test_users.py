@@ -57,5 +57,8 @@ def test_a_running_job_and_its_spool_are_its_owners(people):
     process = one.start("srun", "--gitm=on", "sh", "-c", "touch $GITM_SPOOL/x && echo $SLURM_JOB_ID $GITM_SPOOL; cat")
     job, spool = process.stdout.readline().split()
     assert "Permission denied" in other.run("touch", f"{spool}/y", status=1).stderr
+    assert "x" in one.run("ls", spool).stdout.split()  # as `gitm attach` must
+    assert "Permission denied" in other.run("ls", spool, status=2).stderr
+    assert "is another user's" in other.run("gitm", "attach", "--job", job, status=1).stderr
     assert "belongs to another user" in other.run("gitm", "run", "true", env={"SLURM_JOB_ID": job}).stderr
     process.communicate()
