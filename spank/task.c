@@ -53,8 +53,15 @@ static bool is_first_warning(const struct ticket *t) {
     return true;
 }
 
+static bool is_pyxis(void) {
+    return env_get("SLURM_SPANK__SLURM_SPANK_OPTION_pyxis_container_image") || env_get("PYXIS_CONTAINER_IMAGE") ||
+           env_get("SLURM_SPANK__SLURM_SPANK_OPTION_pyxis_container_name") || env_get("PYXIS_CONTAINER_NAME");
+}
+
+/* Listed after pyxis, the shim is already inside the container. */
 static void warn(const struct ticket *t, const char *error) {
-    if (is_first_warning(t)) say("warning: gitmd at %s: %s; the job runs unchanged", t->socket, error);
+    const char *hint = is_pyxis() && access(t->socket, F_OK) ? " (`gitm doctor` lists the mounts that pyxis needs)" : "";
+    if (is_first_warning(t)) say("warning: gitmd at %s: %s%s; the job runs unchanged", t->socket, error, hint);
 }
 
 /* Jobs from slurmrestd never passed through submit.c, so the plain variables count here too. */
@@ -77,9 +84,7 @@ static bool choose(struct ticket *t) {
  * does not exist is left for Slurm to report. */
 static bool can_wrap(char *const argv[]) {
     char path[PATH_MAX];
-    return !env_get("SLURM_CONTAINER") && program_find(argv[0], path, sizeof path) &&
-           !env_get("SLURM_SPANK__SLURM_SPANK_OPTION_pyxis_container_image") &&
-           !env_get("SLURM_SPANK__SLURM_SPANK_OPTION_pyxis_container_name");
+    return !env_get("SLURM_CONTAINER") && !is_pyxis() && program_find(argv[0], path, sizeof path);
 }
 
 static bool wrap(const char *launcher, char *argv[]) {

@@ -24,9 +24,14 @@ def _plugstack_lines(path: Path, depth: int = 0) -> Iterator[str]:
                     yield from _plugstack_lines(Path(name), depth + 1)
 
 
+def plugstack_lines() -> list[str]:
+    return list(
+        _plugstack_lines(Path(os.environ.get("SLURM_CONF") or "/etc/slurm/slurm.conf").with_name("plugstack.conf"))
+    )
+
+
 def plugstack_line() -> str | None:
-    path = Path(os.environ.get("SLURM_CONF") or "/etc/slurm/slurm.conf").with_name("plugstack.conf")
-    return next((line for line in _plugstack_lines(path) if "gitm.so" in line), None)
+    return next((line for line in plugstack_lines() if "gitm.so" in line), None)
 
 
 def site_socket() -> str:

@@ -2,10 +2,9 @@
 # preload/container.c writes the lines that call these functions.
 
 # In a bare root folder, this script's folder hides the branch that brings the user's --env.
-if [ ! -f /.singularity.d/env/99-base.sh ]; then
-    for gitm_script in /environment /.inject-apptainer-env.sh /.inject-singularity-env.sh; do
-        if [ -f "$gitm_script" ]; then . "$gitm_script"; fi
-    done
+if [ ! -f /.singularity.d/env/99-base.sh ] && (restore_env) 2>/dev/null; then
+    if [ -f /environment ]; then . /environment; fi
+    if [ -n "${APPTAINER_CONTAINER:-}" ]; then . /.inject-apptainer-env.sh; else . /.inject-singularity-env.sh; fi
 fi
 
 gitm_own() { export "$1=$2"; }
@@ -17,7 +16,7 @@ gitm_set() {
     if [ -z "$gitm_theirs" ]; then export "$1=$2"; fi
 }
 
-gitm_mark() { if [ -w /.gitm/spool ]; then : >"/.gitm/spool/container.$1"; fi; }
+gitm_mark() { (: >"/.gitm/spool/container.$1") 2>/dev/null || :; }
 
 gitm_mark inside
 # The runtime's restore_env shows the LD_PRELOAD that the job would have had.

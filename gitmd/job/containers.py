@@ -10,7 +10,7 @@ from gitmd.shape.command import Workload
 from gitmd.trace.spool import entries
 
 ENTERED = ("apptainer", "singularity")
-MOUNTED = "/.gitm/native"  # exists only in a container that has the site's mounts for gitm
+MOUNTED = "/.gitm/mounted"  # exists only in a container that has the site's mounts for gitm
 
 _OBSTACLES = {
     "writable": "a --writable container has no mount points for them",
@@ -53,9 +53,10 @@ def for_trial(variables: Mapping[str, str], cache: Path) -> dict[str, str]:
 
 def enroot_mounts(state_dir: str, socket: str) -> list[str]:
     """Lines for a file in enroot's mounts.d. A source that is missing fails no container."""
-    native = os.path.dirname(install.PRELOAD)
-    same = [(os.path.dirname(socket), "rw"), (f"{state_dir}/spool", "rw"), (os.path.dirname(native), "ro")]
-    mounts = [*((path, path, mode) for path, mode in same), (native, MOUNTED, "ro")]
+    # A package keeps each version in a folder of its own, and the mount must outlast an upgrade.
+    files = str(Path(install.PRELOAD).parents[1]).partition("/releases/")[0]
+    same = [(os.path.dirname(socket), "rw"), (f"{state_dir}/spool", "rw"), (files, "ro")]
+    mounts = [*((path, path, mode) for path, mode in same), (files, MOUNTED, "ro")]
     return [
         f"{source} {target} none x-create=dir,bind,{mode},nosuid,nodev,nofail,silent" for source, target, mode in mounts
     ]

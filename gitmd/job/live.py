@@ -13,11 +13,12 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from gitmd.gate.evidence import Candidate, Evidence, assess
+from gitmd.gate.evidence import Candidate, Conditions, Evidence, assess
 from gitmd.injob import link, runtime
 from gitmd.injob.statistics import MAX_CONFIRMATIONS
 from gitmd.job import verdicts
 from gitmd.job.arrival import Arrival
+from gitmd.job.watch import NEIGHBOUR
 from gitmd.ledger.records import BARRED, REPLAYED, Kept, Run, Search, Trial
 from gitmd.ledger.store import Ledger
 from gitmd.levers import live
@@ -192,6 +193,14 @@ def _judge(ledger: Ledger, run: Run, folder: Path, evidence: Evidence) -> None:
         withdraw(folder, [name])
 
 
+def _disturbed(evidence: Evidence) -> Evidence:
+    """The job cannot see its neighbours, and gitmd does not know when each pair was timed."""
+    unknown = dict.fromkeys(("others_cpus", "held_back_s", "power_limited"))
+    conditions = Conditions(own_cpus=None, disturbed="another job was on the GPU", **unknown)
+    pairs = tuple(tuple(each.model_copy(update={"conditions": conditions}) for each in pair) for pair in evidence.pairs)
+    return evidence.model_copy(update={"pairs": pairs})
+
+
 def collect(ledger: Ledger, run: Run) -> None:
     folder = Path(run.spool or "/nonexistent")
     for path in spool.entries(folder, link.VERDICT)[:MAX_VERDICTS]:
@@ -200,7 +209,8 @@ def collect(ledger: Ledger, run: Run) -> None:
                 text = spool.read_regular(path, MAX_VERDICT_BYTES)
             finally:
                 path.unlink()
-            _judge(ledger, run, folder, Evidence.model_validate_json(text))
+            evidence = Evidence.model_validate_json(text)
+            _judge(ledger, run, folder, _disturbed(evidence) if marked(run, NEIGHBOUR) else evidence)
 
 
 def marked(run: Run, mark: str) -> bool:

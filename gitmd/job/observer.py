@@ -92,7 +92,7 @@ class Observer:
             analyse = functools.partial(submit, run.id, Path(run.spool)) if windows or may_check else None
             trace_graphs = run.mode == "profile"
             self._watches[run.id] = Watch(
-                Path(run.spool), uuids, self._telemetry, analyse, pid, trace_graphs, is_check_due
+                Path(run.spool), uuids, self._telemetry, analyse, pid, trace_graphs, is_check_due, run
             )
             if orders:
                 self._orders[run.id] = orders
