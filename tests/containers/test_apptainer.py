@@ -29,19 +29,11 @@ for is_open in (False, True):
         call("cudaLaunchKernel")
         time.sleep(0.002)
 """
-STALLED_LOADER = """
+SCANS = """
 import os, time, torch
-
-class Slow(torch.utils.data.Dataset):
-    def __len__(self):
-        return 800
-    def __getitem__(self, index):
-        time.sleep(0.005)
-        return torch.full((4,), index)
-
-loader, deadline = torch.utils.data.DataLoader(Slow(), batch_size=4), time.time() + 100
-while time.time() < deadline and not os.path.exists(os.environ["GITM_SPOOL"] + "/on.loader"):
-    assert torch.cat(list(loader))[:, 0].tolist() == list(range(800))
+x, deadline = torch.arange(70_000) % 999, time.time() + 60
+while time.time() < deadline and os.path.exists(os.environ["GITM_SPOOL"] + "/try.scans"):
+    x.cummax(0)
 """
 
 
@@ -177,16 +169,18 @@ def test_the_images_and_the_users_preloads_stay(user):
     assert by_image.stdout == by_user.stdout == "/.gitm/gitmd/native/libgitm-preload.so:libm.so.6\n"
 
 
-def test_a_live_lever_is_proved_in_the_containers_python(user):
+def test_a_live_lever_is_judged_in_the_containers_python(user):
+    """On a CPU it is no faster, and gitmd withdraws it."""
     import torch
 
     packages = Path(torch.__file__).parents[1]
-    user.write("train.py", STALLED_LOADER)
-    user.write("live.yaml", "version: 1\nlevers: {allow: [loader]}\n")
-    options = ("-C", "-B", f"{packages}:/packages,{sys.base_prefix}", "--env", "PYTHONPATH=/packages")
-    command = ("apptainer", "exec", *options, "glibc.sif", os.path.realpath(sys._base_executable), "train.py")
-    under = user.run("srun", "-c4", "--gitm-policy=live.yaml", *command)
-    assert "applied loader (live): verified" in under.stderr, user.run("gitm", "report").stdout
+    user.write("train.py", SCANS)
+    user.write("live.yaml", "version: 1\nlevers: {allow: [scans]}\n")
+    options = ("-C", "-B", f"{packages}:/packages", "--env", "PYTHONPATH=/packages")
+    command = ("apptainer", "exec", *options, "glibc.sif", f"python3.{sys.version_info.minor}", "train.py")
+    user.run("srun", "--gitm-policy=live.yaml", *command)
+    [evidence, *_] = (trial["evidence"] for trial in user.json("ledger", "trials") if trial["levers"] == ["scans"])
+    assert evidence["identical"] and evidence["pairs"]
 
 
 def test_glibc_2_17_loads_the_preload_library_and_the_collector(user):

@@ -131,6 +131,15 @@ def live_run(daemon, policy="levers: {allow: [scans]}"):
     return token, link.Link(str(spool))
 
 
+def test_a_live_proof_beside_a_neighbour_says_so(daemon, user):
+    token, line = live_run(daemon)
+    line.mark("neighbour", "")
+    line.report("scans", stage="confirm", pairs=pairs(4), identical=True)
+    assert "another job used the same GPU" in " ".join(converse(daemon, "exit", token=token, wait_status="0")["say"])
+    [trial] = user.json("ledger", "trials", env={"GITM_SOCKET": str(daemon.socket)})
+    assert "runs were disturbed (another job was on the GPU)" in trial["reason"]
+
+
 def test_a_live_proof_is_stored_once_and_falls_to_a_refusal_made_while_gitmd_was_down(daemon):
     token, line = live_run(daemon)
     for _process in range(2):

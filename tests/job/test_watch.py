@@ -1,8 +1,12 @@
 """When windows open, over a stand-in for NVML and the status files of a collector."""
 
+import os
+from types import SimpleNamespace
+
 import pytest
 
 from gitmd.job import watch
+from gitmd.telemetry import tenants
 from gitmd.telemetry.allocation import allocated
 from gitmd.telemetry.devices import Gpu, Reading
 from gitmd.trace import spool
@@ -128,3 +132,14 @@ def test_a_window_that_the_user_opened_is_left_alone(job):
     job.publish(1)
     job.opens_within(1)
     assert (job.analysed, spool.open_window_id(job.folder)) == ([1], theirs.id)
+
+
+def test_samples_with_another_users_process_do_not_count(tmp_path):
+    run = SimpleNamespace(uid=os.getuid() + 1, job_id=None, door="step", context=SimpleNamespace(gpu_share=1))
+    job = Job(tmp_path, run=run)
+    job.reading = Reading(20, 10, 100)
+    job.watch.tick(0)
+    job.reading = Reading(100, 30, 300, pids=frozenset({os.getpid()}))
+    job.watch.tick(1)
+    [usage] = job.watch.finish()[0].values()
+    assert (usage["mean_power_w"] == 100) == (tmp_path / watch.NEIGHBOUR).exists() == tenants.can_tell()
