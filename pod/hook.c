@@ -27,8 +27,9 @@ static long call(long number, long a, long b, long c) {
 #endif
 }
 
-/* Version 0 makes the loader drop this library without a word, so nothing is ever audited. */
-unsigned la_version(unsigned offered) { return (void)offered, 0; }
+/* Nothing is ever audited. 0 makes the loader drop this library without a word, but crashes old ones, and only from
+ * glibc 2.35 does the offer tell them apart. */
+unsigned la_version(unsigned offered) { return offered > 1 ? 0 : offered; }
 
 static char *after(char *text, const char *prefix) {
     while (*prefix)
@@ -52,9 +53,6 @@ static bool fits(char *program, char **envp) {
 __attribute__((constructor)) static void start(int argc, char **argv, char **envp) {
     static const char unfit[] = "gitm: warning: this image's C library cannot load gitm; the container runs unchanged\n";
     char program[PATH_BYTES], *self = NULL, *file = NULL, **entry;
-    /* Probes and `kubectl exec` have no parent in the container. A child of process 1 still has this variable only
-     * if that process is a static one, such as an init. */
-    if (call(__NR_getpid, 0, 0, 0) != 1 && call(__NR_getppid, 0, 0, 0) != 1) return;
     for (entry = envp; *entry; entry++) self = after(*entry, "LD_AUDIT=") ?: self;
     for (unsigned long *pair = (unsigned long *)(entry + 1); *pair != AT_NULL; pair += 2)
         if (*pair == AT_EXECFN) file = (char *)pair[1];
@@ -64,6 +62,9 @@ __attribute__((constructor)) static void start(int argc, char **argv, char **env
 
     for (size_t i = 0; i < length; i++) program[i] = self[i], self[i] = ':'; /* an empty list, for all that follow */
     program[length - sizeof ".so" + 1] = 0;
+    /* Probes and `kubectl exec` have no parent in the container. A child of process 1 still has this variable only
+     * if that process is a static one, such as an init. */
+    if (call(__NR_getpid, 0, 0, 0) != 1 && call(__NR_getppid, 0, 0, 0) != 1) return;
     if (fits(program, envp)) {
         char *words[argc + 3];
         words[0] = program, words[1] = file;

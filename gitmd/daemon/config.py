@@ -8,6 +8,7 @@ import sqlalchemy as sql
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from gitmd.job import site
+from gitmd.kubernetes import layout
 from gitmd.policy import document
 from gitmd.policy.agent import Agent
 from gitmd.policy.quotas import Quotas
@@ -55,6 +56,7 @@ class Config(BaseModel):
     site_policy: Annotated[str, AfterValidator(os.path.abspath)] | None = None
     kill_switch: Annotated[str, AfterValidator(os.path.abspath)] = site.KILL_SWITCH
     quotas: Quotas = Quotas()
+    kubernetes_key: Annotated[str, AfterValidator(os.path.abspath)] | None = None
     measure_peaks: bool = True
     log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(lambda v: str(v).lower())] = (
         "info"
@@ -72,4 +74,6 @@ def load(path: str | None) -> Config:
     config = document.parse(document.read(path), path, Config)
     if config.shared_url and not config.key_file:
         raise document.DocumentError(path, None, "a PostgreSQL ledger needs key_file, with one key for all nodes")
+    if config.kubernetes_key and config.state_dir != str(layout.STATE):
+        raise document.DocumentError(path, None, f"with kubernetes_key, state_dir must be {layout.STATE}, as in pods")
     return config

@@ -80,7 +80,8 @@ def _start(config: Config, key: bytes | None, site: Site) -> tuple[Server, Calib
     ledger = Ledger((not config.shared_url and config.ledger_url) or f"sqlite:///{state_dir}/ledger.db")
     nvml, peaks = Nvml(), PeakFile(state_dir)
     calibration = Calibration(ledger, nvml, peaks)
-    node = Node(state_dir, ledger, nvml, True, config.node_name, key, config.slurm_conf, config.agent, site)
+    name = config.node_name or os.environ.get("GITM_NODE_NAME")
+    node = Node(state_dir, ledger, nvml, True, name, key, config.slurm_conf, config.agent, site)
     sync = _sync(config.shared_url, key, node, config.sync_seconds) if config.shared_url and key else None
     if config.slurm_conf:
         facts.start(node, config.slurm_conf, config.sync_seconds)
@@ -96,6 +97,14 @@ def _start(config: Config, key: bytes | None, site: Site) -> tuple[Server, Calib
     if config.measure_peaks:
         calibration.start()
     return server, calibration
+
+
+def _open_to_pods(config: Config, node: Node) -> Server | None:
+    if not config.kubernetes_key:
+        return None
+    from gitmd.kubernetes.door import Door
+
+    return Door(node, PeakFile(Path(config.state_dir)), Path(config.kubernetes_key))
 
 
 def _reload(path: str | None, running: Config, node: Node) -> None:
@@ -130,6 +139,7 @@ def main(path: str | None, check: bool) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         sys.setswitchinterval(SWITCH_S)
         server, calibration = _start(config, key, site)
+        door = _open_to_pods(config, server.node)
     except (DocumentError, LedgerError, OSError) as error:
         log.error("%s", plain(str(error)))
         sys.exit(2 if isinstance(error, DocumentError) else 1)
@@ -143,4 +153,6 @@ def main(path: str | None, check: bool) -> None:
     _notify("STOPPING=1")
     Path(config.socket).unlink(missing_ok=True)
     calibration.stop()
+    if door:
+        door.close()
     server.stop()

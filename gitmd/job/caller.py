@@ -17,7 +17,7 @@ class Pod:
     image: str
     file_uid: int  # owns the container's files, and gives it no rights
     gpus: Sequence[Gpu]  # numbered as the container sees them
-    spools: Path
+    spool: Path
     folder: Path
 
 

@@ -162,7 +162,6 @@ class Node:
                 )
             if caller.uid in self._oversight.crowded:
                 raise WireError("you are at the site's quota of open runs or spool space on this node")
-            pod = caller.pod
             run = Run(
                 id=run_id(arrival.token),
                 uid=caller.uid,
@@ -177,7 +176,7 @@ class Node:
                 proof=arrival.proof,
                 tolerance=arrival.policy.live_tolerance,
                 model=arrival.policy.model,
-                spool=str(spools.create(pod.spools, pod.file_uid) if pod else spools.create(self.spools, caller.uid)),
+                spool=str(caller.pod.spool if caller.pod else spools.create(self.spools, caller.uid)),
                 notes=tuple(notes),
                 **decided,  # type: ignore[arg-type]
             )
@@ -206,7 +205,9 @@ class Node:
         if orders:
             own |= {"GITM_RUN_LIVE": "on", "GITM_RUN_BOOTSTRAP": install.BOOTSTRAP}
         if any(value.startswith(f"{self.caches}/") for value in run.settings.values()):
-            own["GITM_RUN_CACHE"] = str(self.user_folder(caller.uid) / run.shape)  # for a container to be given
+            own["GITM_RUN_CACHE"] = str(
+                self.user_folder(caller.uid, caller.pod) / run.shape
+            )  # for a container to be given
         is_needed = run.settings or orders or (injects and containers.may_enter(arrival.workload))
         if arrival.can_preload and (is_needed or arrival.door in ("batch", "python", "pod")):
             lists["LD_PRELOAD"] = pool.preloads(install.PRELOAD, run.settings)

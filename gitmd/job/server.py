@@ -21,6 +21,7 @@ from gitmd.gate.evidence import Evidence
 from gitmd.job import wire
 from gitmd.job.admission import Share, Visit
 from gitmd.job.caller import Caller
+from gitmd.job.facts import Ask
 from gitmd.job.node import Node
 from gitmd.job.plan import Ending
 from gitmd.job.queries import Queries, telling
@@ -127,16 +128,19 @@ def _review(node: Node, peaks: PeakFile, sync: "Sync | None", visit: Visit, op: 
     return {"json": [text], "say": [f"warning: {each}" for each in asked.warnings]}
 
 
-def _answer(
-    node: Node, peaks: PeakFile, sync: "Sync | None", connection: socket.socket, visit: Visit, make_way: MakeWay
-) -> Message:
+def asker(connection: socket.socket, visit: Visit) -> Ask:
     def ask(**question: Iterable[str]) -> Message:
         visit.step_aside()
         wire.send(connection, "question", **question)
         return _receive(connection, visit)
 
-    caller, request = visit.caller, _receive(connection, visit)
-    op = field(request, "op")
+    return ask
+
+
+def _answer(
+    node: Node, peaks: PeakFile, sync: "Sync | None", visit: Visit, request: Message, ask: Ask, make_way: MakeWay
+) -> Message:
+    caller, op = visit.caller, field(request, "op")
     if op in _WRITES:
         visit.may_write(node.ledger.added[caller.uid])
     if op not in ("start", "plan", "profile", "trial", "end"):  # the others wait for something
@@ -211,20 +215,30 @@ class Server:
                     return
                 self._idle += 1
 
-    def _visit(self, connection: socket.socket) -> Visit:
+    def _caller(self, connection: socket.socket) -> Caller:
         pid, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
         caller = Caller(uid, pid)
         if self._private and not caller.is_admin:
             raise WireError("this ledger is another user's")
+        return caller
+
+    def _visit(self, connection: socket.socket) -> Visit:
+        uid = (caller := self._caller(connection)).uid
         share = self._shares.get(uid) or self._shares.setdefault(uid, Share(self.node.ledger.added[uid]))
         return Visit(caller, share, self.node.site.quotas)
+
+    def _respond(self, connection: socket.socket, visit: Visit) -> Message:
+        return self.answer(visit, _receive(connection, visit), asker(connection, visit))
+
+    def answer(self, visit: Visit, request: Message, ask: Ask) -> Message:
+        return _answer(self.node, self._peaks, self.sync, visit, request, ask, self._make_way)
 
     def _serve(self, connection: socket.socket) -> None:
         with contextlib.ExitStack() as stack:
             op, reply, visit = "error", Message(), None
             try:
                 visit = stack.enter_context(self._visit(connection))
-                op, reply = "answer", _answer(self.node, self._peaks, self.sync, connection, visit, self._make_way)
+                op, reply = "answer", self._respond(connection, visit)
             except (ValidationError, TypeError, RecursionError):
                 reply["why"] = ["the request is malformed"]
             except (WireError, ValueError, TimeoutError, ConnectionError) as error:
@@ -237,8 +251,8 @@ class Server:
                 connection.settimeout(PATIENCE_S)
                 wire.send(connection, op, **reply)
 
-    def stop(self) -> None:
-        """Answers the requests under way, then closes the ledger."""
+    def close(self) -> None:
+        """Answers the requests under way."""
         self._stopping = True
         self._listener.shutdown(socket.SHUT_RDWR)
         with self._lock:
@@ -246,6 +260,10 @@ class Server:
         for worker in workers:
             worker.join()
         self._listener.close()
+
+    def stop(self) -> None:
+        """Also closes the ledger."""
+        self.close()
         if self.sync:
             self.sync.stop()
         self.node.stop()

@@ -21,7 +21,7 @@ Json = dict[str, Any]
 TICKET = "ticket.gitm/"  # and the container's name
 MAX_ANNOTATION_BYTES = 256 << 10  # Kubernetes' own limit, for all of a pod's
 MAX_IMAGE_CHARACTERS = 1024
-VOLUMES = ("gitm-share", "gitm-spool", "gitm-cache")
+_SHARE, _SPOOL, _CACHE = VOLUMES = ("gitm-share", "gitm-spool", "gitm-cache")
 _PROBES = ("livenessProbe", "startupProbe", "readinessProbe")
 
 
@@ -123,14 +123,18 @@ def _sign(pod: Json, container: Json, namespace: Namespace, key: Ed25519PrivateK
     pod["metadata"]["annotations"][TICKET + container["name"]] = signed
 
 
-def _variables(container: Json, wanted: wishes.Wishes, tenant: int, is_awaited: bool) -> list[Json]:
-    values = {"SOCKET": layout.SOCKET, "SPOOLS": layout.spools(tenant), "MODE": wanted.mode}
+def _variables(container: Json, wanted: wishes.Wishes, is_awaited: bool) -> list[Json]:
+    values = {"SOCKET": layout.SOCKET, "SPOOL": layout.SPOOL, "MODE": wanted.mode}
     values |= {"POLICY": wanted.policy.hex(), "AWAITED": "1" * is_awaited}
     values |= {"AUDIT": "$(LD_AUDIT)" if container.get("envFrom") else ""}  # the kubelet expands it, if it is set
-    source = {"apiVersion": "v1", "fieldPath": f"metadata.annotations['{TICKET}{container['name']}']"}
+    # The ticket goes by an annotation, since a pod's image can be changed and its variables cannot.
+    fields = {"POD": "metadata.uid", "TICKET": f"metadata.annotations['{TICKET}{container['name']}']"}
     return [
         *({"name": f"GITM_RUN_{name}", "value": str(value)} for name, value in values.items() if value),
-        {"name": "GITM_RUN_TICKET", "valueFrom": {"fieldRef": source}},  # a pod's image can change, but no variable
+        *(
+            {"name": f"GITM_RUN_{name}", "valueFrom": {"fieldRef": {"apiVersion": "v1", "fieldPath": path}}}
+            for name, path in fields.items()
+        ),
         {"name": "LD_AUDIT", "value": str(layout.HOOK)},
     ]
 
@@ -139,7 +143,7 @@ def _add(pod: Json, names: list[str], wanted: wishes.Wishes, namespace: Namespac
     if obstacle := _pod_obstacle(pod) or namespace.obstacle:
         raise ValueError(obstacle)
     tenant, warnings = ticket.tenant(namespace.uid), []
-    paths = dict(zip(VOLUMES, map(str, (layout.SHARE, layout.spools(tenant), layout.caches(tenant))), strict=True))
+    paths = {_SHARE: layout.SHARE, _SPOOL: layout.inbox(tenant), _CACHE: layout.caches(tenant)}
     for container in (each for each in _containers(pod) if each["name"] in names):
         if obstacle := _container_obstacle(container):
             warnings.append(f"container {container['name']} runs unchanged: {obstacle}")
@@ -147,14 +151,16 @@ def _add(pod: Json, names: list[str], wanted: wishes.Wishes, namespace: Namespac
         if (impatience := _impatience(pod, container)) and wanted.wants_trials:
             warnings.append(f"container {container['name']} gets no trials: its {impatience} would not wait for them")
         _sign(pod, container, namespace, key)
-        container.setdefault("env", []).extend(_variables(container, wanted, tenant, bool(impatience)))
-        container.setdefault("volumeMounts", []).extend(
-            {"name": name, "mountPath": path} | ({"readOnly": True} if path == str(layout.SHARE) else {})
-            for name, path in paths.items()
-        )
+        container.setdefault("env", []).extend(_variables(container, wanted, bool(impatience)))
+        container["volumeMounts"] = [
+            *container.get("volumeMounts", ()),
+            {"name": _SHARE, "mountPath": str(layout.SHARE), "readOnly": True},
+            {"name": _SPOOL, "mountPath": str(layout.SPOOL), "subPathExpr": f"$(GITM_RUN_POD).{container['name']}"},
+            {"name": _CACHE, "mountPath": str(paths[_CACHE])},
+        ]
     if any(map(_is_admitted, _containers(pod))):
         pod["spec"].setdefault("volumes", []).extend(
-            {"name": name, "hostPath": {"path": path, "type": "DirectoryOrCreate"}} for name, path in paths.items()
+            {"name": name, "hostPath": {"path": str(path), "type": "DirectoryOrCreate"}} for name, path in paths.items()
         )
     return warnings
 

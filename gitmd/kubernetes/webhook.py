@@ -9,6 +9,7 @@ import json
 import logging
 import signal
 import socket
+import socketserver
 import sys
 import threading
 from collections.abc import Callable
@@ -48,8 +49,8 @@ def review(request: Json, look_up: Callable[[str], Namespace], key: Ed25519Priva
     return {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}
 
 
-class Server(http.server.ThreadingHTTPServer):
-    request_queue_size = 1024
+class Server(socketserver.ThreadingTCPServer):
+    request_queue_size, allow_reuse_address, daemon_threads = 1024, True, True
 
     def __init__(self, host: str, port: int, api: Api, held: credentials.Credentials) -> None:
         if ":" in host or (not host and socket.has_dualstack_ipv6()):
@@ -67,6 +68,10 @@ class Server(http.server.ThreadingHTTPServer):
         try:
             with contextlib.suppress(OSError), self.credentials.tls.wrap_socket(request, server_side=True) as secure:
                 Handler(secure, client_address, self)
+                secure.shutdown(socket.SHUT_WR)
+                secure.recv(
+                    1 << 16
+                )  # closing with a refused body unread would reset the connection, and lose the reply
         finally:
             self._places.release()
 

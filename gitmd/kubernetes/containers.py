@@ -1,0 +1,129 @@
+"""The containers that have introduced themselves to this gitmd, from then until their workloads end."""
+
+import contextlib
+import logging
+import os
+import re
+import secrets
+import select
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from gitmd.job import spools
+from gitmd.job.caller import Caller, Pod
+from gitmd.job.node import Node
+from gitmd.job.queries import Queries
+from gitmd.job.wire import Message, WireError, field, run_id
+from gitmd.kubernetes import gpus, layout
+from gitmd.kubernetes.ticket import Ticket
+from gitmd.ledger.records import Run
+from gitmd.report import summary
+from gitmd.report.words import plain
+from gitmd.telemetry.peaks import PeakFile
+
+TICK_S = 0.25
+TIDY_EVERY_S = 2.0
+UNCLAIMED_S = 3600.0  # a spool of a container that never came: its image is musl, or gitmd was down
+NOT_SERVED = "this socket serves only the launch of an admitted pod"
+
+log = logging.getLogger("gitmd")
+
+
+@dataclass(frozen=True)
+class Container:
+    caller: Caller
+    spool: Path
+    pid: int  # as it knows itself
+    pidfd: int
+    cpus: int | None
+    name: str
+
+
+def _claim(ticket: Ticket, mount: int, parent: Path) -> tuple[Path, str] | None:
+    """Makes an ordinary spool of the folder that `mount` leads to, which the container's mount follows. Also returns
+    the container's name. None if the ticket's namespace has no such folder."""
+    shown = os.fstat(mount)
+    for folder in layout.inbox(ticket.tenant).glob("*"):
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.samestat(folder.lstat(), shown):
+                spool = folder.rename(parent / f"{ticket.tenant}.{secrets.token_hex(16)}")
+                os.utime(spool)  # or it might look like a stray
+                spool.chmod(0o733)  # only this container reaches it, and its processes may change their uid
+                return spool, folder.name.partition(".")[2]
+    return None
+
+
+class Containers:
+    def __init__(self, node: Node, peaks: PeakFile) -> None:
+        self._node, self._peaks = node, peaks
+        self._known: dict[str, Container] = {}  # by run
+        self._earlier = node.ledger.find(Run, node=node.name, door="pod", ended=None)  # an earlier gitmd's
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._loop, daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._thread.join(5)
+
+    def get(self, token: str) -> Container:
+        if container := self._known.get(run_id(token)):
+            return container
+        raise WireError(NOT_SERVED)
+
+    def add(self, ticket: Ticket, request: Message, file_uid: int, pidfd: int, mount: int) -> None:
+        identifier, pid = run_id(field(request, "token")), int(field(request, "pid"))
+        if "pidfd" not in os.readlink(f"/proc/self/fd/{pidfd}") or identifier in self._known:
+            raise WireError("the introduction is malformed")
+        if not (claimed := _claim(ticket, mount, self._node.spools)):
+            # No words where one of several children of a static init has come first.
+            raise WireError("the container's spool is not one of its ticket's namespace" if pid == 1 else "")
+        (spool, name), caches = claimed, layout.caches(ticket.tenant)
+        caches.mkdir(exist_ok=True)
+        caches.chmod(0o1777)
+        mine = gpus.of_container(
+            self._node.telemetry.gpus, field(request, "devices"), request.get("minor", ()), ticket.gpus
+        )
+        pod = Pod(ticket.namespace, ticket.repository, ticket.image, file_uid, mine, spool, caches / str(file_uid))
+        host = re.sub(r"[^\w.-]", "", field(request, "host"), flags=re.ASCII)[:63]
+        name = f"container {name} of pod {ticket.namespace}/{host}"
+        self._known[identifier] = Container(Caller(ticket.tenant, 0, pod), spool, pid, os.dup(pidfd), ticket.cpus, name)
+
+    def _loop(self) -> None:
+        tidied = -TIDY_EVERY_S
+        while not self._stopping.is_set():
+            try:
+                runs, ends = {each.pidfd: key for key, each in self._known.copy().items()}, select.poll()
+                for pidfd in runs:
+                    ends.register(pidfd, select.POLLIN)
+                for pidfd, _ in ends.poll(1000 * TICK_S):
+                    self._close(runs[pidfd])
+                if time.monotonic() > tidied + TIDY_EVERY_S:
+                    tidied = time.monotonic()
+                    self._tidy()
+            except Exception as error:
+                log.error("a pod's run was not closed: %s", type(error).__name__)
+                self._stopping.wait(TICK_S)
+
+    def _close(self, identifier: str) -> None:
+        """Nothing of the container is left to print the summary, so it goes to gitmd's log."""
+        container, ledger = self._known.pop(identifier), self._node.ledger
+        os.close(container.pidfd)
+        if not (run := self._node.closer.close(identifier)):
+            return spools.remove(container.spool)
+        view = Queries(ledger, container.caller, self._peaks).view(run, brief=True)
+        for line in summary.lines([view]):
+            log.info("%s: %s", container.name, plain(line))
+
+    def _tidy(self) -> None:
+        """Without its pidfd, only the status that a workload leaves shows that it has ended."""
+        for run in self._earlier.copy():
+            if spools.exit_status(Path(run.spool or "/nonexistent")) is not None:
+                self._earlier.remove(run)
+                self._node.closer.close(run.id, is_late=True)
+        for folder in layout.INBOX.glob("*/*"):
+            with contextlib.suppress(FileNotFoundError):
+                if folder.lstat().st_ctime < time.time() - UNCLAIMED_S:
+                    spools.remove(folder)

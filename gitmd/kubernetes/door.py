@@ -1,0 +1,112 @@
+"""gitmd's socket for pods. A caller is its namespace, whatever its uid, and may do nothing but launch."""
+
+import json
+import os
+import socket
+import struct
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+
+from gitmd.job import server, wire
+from gitmd.job.admission import Visit
+from gitmd.job.caller import Caller
+from gitmd.job.node import Node
+from gitmd.job.wire import Message, WireError, field
+from gitmd.kubernetes import layout, release, ticket
+from gitmd.kubernetes.containers import NOT_SERVED, Containers
+from gitmd.telemetry.peaks import PeakFile
+
+MAX_FIRST_BYTES = 1 << 20  # of a connection's first message, which is read before any quota applies
+MAX_STRANGERS = 64  # connections whose first message is still to come
+STRANGER_S = 1.0
+_TUNER_OPS = ("plan", "profile", "advice", "trial", "end")
+
+
+def _token(request: Message) -> str:
+    if field(request, "op") in _TUNER_OPS:
+        return str(dict(json.loads(field(request, "json") or "{}")).get("token"))
+    if field(request, "op") == "start":
+        return field(request, "token")
+    raise WireError(NOT_SERVED)
+
+
+class Door(server.Server):
+    def __init__(self, node: Node, peaks: PeakFile, public_key: Path) -> None:
+        layout.INBOX.mkdir(exist_ok=True)
+        for folder in (node.spools, node.caches, layout.INBOX):
+            folder.chmod(0o700)  # pods come by their mounts, and the host's users must not reach what those leave
+        self._public_key, self._release = public_key, release.publish()
+        self._containers = Containers(node, peaks)
+        self._strangers, self._first = threading.Semaphore(MAX_STRANGERS), threading.local()
+        layout.SOCKET.unlink(missing_ok=True)
+        super().__init__(str(layout.SOCKET), node, peaks)
+        layout.SOCKET.chmod(0o666)
+
+    def close(self) -> None:
+        super().close()
+        self._containers.stop()
+
+    def _ticket(self, request: Message) -> ticket.Ticket:
+        """The key is read each time: the kubelet brings it only after the webhook has made it."""
+        try:
+            return ticket.verified(field(request, "ticket"), self._public_key.read_text())
+        except FileNotFoundError:
+            raise WireError("the webhook's key has not yet reached this node") from None
+
+    def _caller(self, connection: socket.socket) -> Caller:
+        if not self._strangers.acquire(timeout=STRANGER_S):
+            raise WireError("it is busy")
+        try:
+            self._first.request = request = wire.receive(connection, STRANGER_S, MAX_FIRST_BYTES)
+        finally:
+            self._strangers.release()
+        if field(request, "op") == "pod":
+            return Caller(self._ticket(request).tenant, 0)
+        return self._containers.get(_token(request)).caller
+
+    def _respond(self, connection: socket.socket, visit: Visit) -> Message:
+        request = vars(self._first).pop("request")
+        if field(request, "op") == "pod":
+            return self._introduce(connection, request)
+        visit.take_turn()
+        if field(request, "op") == "start":
+            return self._start(connection, visit, request)
+        answer = self.answer(visit, request, server.asker(connection, visit))
+        if field(request, "op") == "plan":
+            plan = json.loads(field(answer, "json"))
+            answer["json"] = [json.dumps(plan | {"collector": self._shared(plan["collector"])})]
+        return answer
+
+    def _introduce(self, connection: socket.socket, request: Message) -> Message:
+        uid = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1]
+        connection.settimeout(server.PATIENCE_S)
+        wire.send(connection, "question")
+        descriptors = socket.recv_fds(connection, 1, 2, socket.MSG_CMSG_CLOEXEC)[1]
+        try:
+            wire.receive(connection, server.PATIENCE_S, MAX_FIRST_BYTES)
+            self._containers.add(self._ticket(request), request, uid, *descriptors)
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+        return {}
+
+    def _shared(self, text: str) -> str:
+        """With the paths of gitm's own files as a pod sees them."""
+        return text.replace(f"{release.PACKAGE}/", f"{self._release}/gitmd/")
+
+    def _start(self, connection: socket.socket, visit: Visit, request: Message) -> Message:
+        container, ask = self._containers.get(field(request, "token")), server.asker(connection, visit)
+
+        def ask_pod(env: Iterable[str] = (), readable: Iterable[str] = (), **rest: Iterable[str]) -> Message:
+            said = ask(env=env, readable=map(self._shared, readable), **rest)
+            return said | {"env": [each for each in said.get("env", ()) if not each.startswith("SLURM_")]}
+
+        cpus = min(filter(None, (int(field(request, "cpus")), container.cpus)), default=0)
+        answer = self.answer(visit, request | {"cpus": [str(cpus)], "parent": [""]}, ask_pod)
+        if "tuner" in answer:
+            return {"tuner": release.tuner_command(self._release)}
+        answer |= {key: list(map(self._shared, answer[key])) for key in ("set", "prepend", "own") if key in answer}
+        if "own" in answer:  # of two values, the client keeps the last
+            answer["own"] += [f"GITM_SPOOL={layout.SPOOL}", f"GITM_RUN_PID={container.pid}"]
+        return answer
