@@ -8,7 +8,7 @@ NATIVE := gitmd/native
 CFLAGS ?= -O2 -g
 HARDEN := -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Werror -U_FORTIFY_SOURCE -D_FORTIFY_SOURCE=2 -fstack-protector-strong \
           -fvisibility=hidden -fPIC -Wl,-z,relro,-z,now,-z,noexecstack
-CLIENT := spank/wire.c spank/env.c spank/ask.c spank/digest.c spank/packages.c
+CLIENT := spank/wire.c spank/env.c spank/ask.c spank/ballot.c spank/digest.c spank/packages.c
 HEADERS := $(wildcard spank/*.h prolog/*.h)
 LINK = mkdir -p $(@D) && $(CC) $(CFLAGS) $(HARDEN) -o $@ $(filter %.c,$^)
 
@@ -42,8 +42,8 @@ $(NATIVE)/gitm-launch: spank/launcher.c $(CLIENT) $(HEADERS)
 	$(LINK) -pie
 $(NATIVE)/libgitm-preload.so: $(wildcard preload/*.[ch]) $(HEADERS)
 	$(LINK) -shared
-build/gitm.so build/package/gitm.so: $(addprefix spank/,plugin.c options.c submit.c policy.c task.c) $(CLIENT) $(HEADERS)
-	$(LINK) -shared $(if $(SLURM_INCLUDE),-I$(SLURM_INCLUDE))
+build/gitm.so build/package/gitm.so: $(addprefix spank/,plugin.c options.c submit.c policy.c task.c teller.c) $(CLIENT) $(HEADERS)
+	$(LINK) -shared -pthread -Wl,-z,nodelete $(if $(SLURM_INCLUDE),-I$(SLURM_INCLUDE))
 build/gitm-prolog: prolog/prolog.c prolog/hook.c spank/wire.c $(HEADERS)
 	$(LINK) -pie
 build/gitm-epilog: epilog/epilog.c prolog/hook.c spank/wire.c $(HEADERS)

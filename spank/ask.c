@@ -14,6 +14,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "ballot.h"
 #include "env.h"
 #include "facts.h"
 
@@ -151,6 +152,7 @@ const char *ask_start(const struct ticket *t, const char *stage, char *const arg
     message_add(m, "mode=%s", t->mode);
     message_add(m, "policy=%s", t->policy);
     message_add(m, "awaited=%d", t->awaited);
+    message_add(m, "ballot=%s", ballot_state());
     message_add(m, "socket=%s", t->socket);
     message_add(m, "timeout_ms=%d", t->timeout_ms);
     message_add(m, "cpus=%d", sched_getaffinity(0, sizeof cpus, &cpus) ? 0 : CPU_COUNT(&cpus));

@@ -11,10 +11,11 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "ask.h"
+#include "ballot.h"
 #include "env.h"
 
 #define TUNED_TIMEOUT_MS 5000
+#define ORPHANS_MS 10000
 
 char **env_all(void) { return environ; }
 
@@ -49,7 +50,7 @@ static void run_tuner(char *const command[], const struct ticket *t) {
     pid_t launcher = getpid(), tuner = fork();
     if (!tuner) {
         if (prctl(PR_SET_PDEATHSIG, SIGTERM) || getppid() != launcher) _exit(1);
-        sigprocmask(SIG_SETMASK, &before, NULL);
+        sigprocmask(SIG_UNBLOCK, &awaited, NULL);
         setenv("GITM_RUN_SOCKET", t->socket, 1);
         setenv("GITM_RUN_TOKEN", t->token, 1);
         setenv("GITM_RUN_POLICY", t->policy, 1);
@@ -63,6 +64,31 @@ static void run_tuner(char *const command[], const struct ticket *t) {
         if (caught == SIGUSR1 || caught == SIGUSR2) kill(tuner, SIGTERM);
     }
     while (sigtimedwait(&awaited, NULL, &(struct timespec){0}) > 0) continue;
+    sigprocmask(SIG_SETMASK, &before, NULL);
+}
+
+/* The first task tunes for all, while the others wait. A tuner that was killed leaves an srun, whose step must have
+ * given up its ports and GPUs before the job starts. */
+static void tune_together(char *const command[], const struct ticket *t, const char *offer) {
+    bool is_first = !strcmp(getenv("SLURM_PROCID") ?: "", "0");
+    sigset_t checkpoint, before;
+    sigemptyset(&checkpoint);
+    sigaddset(&checkpoint, SIGUSR1);
+    sigaddset(&checkpoint, SIGUSR2);
+    sigprocmask(SIG_BLOCK, &checkpoint, &before);
+    if (ballot_vote(ROUND_TRIALS, offer)) {
+        if (is_first) {
+            prctl(PR_SET_CHILD_SUBREAPER, 1);
+            run_tuner(command, t);
+            for (int64_t end_ms = wire_now_ms() + ORPHANS_MS; waitpid(-1, NULL, WNOHANG) >= 0 && wire_now_ms() < end_ms;)
+                usleep(10000);
+            prctl(PR_SET_CHILD_SUBREAPER, 0);
+        }
+        ballot_vote(ROUND_TRIALS_OVER, "");
+    } else if (is_first) {
+        say("no trials: they need every node's gitmd, one shared ledger, and nodes that are alike");
+    }
+    while (sigtimedwait(&checkpoint, NULL, &(struct timespec){0}) > 0) continue;
     sigprocmask(SIG_SETMASK, &before, NULL);
 }
 
@@ -84,18 +110,22 @@ int main(int argc, char *argv[]) {
     char unreachable[PATH_MAX];
     snprintf(unreachable, sizeof unreachable, "%s/unreachable", getenv("GITM_SPOOL") ?: "/nonexistent");
     if (!*t.token && token_make(fresh)) t.token = fresh;
+    ballot_join(getenv("GITM_RUN_BALLOT"));
     env_undo();
 
     struct message answer = {0};
-    const char *error = ask_start(&t, "launcher", command, &answer);
+    const char *stage = "launcher", *error = ask_start(&t, stage, command, &answer);
     char **tuner = vector(&answer, "tuner", command);
     if (tuner) {
-        run_tuner(tuner, &t);
+        const char *offer = message_next(&answer, "offer", NULL);
+        if (offer) tune_together(tuner, &t, offer);
+        else run_tuner(tuner, &t);
         free(tuner);
         message_free(&answer);
         if (t.timeout_ms < TUNED_TIMEOUT_MS) t.timeout_ms = TUNED_TIMEOUT_MS;
-        error = ask_start(&t, "tuned", command, &answer);
+        error = ask_start(&t, stage = "tuned", command, &answer);
     }
+    error = ballot_settle(&t, stage, command, &answer, error);
     answer_apply(&answer);
     if (!strcmp(t.door, "tune")) {
         if (error) say("gitmd at %s: %s", t.socket, error);

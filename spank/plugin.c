@@ -22,6 +22,11 @@ CALLBACK(init_post_opt) {
     return ESPANK_SUCCESS;
 }
 
+CALLBACK(local_user_init) {
+    teller_open(sp);
+    return ESPANK_SUCCESS;
+}
+
 CALLBACK(task_init) {
     task_start(sp);
     return ESPANK_SUCCESS;

@@ -25,6 +25,9 @@ char *policy_read_checked(const char *file_or_name);
 /* submit.c: srun, sbatch and salloc */
 void submit_fix_options(void);
 
+/* teller.c: srun, once the step's size is known */
+void teller_open(spank_t sp);
+
 /* task.c: slurmstepd */
 void task_prepare(void);
 void task_start(spank_t sp);

@@ -1,12 +1,13 @@
 /* A task's start (in the task's own process, as the user) and its end (in slurmstepd). */
 #include <limits.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "ask.h"
+#include "ballot.h"
 #include "env.h"
 #include "shim.h"
 
@@ -106,20 +107,27 @@ static bool wrap(const char *launcher, char *argv[]) {
 void task_start(spank_t sp) {
     handle = sp;
     env_undo();
+    /* No step that this one starts may vote in it. The parts of a heterogeneous step cannot count each other. */
+    char ballot[TOKEN_LENGTH + 16] = "";
+    if (!env_get("SLURM_HET_SIZE")) snprintf(ballot, sizeof ballot, "%s", env_get(BALLOT_VARIABLE) ?: "");
+    env_put(BALLOT_VARIABLE, NULL);
     uint32_t step = item(S_JOB_STEPID);
     int argc = 0;
     char **argv = NULL;
     if (!answered || (step >= FIRST_SPECIAL_STEP && step != BATCH_STEP)) return;
     if (spank_get_item(sp, S_JOB_ARGV, &argc, &argv) != ESPANK_SUCCESS || argc < 1 || !argv || !argv[0]) return;
     struct ticket t = {shim.socket, shim.timeout_ms, token, "", step == BATCH_STEP ? "batch" : "step", "", "", false};
-    if (!choose(&t)) return;
+    if (step != BATCH_STEP) ballot_join(ballot);
+    if (!choose(&t)) return ballot_abstain();
 
     struct message answer = {0};
-    const char *error = ask_start(&t, can_wrap(argv) ? "shim" : "shim-only", argv, &answer);
-    if (error) return warn(&t, error);
-    *answered = true;
+    const char *stage = can_wrap(argv) ? "shim" : "shim-only", *error = ask_start(&t, stage, argv, &answer);
     const char *launcher = message_next(&answer, "launcher", NULL);
-    if (launcher && !wrap(launcher, argv)) warn(&t, "the launcher that it names cannot be run");
+    if (!error) *answered = true;
+    if (!launcher) error = ballot_settle(&t, stage, argv, &answer, error);
+    else if (!wrap(launcher, argv)) error = "the launcher that it names cannot be run";
+    else if (*ballot_state()) env_put("GITM_RUN_BALLOT", ballot);
+    if (error) ballot_abstain(), warn(&t, error);
     else answer_apply(&answer);
     message_free(&answer);
 }

@@ -49,14 +49,14 @@ void message_free(struct message *m) {
     *m = (struct message){0};
 }
 
-static int64_t now_ms(void) {
+int64_t wire_now_ms(void) {
     struct timespec t;
     clock_gettime(CLOCK_MONOTONIC, &t);
     return t.tv_sec * 1000LL + t.tv_nsec / 1000000;
 }
 
 struct wire wire_open(const char *socket_path, int timeout_ms) {
-    struct wire w = {socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), now_ms() + timeout_ms, NULL};
+    struct wire w = {socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), wire_now_ms() + timeout_ms, NULL};
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     if (w.fd < 0) w.error = strerror(errno);
     else if (strlen(socket_path) >= sizeof address.sun_path) w.error = "the socket's path is too long";
@@ -65,7 +65,7 @@ struct wire wire_open(const char *socket_path, int timeout_ms) {
     if (*socket_path == '@') address.sun_path[0] = 0; /* abstract: `gitm run` without a daemon */
     while (!w.error && connect(w.fd, (struct sockaddr *)&address, size)) {
         if (errno != EAGAIN && errno != EINTR) w.error = strerror(errno);
-        else if (now_ms() >= w.deadline_ms) w.error = TOO_LATE;
+        else if (wire_now_ms() >= w.deadline_ms) w.error = TOO_LATE;
         else usleep(2000); /* the listen queue is full */
     }
     return w;
@@ -73,7 +73,7 @@ struct wire wire_open(const char *socket_path, int timeout_ms) {
 
 static bool transfer(struct wire *w, void *buffer, size_t size, short direction) {
     for (char *at = buffer; size && !w->error;) {
-        int64_t left_ms = w->deadline_ms - now_ms();
+        int64_t left_ms = w->deadline_ms - wire_now_ms();
         if (left_ms <= 0) {
             w->error = TOO_LATE;
             break;
@@ -113,7 +113,7 @@ bool wire_exchange(struct wire *w, struct message *m) {
     return wire_receive(w, m);
 }
 
-bool wire_is_late(const struct wire *w) { return now_ms() >= w->deadline_ms; }
+bool wire_is_late(const struct wire *w) { return wire_now_ms() >= w->deadline_ms; }
 
 void wire_close(struct wire *w) {
     if (w->fd >= 0) close(w->fd);

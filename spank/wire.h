@@ -29,6 +29,7 @@ void message_free(struct message *m);
 #define FOR_FIELD(value, m, key) \
     for (const char *value = message_next(m, key, NULL); value; value = message_next(m, key, value))
 
+int64_t wire_now_ms(void);
 struct wire wire_open(const char *socket_path, int timeout_ms);
 /* Leaves `m` empty. */
 void wire_send(struct wire *w, struct message *m);

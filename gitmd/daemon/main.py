@@ -54,12 +54,15 @@ def _claim(path: Path) -> None:
 
 
 def _sync(url: str, key: bytes, node: Node, interval_s: float) -> "Sync":
+    from gitmd.ledger.claims import Claims
     from gitmd.ledger.exchange import Exchange
     from gitmd.ledger.shared import Shared, key_mark
     from gitmd.ledger.sync import Sync
 
     hub = Shared(url, key_mark(key))
-    return Sync(Exchange(node.ledger, hub, str(node.caches), node.withdraw), hub, interval_s)
+    sync = Sync(Exchange(node.ledger, hub, str(node.caches), node.withdraw), hub, interval_s)
+    node.claims = Claims(sync)
+    return sync
 
 
 def _site(config: Config) -> Site:

@@ -29,6 +29,7 @@ _VARIABLES = (
     *("SLURM_JOB_ID", "SLURM_ARRAY_JOB_ID", "SLURM_JOB_NAME", "SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS"),
     *("SLURM_STEP_NUM_NODES", "SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE", "SLURM_GITM_ALONE"),
     *("SLURM_GITM_POLICY_SHARED", "ENVIRONMENT", "CUDA_INJECTION64_PATH"),
+    *("SLURM_STEP_TASKS_PER_NODE", "SLURM_DISTRIBUTION"),
     *_RANK_COUNTS,
     *allocation.VARIABLES,
 )
@@ -54,6 +55,7 @@ class Arrival:
     gpus: Sequence[devices.Gpu]
     can_preload: bool
     awaited: bool
+    ballot: str  # "open" or "lost" where srun counts the votes of the step's tasks
     site: Terms = NO_TERMS  # which `mode` and `policy` already obey
     container_obstacle: str | None = None
 
@@ -71,6 +73,14 @@ def _digits(text: str | None) -> str | None:
 
 def _count(variables: Mapping[str, str], *names: str) -> int:
     return max(int(_digits(variables.get(name)) or 0) for name in names)
+
+
+def _placement(step: Mapping[str, str]) -> str:
+    if _count(step, "SLURM_STEP_NUM_NODES") < 2:
+        return ""
+    counts, order = step.get("SLURM_STEP_TASKS_PER_NODE", ""), step.get("SLURM_DISTRIBUTION", "")
+    words = (counts if "," in counts else "", order)
+    return " ".join(word for word in words if re.fullmatch(r"[\w(),:=*]{1,200}", word, re.ASCII))
 
 
 def _folded(workload: command.Workload) -> command.Workload:
@@ -148,6 +158,7 @@ def receive(
         cpus=min(filter(None, cpus), default=0) or os.cpu_count() or 1,
         tasks=max(1, _count(steps, "SLURM_STEP_NUM_TASKS"), _count(variables, *_RANK_COUNTS)),
         nodes=max(1, _count(steps, "SLURM_STEP_NUM_NODES")),
+        placement=_placement(steps),
         files={label: hasher(uid, digests) for label, digests in facts.files.items()},
         frameworks=packages | {name: hasher(uid, loaded) for name, loaded in facts.modules.items()},
         terms=family.terms,
@@ -174,6 +185,7 @@ def receive(
         context=context,
         context_id=hasher(context.conditions),
         gpus=mine,
+        ballot=field(request, "ballot"),
         awaited=field(request, "awaited") == "1",
         can_preload=facts.sees_preload and not obstacle and not re.search(r"[:\s]", install.PRELOAD),
         container_obstacle=None if workload.is_chore or mode == "replay" else obstacle,

@@ -4,11 +4,10 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from gitmd.job import site
+from gitmd.job import agreement, site
 from gitmd.job.arrival import Arrival
 from gitmd.ledger.records import Kept, Run, Search
 from gitmd.levers import lever
-from gitmd.levers.catalogue import LEVERS
 from gitmd.policy.model import Policy
 from gitmd.shape import command
 
@@ -41,8 +40,8 @@ def wants_trials(arrival: Arrival, search: Search | None) -> tuple[bool, str | N
         return False, None
     if not arrival.site.trials:
         return False, "no trials: the site allows none here"
-    if arrival.context.tasks > 1:
-        return False, "no trials: the step has several tasks"
+    if arrival.context.tasks > 1 and arrival.ballot != "open":
+        return False, None if arrival.ballot else f"no trials: {agreement.NO_BALLOT}"
     if arrival.door == "tune":
         return True, None
     if workload.is_chore or (search and search.complete):
@@ -51,6 +50,8 @@ def wants_trials(arrival: Arrival, search: Search | None) -> tuple[bool, str | N
         return False, f"no trials: {search.note}; {AGAIN} tries again"
     if arrival.stage == "shim-only":
         return False, "no trials: Slurm does not let gitm go in front of this command"
+    if arrival.context.tasks > 1 and not (policy.trial and policy.trial.network):
+        return False, "no trials: the step has several tasks, whose trials need `trial: {network: true}` in the policy"
     if arrival.awaited:
         return (
             False,
@@ -90,8 +91,10 @@ def _holds_under(kept: Kept, arrival: Arrival, searched: bool) -> bool:
 def replay(arrival: Arrival, known: Sequence[Kept], searched: bool) -> tuple[Kept | None, str | None]:
     """The settings to apply; else why known ones were not. `known` has the pinned first, then the newest."""
     ranks, notes = arrival.context.tasks > 1, []
+    if ranks:  # what was proved at this layout comes before what holds at any
+        known = sorted(known, key=lambda kept: (kept.state != "pinned", kept.context != arrival.context))
     for kept in known if arrival.mode != "profile" else ():
-        names = ", ".join(kept.levers)
+        names, is_joint = ", ".join(kept.levers), ranks and agreement.is_needed(kept)
         changes = arrival.context.changes(kept.context, any_layout=ranks)
         if kept.state == "superseded" or not kept.settings:  # a live lever has none
             continue
@@ -107,8 +110,10 @@ def replay(arrival: Arrival, known: Sequence[Kept], searched: bool) -> tuple[Kep
             return None, f"{names} not replayed: the job failed with it; {AGAIN} verifies it anew"
         elif kept.state == "revoked":
             return None, f"{names} not replayed: it was revoked; {AGAIN} verifies it anew"
-        elif ranks and not all(name in LEVERS and LEVERS[name].rank_local for name in kept.levers):
-            notes.append(f"{names} not replayed: it was not proved with several tasks")
+        elif is_joint and kept.context != arrival.context:
+            notes.append(f"{names} not replayed: it was not proved with these nodes, tasks, CPUs and GPUs")
+        elif is_joint and arrival.ballot != "open":
+            notes.append(f"{names} not replayed: {agreement.LOST if arrival.ballot else agreement.NO_BALLOT}")
         elif lever.arguments(kept.settings) and (
             arrival.stage == "shim-only" or argument_obstacle(arrival.policy, arrival.argv)
         ):

@@ -6,9 +6,10 @@ import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gitmd.diagnosis.result import Diagnosis
-from gitmd.job import ageing, containers, decide, install, live, recurrence, spools
+from gitmd.job import ageing, agreement, containers, decide, install, live, recurrence, spools
 from gitmd.job import arrival as arrivals
 from gitmd.job import key as keys
 from gitmd.job.advisor import Advisor
@@ -27,6 +28,9 @@ from gitmd.policy.agent import Agent
 from gitmd.shape import command
 from gitmd.shape.identity import Hasher
 from gitmd.telemetry.devices import Telemetry
+
+if TYPE_CHECKING:
+    from gitmd.ledger.claims import Claims
 
 MAX_KEPT = 50  # of one shape, looked at for a launch
 MAX_ARRIVED = 10_000
@@ -54,6 +58,7 @@ class Node:
             folder.chmod(0o711 if shared else 0o700)
         self._hasher = Hasher(cluster_key or keys.own(state_dir / "key"))
         self.tuning: dict[str, Arrival] = {}  # by run, while its trials are under way
+        self.claims: Claims | None = None  # with a shared ledger
         self.advisor = Advisor(agent, self.tuning)
         self.arrived = collections.deque[Run](maxlen=MAX_ARRIVED)  # Slurm has yet to be asked about their jobs
         self.closer = Closer(
@@ -95,7 +100,9 @@ class Node:
         arrival, refused = self.site.govern(self.ledger, caller, asked, self._hasher)
         if not arrival or (arrival.door == "python" and arrival.workload.is_chore):
             return {}
-        shape = arrival.family.id
+        if arrival.stage == "tuned" and arrival.ballot == "open" and self.claims:
+            self.claims.catch_up()
+        arrival, shape = agreement.settled(self.ledger, arrival), arrival.family.id
         owner = self.ledger.latest(Allocation, id=arrival.job_id, ended=None) if arrival.job_id else None
         if pod:
             owner = Allocation(uid=caller.uid, account=pod.namespace)
@@ -128,9 +135,9 @@ class Node:
             return {"launcher": [install.LAUNCHER], "own": _assignments(ticket)}
         if tunes:
             self.tuning[run.id] = arrival
-            return {"tuner": install.python_command("gitmd.job.tuner")}
+            return {"tuner": install.python_command("gitmd.job.tuner")} | agreement.on_trials(arrival)
         self.tuning.pop(run.id, None)
-        answer = {} if arrival.door == "tune" else self._bind(caller, arrival, run, ticket, known)
+        answer = {} if arrival.door == "tune" else self._bind(caller, arrival, run, ticket, known, kept)
         if withdrawals != self._withdrawals:  # perhaps before this run's orders were written
             usable = {each.id for each in known if not each.barred}
             self.withdraw([each for each in self.ledger.find(Kept, shape=shape) if each.barred and each.id in usable])
@@ -184,7 +191,9 @@ class Node:
             self.arrived.append(run)
             return run
 
-    def _bind(self, caller: Caller, arrival: Arrival, run: Run, ticket: dict[str, str], known: list[Kept]) -> Message:
+    def _bind(
+        self, caller: Caller, arrival: Arrival, run: Run, ticket: dict[str, str], known: list[Kept], kept: Kept | None
+    ) -> Message:
         """The answer that puts the run's settings, the collector and the bootstrap in place."""
         variables, lists, own = lever.variables(run.settings), dict[str, str](), {"GITM_SPOOL": run.spool or ""}
         is_amd = any(gpu.vendor == "amd" for gpu in arrival.gpus)
@@ -198,6 +207,7 @@ class Node:
             store_profile(self.ledger, run.id, why, None)
         profiled = self.ledger.profiled(run.shape, run.context_id) if arrival.mode in ("on", "tune") else None
         orders = None if is_amd else live.plan(self.ledger, run, arrival, known)
+        offer = agreement.on_settings(arrival, kept, orders, self._hasher, self.caches)
         windows = injects and decide.wants_windows(run, profiled) and not (orders and orders.used)
         tries = orders and orders.resume(profiled)
         orders = orders if orders and (orders.used or tries or windows) else None
@@ -221,7 +231,7 @@ class Node:
         answer = {"set": _assignments(variables), "prepend": _assignments(lists), "own": _assignments(own)}
         if arguments := lever.arguments(run.settings):
             answer["arg"] = command.with_arguments(arrival.argv, arguments) or []
-        return answer
+        return answer | offer
 
     def withdraw(self, barred: Sequence[Kept]) -> None:
         """Running jobs lose these live levers at once."""

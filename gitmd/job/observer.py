@@ -35,7 +35,7 @@ def store_profile(ledger: Ledger, run_id: str, diagnosis: Diagnosis, source: str
             ledger.update(run, profile=diagnosis, profile_source=source if informs or diagnosis.graphs else None)
 
 
-def _is_gone(pid: int) -> bool:
+def is_gone(pid: int) -> bool:
     try:
         os.kill(pid, 0)
     except OSError as error:
@@ -76,7 +76,7 @@ class Observer:
                     watch.tick(time.monotonic())
                     if orders := self._orders.get(run_id):
                         live.collect(self._ledger, orders.run)
-                    if watch.pid and _is_gone(watch.pid):
+                    if watch.pid and is_gone(watch.pid):
                         self._on_gone(run_id)
                 except Exception:
                     log.exception("run %s is no longer watched", run_id)
@@ -94,8 +94,10 @@ class Observer:
             self._watches[run.id] = Watch(
                 Path(run.spool), uuids, self._telemetry, analyse, pid, trace_graphs, is_check_due, run
             )
-            if orders:
-                self._orders[run.id] = orders
+        if orders and run.id in self._watches:  # those of a step that lost its vote replace the first
+            self._orders[run.id] = orders
+        else:
+            self._orders.pop(run.id, None)
 
     def restrict(self, run_id: str, denied: Collection[str], windows: bool) -> bool:
         """No later diagnosis orders these levers. Returns whether a window was still to come, and now is not."""

@@ -21,6 +21,8 @@ class Plan(Frozen):
     job_follows: bool
     folder: str  # the user's own, on this node
     cpus: int
+    nodes: int
+    spans: bool  # the step's other tasks wait for the trials, which are steps like it
     capability: tuple[int, int] | None
     collector: str
     no_gpu: str | None

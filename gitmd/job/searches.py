@@ -8,7 +8,7 @@ from gitmd.job import install, live, precedent, recurrence, site, spools, verdic
 from gitmd.job.arrival import Arrival
 from gitmd.job.caller import Caller
 from gitmd.job.node import Node
-from gitmd.job.observer import store_profile
+from gitmd.job.observer import is_gone, store_profile
 from gitmd.job.plan import Advice, Ending, Plan
 from gitmd.job.wire import WireError, run_id
 from gitmd.ledger import life
@@ -84,6 +84,15 @@ class Searches:
                 if assess(refuted, search.min_gain).verdict == verdict:
                     verdicts.store(self._ledger, self._run, search, refuted, None, portable=False)
 
+    def claim(self, pid: int) -> bool:
+        """Whether this run may tune. Without a shared ledger, only the tuner's lock on its node decides."""
+        run, claims = self._run, self._node.claims
+        name = f"{run.shape}:{run.context_id}"
+        if not claims or claims.take(run.id, name, lambda: run.id in self._node.tuning and not (pid and is_gone(pid))):
+            return True
+        self._ledger.update(run, notes=(*run.notes[:16], "no trials: another job is tuning this shape"))
+        return False
+
     def plan(self, fresh: bool) -> Plan:
         run, ledger, gpus = self._run, self._ledger, self._arrival.gpus
         favoured = precedent.favoured(ledger, run.context.gpu_model)
@@ -100,6 +109,8 @@ class Searches:
                     self._inherit(search)
             elif kept and not search.complete and not self._may_build_on(search):
                 search = ledger.update(search, complete=True)
+            if search.complete and self._node.claims:
+                self._node.claims.give_up(run.id, 0)
             ledger.update(run, search=search.id)
             if run.door == "tune":
                 live.reopen(ledger, run, fresh)
@@ -118,6 +129,8 @@ class Searches:
                 spent_s=sum(each.tuning_s for each in siblings),
                 folder=str(self._node.user_folder(run.uid, self._pod)),
                 cpus=run.context.cpus,
+                nodes=run.context.nodes,
+                spans=bool(self._arrival.ballot),
                 capability=gpus[0].capability if gpus else None,
                 collector=install.COLLECTOR,
                 no_gpu=None if gpus else f"The job has no GPU ({absence}).",
@@ -205,3 +218,5 @@ class Searches:
             )
             if ending.note:
                 self._ledger.update(self._run, notes=(*self._run.notes[:16], ending.note))
+        if self._node.claims:
+            self._node.claims.give_up(self._run.id)

@@ -89,9 +89,11 @@ def _call(node: Node, peaks: PeakFile, caller: Caller, op: str, arguments: dict[
             "gpus": models,
             "peaks": {each: peaks.get(each) for each in models},
         }
-    if op not in ("plan", "profile", "advice", "trial", "end"):
+    if op not in ("claim", "plan", "profile", "advice", "trial", "end"):
         raise WireError(f"unknown operation {op[:40]!r}")
     searches = Searches(node, caller, str(arguments.get("token")))
+    if op == "claim":
+        return searches.claim(caller.pid)
     if op == "plan":
         return searches.plan(bool(arguments.get("fresh")))
     if op == "advice":

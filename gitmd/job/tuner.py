@@ -26,6 +26,7 @@ from gitmd.gate.bench import SandboxBench
 from gitmd.gate.evidence import Blocked, Candidate, Evidence, OutOfBudget, assess
 from gitmd.gate.pairs import Gate
 from gitmd.gate.sandbox import Sandbox
+from gitmd.gate.spanning import CLOSING_S, Spanning
 from gitmd.injob import link
 from gitmd.job import containers, decide, install, spools, wire
 from gitmd.job.plan import Advice, Ending, Plan
@@ -40,6 +41,7 @@ from gitmd.tuning.sampler import Sampler
 from gitmd.tuning.search import Space, search
 
 MEMORY_SHARE = 0.9
+CLAIM_S = 15  # gitmd may have to wait for the shared ledger
 HALT_EVERY_S = 0.25
 MAX_CACHE_FILES = 1_000_000
 CONTAINER_MEMORY = Path("/sys/fs/cgroup/memory.max")  # only a container's own root has this file
@@ -189,7 +191,7 @@ class Tuner:
         left_s = max(0.1, budget_s - _seconds_since_start())
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.setitimer(signal.ITIMER_REAL, left_s)
-        self._deadline = time.monotonic() + left_s - min(0.25 + 0.03 * left_s, 10)
+        self._deadline = time.monotonic() + left_s - min(0.25 + 0.03 * left_s, 10) - plan.spans * CLOSING_S
         with contextlib.ExitStack() as stack:
             for name in filter(None, (plan.shape, plan.job_id)):
                 try:
@@ -207,11 +209,11 @@ class Tuner:
                 folder.mkdir(exist_ok=True)
             words.say(f"trying settings in a sandbox, for at most {budget_s:.0f} s")
             try:
-                return self._search(work, cache)
+                return self._search(work, cache, stack)
             except OutOfBudget:
                 return Ending(how="paused", note=limit, stalled_budget_s=0 if self._verdicts else budget_s)
 
-    def _search(self, work: Path, cache: Path) -> Ending:
+    def _search(self, work: Path, cache: Path, stack: contextlib.ExitStack) -> Ending:
         plan, policy, trial = self._plan, self._policy, self._policy.trial or Trial()
         env = self._environment
         command = decide.trial_command(policy, self._argv)
@@ -220,8 +222,11 @@ class Tuner:
         )
         shared, loading = (str(work), str(cache)), functools.partial(_loading, env, cache if may_enter else None)
         sandbox = Sandbox(os.getcwd(), env, trial.writable, shared, trial.max_write, _memory_limit(env), loading)
-        bench = SandboxBench(command, policy, sandbox, work, self._deadline, self._tell)
-        job = Situation("unknown", frozenset(), plan.cpus, str(cache), plan.capability, bench.vendor)
+        spanning = Spanning(sandbox, install.python_command("gitmd.gate.rank")) if plan.spans else None
+        if spanning:
+            stack.callback(spanning.tidy)
+        bench = SandboxBench(command, policy, sandbox, work, self._deadline, self._tell, spanning)
+        job = Situation("unknown", frozenset(), plan.cpus, str(cache), plan.capability, bench.vendor, nodes=plan.nodes)
 
         no_arguments = decide.argument_obstacle(policy, self._argv)
         knobs = [knob for knob in policy.knobs if not candidates.knob_obstacle(knob, env, no_arguments)]
@@ -282,7 +287,8 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, _leave)
     try:
-        Tuner(sys.argv[1:]).run()
+        if wire.call(os.environ["GITM_RUN_SOCKET"], "claim", CLAIM_S, token=os.environ["GITM_RUN_TOKEN"]):
+            Tuner(sys.argv[1:]).run()
     except Exception as error:
         words.say(f"warning: trials stopped: {error or type(error).__name__}")
         sys.exit(1)

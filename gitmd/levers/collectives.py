@@ -61,7 +61,7 @@ LEVERS = (
         "Open MPI or MPICH",
         {
             "openmpi": [  # recursive doubling, ring, Rabenseifner
-                {f"{_OMPI}coll_tuned_use_dynamic_rules": "1", f"{_OMPI}coll_tuned_allreduce_algorithm": number}
+                {f"{_OMPI}coll_tuned_allreduce_algorithm": number, f"{_OMPI}coll_tuned_use_dynamic_rules": "1"}
                 for number in ("3", "4", "6")
             ],
             "mpich": [

@@ -14,7 +14,7 @@ from gitmd.shape.masking import Mask, Pair
 
 MAX_OPTIONS = 64
 MAX_TERMS = 128  # of one kind; the last stands for all that follow
-LAYOUT = ("gpus", "cpus", "tasks", "nodes")
+LAYOUT = ("gpus", "cpus", "tasks", "nodes", "placement")
 _JSON = json.JSONEncoder(sort_keys=True, check_circular=False)
 _SHELL_TOKEN = re.compile(r"[;&|()<>`\n]|[^\s;&|()<>`]+")
 
@@ -41,6 +41,7 @@ class Context:
     files: Mapping[str, str] = field(default_factory=dict)
     frameworks: Mapping[str, str] = field(default_factory=dict)
     gpu_share: float = field(default=1.0, compare=False)  # of each card, as `gpu_model` names it; 0 if unknown
+    placement: str = ""  # Slurm's tasks per node where they are uneven, and a distribution that was asked for
     # These two only explain: the family's and the launcher's parts, as `label:hash` joined by commas.
     terms: str = field(default="", compare=False)
     launcher_terms: str = field(default="", compare=False)

@@ -44,9 +44,11 @@ def slurm_clock(job_id: str, step: str | None, environment: dict[str, str]) -> C
     """The job's or the step's, whichever ends first; None if neither has a limit. Asks squeue, as the user."""
     try:
         # The last element of an array shares its id with the array, so there may be several rows.
-        rows = [_row(job_id, environment, "--format=%A %l %M", f"--jobs={job_id}")]
+        name, *times = _row(job_id, environment, "--format=%A %i %l %M", f"--jobs={job_id}")
+        rows = [times]
         if step and step.isdigit():
-            rows.append(_row(rf".*\.{step}", environment, "--format=%i %l %M", f"--steps={job_id}.{step}"))
+            wanted = f"{name if '_' in name else job_id}.{step}"  # an array element's steps go by ARRAY_INDEX
+            rows.append(_row(rf".*\.{step}", environment, "--format=%i %l %M", f"--steps={wanted}"))
         clocks = [
             Clock(_seconds(limit), _seconds(limit) - _seconds(used)) for limit, used in rows if limit != "UNLIMITED"
         ]

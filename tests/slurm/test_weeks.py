@@ -132,7 +132,7 @@ def test_two_nodes_run_no_trials_and_replay_only_what_ranks_need_not_agree_on(tu
     done = tuned.run(*wide, POLICY, *JOB)
     assert done.stdout.count("how=\n") == 4
     assert done.stderr.count("no trials: the step has several tasks") == 1
-    assert "not proved with several tasks" in done.stderr
+    assert "not proved with these nodes, tasks" in done.stderr
 
     tuned.policy(knob=(), levers="[malloc]")
     tuned.run("srun", "-c1", POLICY, *JOB, "--likes-malloc")

@@ -1,0 +1,26 @@
+/* One decision for a step with several tasks. Each task's gitmd names what it would apply by a digest, the offer.
+ * srun counts the offers and tells every task the same thing: yes only if all made one, and they are equal. */
+#pragma once
+#include "ask.h"
+
+#define BALLOT_VARIABLE "SLURM_GITM_BALLOT" /* srun's secret, then its port */
+#define OFFER_LENGTH 16
+#define BALLOT_PATIENCE_MS 10000 /* from a round's first vote to its last */
+
+enum round { ROUND_TRIALS = 'T', ROUND_TRIALS_OVER = 'W', ROUND_SETTINGS = 'S', ROUND_ABSTAIN = 'N' };
+
+/* The reply is one byte, 'y' or 'n'. A closed connection is a no for all rounds to come. */
+struct vote {
+    char secret[TOKEN_LENGTH], round, offer[OFFER_LENGTH];
+};
+
+/* A task's side. `address` is the variable's value, or NULL. */
+void ballot_join(const char *address);
+/* For gitmd: "open", "lost", or "" where srun counts no votes. */
+const char *ballot_state(void);
+bool ballot_vote(enum round round, const char *offer);
+/* Spares the other tasks their wait. */
+void ballot_abstain(void);
+/* Votes on what ask_start gave, and replaces an answer that lost with one that needs no agreement. */
+const char *ballot_settle(const struct ticket *t, const char *stage, char *const argv[], struct message *answer,
+                          const char *error);

@@ -1,0 +1,275 @@
+"""Steps with several tasks, on two nodes that each have a gitmd of their own. srun has none."""
+
+import os
+import re
+import secrets
+import shutil
+import signal
+import socket
+from pathlib import Path
+
+import pytest
+
+from demo.cluster import Cluster, Daemon, wait_for
+from tests.support import ROOT, TRIAL, User
+
+POLICY = "--gitm-policy=policy.yaml"
+NAMES = ("n1", "n2")
+SPANNING = TRIAL.replace("{", "{network: true, ", 1)
+CHUNK = "{env: CHUNK, values: [65536]}"
+
+
+class Site:
+    def __init__(self, folder, postgres):
+        self.folder, self.postgres, self.database = folder, postgres, postgres.create()
+        for name in NAMES:
+            (folder / name).mkdir(parents=True)
+        (folder / "key").touch(0o600)
+        (folder / "key").write_bytes(secrets.token_bytes(32))
+        self.cluster = Cluster(folder / "slurm", [folder / name / "gitmd.sock" for name in NAMES], nodes=2)
+        self.daemons = {}
+        for name in NAMES:  # or PMIx would make one folder for both
+            with (self.cluster.folder / f"{name}.etc/slurm.conf").open("a") as conf:
+                conf.write(f"TmpFS={folder / name}\n")
+
+    def start(self, name, env=None, **changes):
+        if name in self.daemons:
+            self.daemons[name].stop()
+        settings = {"ledger_url": self.postgres.url(self.database), "key_file": self.folder / "key"}
+        settings |= {"sync_seconds": 0.3, "node_name": name, **changes}
+        self.daemons[name] = Daemon(self.folder / name, settings=settings, env=env).start()
+
+    def steps(self):
+        return self.cluster.run("squeue", "--noheader", "--steps", "--format=%j").stdout.split()
+
+    def claims(self):
+        return int(self.postgres.sql("SELECT count(*) FROM marks WHERE id LIKE 'claim:%'", self.database))
+
+
+@pytest.fixture(scope="module")
+def site(public, postgres):
+    site = Site(public / "steps", postgres)
+    with site.cluster:
+        (site.cluster.folder / "plugstack.conf").write_text(
+            f"optional {ROOT}/build/gitm.so socket={site.folder}/none\n"
+        )
+        try:
+            for name in NAMES:
+                site.start(name)
+            yield site
+            assert "drained" not in site.cluster.states()
+        finally:
+            for daemon in site.daemons.values():
+                daemon.stop()
+
+
+def make_user(site, folder):
+    """Each has shapes of their own, by the policy's name."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        own = {"RING_PORT": str(free.getsockname()[1]), "GITM_SOCKET": str(site.daemons["n1"].socket)}
+    user = User(folder, site.cluster.environment | own)
+    shutil.copy(ROOT / "tests/programs/ring.py", user.folder)
+    return user
+
+
+def policy(user, *knobs, trial=SPANNING, levers="[]", more=()):
+    name = f"name: {user.folder.parent.name}"
+    user.policy(name, f"knobs: [{', '.join(knobs)}]", *more, knob=(), trial=trial, levers=levers)
+
+
+def ring(user, *options, **keywords):
+    """The ranks' values of CHUNK, and what gitm said."""
+    done = user.run("srun", *(options or ("-N2",)), "-c1", POLICY, "python", "-S", "ring.py", **keywords)
+    return [int(each) for each in re.findall(r"chunk=(\d+)", done.stdout)], done.stderr
+
+
+@pytest.fixture
+def user(site, tmp_path):
+    return make_user(site, tmp_path / "work")
+
+
+@pytest.fixture(scope="module")
+def tuned(site, tmp_path_factory):
+    user = make_user(site, tmp_path_factory.mktemp("tuned") / "work")
+    policy(user, CHUNK, "{env: FAULT, values: [wrong, crash]}")
+    user.first = ring(user)
+    return user
+
+
+def test_a_spanning_trial_keeps_what_helps_and_both_ranks_replay_it(site, tuned):
+    chunks, said = tuned.first
+    assert chunks == [65536] * 2 and "CHUNK=65536: kept" in said, said
+    assert re.search(r"FAULT=wrong.*rolled-back.*rank-1.txt \(node 2\) has other bytes", said)
+    assert re.search(r"FAULT=crash.*failed.*status 7", said)
+    assert (tuned.folder / "calls").read_text() == "ran\n" * 2
+    assert not list(site.folder.glob("*/state/cache/*/*.trials")) and not site.steps()
+
+    chunks, said = ring(tuned, "-N2", "--export=ALL")
+    assert chunks == [65536] * 2 and "replayed with no new trial" in said
+    assert ring(tuned, env={"CHUNK": "2048", "GITM_MODE": "replay"})[0] == [2048] * 2
+
+
+def test_another_layout_or_a_node_with_another_context_gives_no_rank_the_setting(site, tuned, card):
+    replay = {"GITM_MODE": "replay"}
+    chunks, said = ring(tuned, "-N2", "--ntasks-per-node=2", env=replay)
+    assert chunks == [1024] * 4 and "not proved with these nodes, tasks" in said
+    site.start("n2", env=os.environ | card.env, measure_peaks=False)  # now it has a GPU
+    try:
+        assert ring(tuned, env=replay)[0] == [1024] * 2
+        chunks, said = ring(tuned)
+        assert chunks == [1024] * 2 and "trying" not in said
+    finally:
+        site.start("n2")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_with_one_daemon_killed_neither_rank_gets_it(site, tuned, name):
+    site.daemons[name].process.kill()
+    site.daemons[name].process.wait()
+    try:
+        chunks, said = ring(tuned)
+    finally:
+        site.start(name)
+    assert chunks == [1024] * 2
+    assert ("the job runs unchanged" if name == "n1" else "so no rank gets it") in said
+    assert ring(tuned)[0] == [65536] * 2
+
+
+def test_with_one_daemon_frozen_or_behind_neither_rank_gets_it(site, tuned):
+    site.daemons["n2"].process.send_signal(signal.SIGSTOP)
+    try:
+        assert ring(tuned)[0] == [1024] * 2
+    finally:
+        site.daemons["n2"].process.send_signal(signal.SIGCONT)
+    site.start("n2", ledger_url=f"sqlite:///{site.folder}/behind.db")  # the cluster's key, and none of its news
+    try:
+        chunks, said = ring(tuned)  # n2 wants trials, and n1 offers the setting
+        assert chunks == [1024] * 2 and "so no rank gets it" in said
+        assert [run["settings"] for run in tuned.json("ledger", "runs") if run["node"] == "n1"][-1] == {}
+    finally:
+        site.start("n2")
+    assert ring(tuned)[0] == [65536] * 2
+
+
+def test_a_nested_step_inherits_no_decision(tuned):
+    shown = "echo ${CHUNK:-none} ${SLURM_GITM_BALLOT:-none} ${GITM_RUN_BALLOT:-none}"
+    tuned.write(
+        "nested.py", f"import os; os.system({f'''[ $SLURM_PROCID = 1 ] || srun --overlap sh -c '{shown}' '''!r})"
+    )
+    tuned.write("sitecustomize.py", "import nested")
+    command = ("python", "ring.py")
+    done = tuned.run("srun", "-N2", "-c1", POLICY, *command, env={"PYTHONPATH": "."})
+    assert done.stdout.count("chunk=65536") == done.stdout.count("none none none") == 2, done.stderr
+
+
+def test_ranks_of_a_node_share_a_sandbox_and_an_argument_reaches_them_all(user):
+    policy(user, "{arg: --chunk, values: [65536]}")
+    chunks, said = ring(user, "-N2", "--ntasks-per-node=2")
+    assert chunks == [65536] * 4 and "--chunk 65536: kept" in said, said
+    assert ring(user, "-N2", "--ntasks-per-node=2", "--gitm=replay")[0] == [65536] * 4
+    assert (user.folder / "calls").read_text() == "ran\n" * 8
+
+
+def test_trials_need_consent_to_a_network(user):
+    policy(user, CHUNK, trial=TRIAL)
+    chunks, said = ring(user)
+    assert chunks == [1024] * 2 and said.count("network: true") == 1
+
+
+@pytest.mark.parametrize("end", ["budget", "tuner", "step"])
+def test_a_trial_that_is_cut_off_leaves_no_step(site, user, end):
+    policy(user, CHUNK, more=["budget: 7s"] if end == "budget" else [])
+    user.write("hang", "")
+    log = user.folder / user.write("log", "")
+    script = f"srun {POLICY} -c1 python -S ring.py; echo over; exec sleep 984"
+    job = user.run("sbatch", "--parsable", "-N2", "--output=log", "--wrap", script).stdout.strip()
+    try:
+        wait_for(lambda: user.is_running("sleep", "986") or "over" in log.read_text(), "the trial")
+        if end == "step":
+            user.run("scancel", "--signal=KILL", f"{job}.0")
+        if end == "tuner":
+            listed = user.run("scontrol", "listpids", f"{job}.0", env={"SLURMD_NODENAME": "n1"}).stdout
+            pids = re.findall(r"^\d+", listed, re.MULTILINE)
+            [tuner] = [pid for pid in pids if b"gitmd.job.tuner" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+            os.kill(int(tuner), signal.SIGKILL)
+        wait_for(lambda: "over" in log.read_text(), "the step")
+        wait_for(lambda: site.steps() == ["batch"] and not user.is_running("sleep", "986"), "the trial to go", 10)
+        assert log.read_text().count("chunk=1024") == (0 if end == "step" else 2)
+    finally:
+        user.run("scancel", job)
+    assert not list(site.folder.glob("*/state/cache/*/*.1.trials")) or end == "step"
+
+
+def test_array_elements_on_two_nodes_tune_once(site, user):
+    user.policy("name: array")
+    user.sbatch("srun -n1 -c1 python -S job.py", "--exclusive", "--array=0-1", POLICY)
+
+    def runs():
+        return [run for run in user.json("ledger", "runs") if run["entry"] == "job.py" and run["ended"]]
+
+    wait_for(lambda: len(runs()) == 2, "both runs")
+    assert {run["node"] for run in runs()} == set(NAMES)
+    assert sorted(run["trials"] for run in runs()) == [0, 2], [run["notes"] for run in runs()]
+
+
+def test_the_claim_of_a_dead_daemon_expires(site, user):
+    user.policy("name: claimed", trial=TRIAL.replace("{", "{command: sh trial.sh, ", 1))
+    user.write("trial.sh", "[ $SLURMD_NODENAME = n1 ] || exec sleep 983; exec python -S job.py")
+    job = ("-c1", POLICY, "python", "-S", "job.py")
+    holder = user.start("srun", "-wn2", *job)
+    try:
+        wait_for(lambda: user.is_running("sleep", "983"), "the holder's trial")
+        assert "another job is tuning this shape" in user.run("srun", "-wn1", *job).stderr
+        site.daemons["n2"].process.kill()
+        now = "extract(epoch FROM clock_timestamp()) * 1e6"
+        query = f"SELECT count(*) FROM marks WHERE id LIKE 'claim:%' AND value > {now}"
+        wait_for(lambda: site.postgres.sql(query, site.database) == "0", "the claim to expire")
+        assert "HOW=fast: kept" in user.run("srun", "-wn1", *job).stderr
+    finally:
+        holder.terminate()
+        holder.communicate()
+        site.start("n2")
+
+
+@pytest.mark.heavy
+@pytest.mark.timeout(900)
+def test_open_mpi_across_two_nodes(user):
+    """Four ranks that spin on one CPU keep each other waiting, unless they yield."""
+    assert shutil.which("mpicc"), "install openmpi-bin and libopenmpi-dev"
+    user.run("mpicc", "-o", "allreduce", ROOT / "tests/programs/allreduce.c")
+    policy(user, levers="[mpi-yield, mpi-allreduce]")
+    command = (
+        "srun",
+        "--mpi=pmix",
+        "-N2",
+        "--ntasks-per-node=2",
+        "-c1",
+        POLICY,
+        "taskset",
+        "-c",
+        "0",
+        "./allreduce",
+        "20",
+    )
+    # Both "nodes" have one host name and one /dev/shm, so their ranks' segments would collide.
+    env = {"OMPI_MCA_btl": "tcp,self", "OMPI_MCA_btl_tcp_if_include": "lo", "OMPI_MCA_pml": "ob1"}
+    first = user.run(*command, env=env, timeout=800)
+    print(first.stderr)
+    assert re.search(r"mpi-yield.*: kept", first.stderr) and first.stdout.count("yields=1") == 4
+    assert re.search(r"mpi-allreduce.*: rolled-back: .* has other bytes", first.stderr)
+    second = user.run(*command, env=env)
+    assert second.stdout.count("yields=1") == 4 and "trying" not in second.stderr
+
+
+@pytest.mark.heavy
+@pytest.mark.timeout(900)
+def test_torchrun_with_one_task_a_node(user):
+    shutil.copy(ROOT / "tests/programs/gloo_sum.py", user.folder)
+    policy(user, CHUNK)
+    torchrun = "torchrun --nnodes=2 --node-rank=$SLURM_NODEID --master-addr=127.0.0.1 --master-port=$RING_PORT"
+    command = ("srun", "-N2", "-c1", POLICY, "bash", "-c", f"{torchrun} gloo_sum.py")
+    first = user.run(*command, env={"GLOO_SOCKET_IFNAME": "lo"}, timeout=800)
+    print(first.stderr)
+    assert "CHUNK=65536: kept" in first.stderr and first.stdout.count("chunk=65536") == 2
+    second = user.run(*command, env={"GLOO_SOCKET_IFNAME": "lo"})
+    assert second.stdout.count("chunk=65536") == 2 and "trying" not in second.stderr
