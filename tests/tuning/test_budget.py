@@ -37,8 +37,10 @@ def squeue(tmp_path, says):
 
 
 def test_the_clock_is_this_jobs_or_its_steps_whichever_ends_first(tmp_path):
-    assert slurm_clock("7", "batch", squeue(tmp_path, "8 7_0 5:00 0:01\n7 7_1 1-02:03:04 59:58\n")) == Clock(93784, 90186)
+    assert slurm_clock("7", "batch", squeue(tmp_path, "8 7_0 5:00 0:01\n7 7_1 1-02:03:04 59:58\n")) == Clock(
+        93784, 90186
+    )
     assert slurm_clock("7", "2", squeue(tmp_path, "7 7 1:00:00 0:10\n7.2 1:00 0:01\n")) == Clock(60, 59)
     assert slurm_clock("7", "2", squeue(tmp_path, "7 7 UNLIMITED 0:10\n7.2 UNLIMITED 0:01")) is None
     with pytest.raises(ClockError):
-        slurm_clock("7", None, squeue(tmp_path, "7 5:00 INVALID"))
+        slurm_clock("7", None, squeue(tmp_path, "7 7 5:00 INVALID"))
