@@ -155,7 +155,7 @@ def diff(a: Path, b: Path, as_json: bool) -> None:
         say(f"{empty[0]}: it holds no kernels to compare")
         if not (served and served["figures"]):
             raise SystemExit(1)
-    found = None if empty else compare(*analyses)
+    found = None if empty else compare(analyses[0], analyses[1], are_windows=served is not None)
     if as_json:
         print_json(
             (dataclasses.asdict(found) if found else {"verdict": None}) | ({"serving": served} if served else {})

@@ -55,8 +55,11 @@ class Comparison:
     rows: tuple[Row, ...]  # the largest difference first
 
 
-def compare(a: Analysis, b: Analysis) -> Comparison:
-    """Rows are for the device that sets A's pace and its counterpart; work is counted over all devices."""
+def compare(a: Analysis, b: Analysis, are_windows: bool = False) -> Comparison:
+    """Rows are for the device that sets A's pace and its counterpart; work is counted over all devices.
+
+    Windows on something that runs on may have any length, so their work is that of an iteration, if they share one.
+    """
     if not (a.pacer and b.pacer and a.whole.kernels and b.whole.kernels):
         raise ValueError(f"{'B' if a.whole.kernels else 'A'} holds no kernels")
     tracks = a.pacer, b.tracks[a.tracks.index(a.pacer)] if len(a.tracks) == len(b.tracks) else b.pacer
@@ -68,7 +71,7 @@ def compare(a: Analysis, b: Analysis) -> Comparison:
     rows.sort(key=lambda row: -abs(row.time.after_ns - row.time.before_ns))
 
     time = _change(before.time_ns, after.time_ns, FALSE_ALARM)
-    equal, reason = _equal_work(a, b, rows)
+    equal, reason = _equal_iterations(rows) if are_windows and before.iterations else _equal_work(a, b, rows)
     verdict: Movement | Literal["unequal-work"] = "unequal-work" if equal is False else "inconclusive"
     if not equal:
         time = replace(time, verdict="inconclusive")
@@ -94,6 +97,15 @@ def _same_iteration(before: Census, after: Census) -> bool:
     launches = {entry.name: entry.launches for entry in after.entries}
     ratios = [(launches[e.name] / e.launches, 1.0) for e in before.entries if e.name in launches]
     return not ratios or 1 / 1.5 < _middle(ratios) < 1.5
+
+
+def _equal_iterations(rows: Sequence[Row]) -> tuple[bool | None, str]:
+    weights = [(row.time.before_ns + row.time.after_ns + 1, row.time.verdict) for row in rows]
+    changed = sum(weight for weight, verdict in weights if verdict in ("added", "removed", "recounted", "resized"))
+    share = changed / sum(weight for weight, _ in weights)
+    if share > MAX_RESTRUCTURED_SHARE:
+        return None, f"Kernels with {share:.0%} of an iteration's time differ in name, number or grid."
+    return True, "An iteration holds the same work in both windows, going by launches and grids."
 
 
 def _equal_work(a: Analysis, b: Analysis, rows: Sequence[Row]) -> tuple[bool | None, str]:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
+import psutil
 
 from gitmd.job import install
 from gitmd.load import driver, processes
@@ -19,7 +20,7 @@ from gitmd.load.endpoint import Endpoint, ServerError
 from gitmd.load.mix import Mix
 from gitmd.load.result import Result, percentile
 from gitmd.load.server import Server
-from gitmd.report.words import say
+from gitmd.report.words import plain, say
 from gitmd.serving import files
 from gitmd.serving.discovery import Found
 from gitmd.serving.redact import redacted
@@ -35,6 +36,8 @@ MAX_DRIVEN_TRACE_S = 3600.0
 BUSY_DRIVER_SHARE = 0.8
 LATE_S = 0.05
 LOG_TAIL_BYTES = 4096
+_ELSEWHERE = ("docker", "podman", "kubectl", "srun", "sbatch", "ssh")
+_PORTS: dict[str | None, int] = {"vllm": 8000, "sglang": 30000, "llama.cpp": 8080, "transformers": 8000}
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -89,6 +92,7 @@ def _conclude(manifest: Manifest, summary: Summary, seen: Seen, out: Path | None
     if seen.trace:
         seen = replace(seen, trace=replace(seen.trace, facts={gpu.uuid: DeviceFacts(gpu.model) for gpu in seen.gpus}))
     figures = {"mode": manifest.capture_mode, "wall_s": seen.wall_s, "server": seen.served, "gpus": seen.gpus}
+    manifest = msgspec.structs.replace(manifest, served_model=manifest.served_model and plain(manifest.served_model))
     found = files.with_trace(Capture(manifest, msgspec.structs.replace(summary, **figures)), seen)
     if out:
         files.write(out, found, seen)
@@ -126,10 +130,23 @@ def _doubts(result: Result, is_traced: bool) -> list[str]:
     return [note for note, applies in notes.items() if applies]
 
 
-def serve(plan: Serve, out: Path, is_dry: bool) -> Taken:
-    telemetry, environment, mix = open_driver(), install.original_environment(), plan.mix
+def _check_command(plan: Serve) -> None:
+    if (name := os.path.basename(plan.command[0])) in _ELSEWHERE:
+        raise CaptureError(f"{name} would start the server out of gitm's reach; run `gitm capture serve` inside it", 2)
     if not shutil.which(plan.command[0]):
         raise CaptureError(f"{plan.command[0]}: no such command", 2)
+    # Servers that set SO_REUSEPORT would start all the same, and take half of the other's traffic.
+    port = str(plan.port or processes.option(plan.command, "--port") or _PORTS.get(processes.kind_of(plan.command)))
+    if any(
+        link.status == psutil.CONN_LISTEN and link.laddr and str(link.laddr.port) == port
+        for link in psutil.net_connections("tcp")
+    ):
+        raise CaptureError(f"port {port} is in use; give the server another, or see `gitm capture attach`", 2)
+
+
+def serve(plan: Serve, out: Path, is_dry: bool) -> Taken:
+    telemetry, environment, mix = open_driver(), install.original_environment(), plan.mix
+    _check_command(plan)
     problem = None if os.path.exists(install.COLLECTOR) else f"{install.COLLECTOR} is missing"
     if not environment.get("CUDA_INJECTION64_PATH", install.COLLECTOR).endswith(Path(install.COLLECTOR).name):
         problem = OTHER_TOOL

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from gitmd.job import install
+from gitmd.job import install, spools
 from gitmd.load import processes
 from gitmd.telemetry import allocation, tenants
 from gitmd.telemetry.devices import Gpu, Telemetry
@@ -91,8 +91,9 @@ class Target:
 
     def obstacle(self, telemetry: Telemetry) -> str | None:
         """Why it cannot be traced."""
-        if self.collectors():
-            return None
+        if folders := self.collectors():
+            is_halted = any(os.path.lexists(folder / spools.HALT) for folder in folders)
+            return "the site has stopped gitm's work on this job" if is_halted else None
         if any(gpu.vendor != "nvidia" for gpu in telemetry.gpus):
             return "gitm's collector traces NVIDIA GPUs only"
         no_gpu = f"this machine has no GPU ({telemetry.absence})"

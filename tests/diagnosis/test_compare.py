@@ -67,3 +67,9 @@ def test_without_an_iteration_whole_traces_are_compared():
     a, b = (analyse([repeat(lambda p, i, us=us: p.launch(f"k{i}", us), 20).trace()]) for us in (100, 50))
     found = compare(a, b)
     assert (found.iterations, found.equal_work, found.verdict, moved(found)) == (None, True, "inconclusive", {})
+
+
+def test_windows_of_any_length_are_compared_by_their_iteration():
+    found = compare(run(), run(seed=1, count=30, product_us=100), are_windows=True)
+    assert (found.verdict, found.speedup) == ("faster", pytest.approx(1.28, rel=0.03))
+    assert compare(run(), run(seed=1, count=30, blocks=256), are_windows=True).equal_work is None

@@ -11,6 +11,7 @@ from collections import Counter
 import pytest
 
 from demo.cluster import wait_for
+from gitmd.job.spools import HALT
 from gitmd.load import processes
 from gitmd.load.server import Server
 from gitmd.serving import discovery, window
@@ -61,7 +62,8 @@ def test_a_driven_and_an_attached_window_merge_the_same_workers(user, standin):
     _, manifest, summary, [other, *events] = read(user.folder / "seen")
     assert other["_header"]["fingerprint"] == header["_header"]["fingerprint"] and manifest["served_model"] == "known"
     assert summary["server"]["generation_tokens"] > 0 and manifest["target"] == {"pid": pid, "processes": 3}
-    assert user.json("diff", "driven", "seen")["kernels"] == [480, manifest["trace"]["kernels"]]
+    compared = user.json("diff", "driven", "seen")
+    assert compared["kernels"] == [480, manifest["trace"]["kernels"]] and compared["serving"]["same_load"] is None
 
 
 @pytest.mark.parametrize(("launch", "state"), [("cudaLaunchKernel", "clean"), ("cudaGraphLaunch", "residual")])
@@ -103,7 +105,7 @@ def test_one_worker_is_traced_by_its_id_without_the_other(user, started):
     assert [path.name for path in user.folder.iterdir()] == ["job.py"]
 
 
-def test_no_window_opens_over_a_kernel_that_may_wait_for_the_host(started, tmp_path, monkeypatch):
+def test_no_window_opens_over_a_kernel_that_may_wait_for_the_host_or_against_the_site(started, tmp_path, monkeypatch):
     class Spinning(Nvml):
         def read(self, uuid):
             return Reading(100, 0, 100, 0)
@@ -114,6 +116,8 @@ def test_no_window_opens_over_a_kernel_that_may_wait_for_the_host(started, tmp_p
         server.wait_until_healthy(60)
         seen = window.watch(Target(server.processes()), Spinning(), None, 1, True, lambda: None)
         assert "never ends" in seen.absence and seen.gpus[0].usage["mean_busy_percent"] == 100
+        (tmp_path / "spool" / HALT).touch()
+        assert "site has stopped" in window.watch(Target(server.processes()), Spinning(), None, 1, True, int).absence
         assert {each.finished_window for each in spool.read_statuses(tmp_path / "spool")} == {0}
 
 

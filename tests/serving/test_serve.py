@@ -1,5 +1,6 @@
 import json
 import signal
+import socket
 
 import psutil
 import pytest
@@ -77,6 +78,11 @@ def test_a_server_that_fails_to_start_has_its_say(user):
     assert not (user.folder / "out").exists()
 
 
+def test_a_port_in_use_is_not_shared(user):
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
+        assert "is in use" in user.run(*SERVE, *KNOWN, f"--port={taken.getsockname()[1]}", status=2).stderr
+
+
 def test_a_dry_run_starts_and_writes_nothing(user):
     plan = json.loads(user.run(*SERVE, "--dry-run", "--json", "--requests=3", "touch", "ran").stdout)
     assert (plan["serve_argv"], plan["load"]["requests"]) == (["touch", "ran"], 3)
@@ -91,6 +97,7 @@ def test_a_dry_run_starts_and_writes_nothing(user):
         ("capture serve --prompts=job.py true", "job.py:1: not JSON"),
         ("capture serve --out=job.py/out true", "cannot write there"),
         ("capture serve no-such-server", "no such command"),
+        ("capture serve srun vllm serve", "out of gitm's reach"),
         ("capture attach --duration=0", "above zero"),
         ("attach", "either --job"),
         ("attach --job=1;2", "a job's id"),
