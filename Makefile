@@ -31,7 +31,7 @@ packages:
 	touch $@
 
 .venv/.torch: .venv/.installed
-	@echo "Installing PyTorch (up to 3 GB) into .venv, for the tests of the live levers"
+	@echo "Installing PyTorch (up to 3 GB) and transformers into .venv, for the tests of live levers and servers"
 	.venv/bin/pip install --quiet --editable '.[test]'
 	touch $@
 
@@ -81,6 +81,7 @@ bench-gpu:
 	$(PYTHON) -m benchmarks.collector.overhead
 	$(PYTHON) -m benchmarks.weeks
 	$(PYTHON) -m benchmarks.ceiling
+	$(PYTHON) -m benchmarks.serving
 
 lint: $(SETUP)
 	.venv/bin/ruff check .
