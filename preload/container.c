@@ -153,7 +153,8 @@ static void hand_over(const char *launcher, char **argv) {
     if (!command) return;
     struct sigaction interrupt = {0}; /* a shell makes its background commands ignore it */
     sigaction(SIGINT, NULL, &interrupt);
-    bool is_awaited = interrupt.sa_handler == SIG_IGN || !is_process(getenv("SLURM_TASK_PID"), getppid());
+    const char *script = getenv("SLURM_TASK_PID");
+    bool is_awaited = interrupt.sa_handler == SIG_IGN || !(is_process(script, getppid()) || is_process(script, getpid()));
     command[0] = (char *)launcher;
     command[1] = program;
     memcpy(command + 2, argv + 1, (count - 1) * sizeof *argv);
@@ -165,7 +166,7 @@ static void hand_over(const char *launcher, char **argv) {
 bool container_enter(char **argv) {
     static const char *const others[] = {"enroot", "ch-run", "shifter", "bwrap", "chroot"};
     const char *name = program_invocation_short_name, *config = NULL, *launcher = getenv("GITM_RUN_LAUNCHER");
-    bool is_runtime = is_apptainer(name) || is(name, "run-singularity");
+    bool is_runtime = is_apptainer(name);
     for (size_t i = 0; i < COUNT(others); i++) is_runtime |= is(name, others[i]);
     if (!is_runtime) return false;
 

@@ -104,6 +104,14 @@ def test_doctor_and_a_plain_run_say_what_amd_gets(user):
     assert "only trials are traced" in user.run("gitm", "run", "python", "job.py", env=ROCM).stderr
 
 
+def test_the_runtime_stands_aside_in_a_rocm_pytorch(user):
+    """As where AMD SMI is missing, so that gitmd cannot know the vendor."""
+    user.write("torch.py", "__version__ = '2.13.0+rocm7.1'\nclass version: hip = '7.1'")
+    user.write("rocm.py", "import sys, torch; print('_gitm.runtime' in sys.modules, '_gitm.driver' in sys.modules)")
+    done = user.run("gitm", "run", "python", "rocm.py")
+    assert done.stdout == "True False\n" and "live levers were off" in done.stderr
+
+
 @pytest.mark.parametrize("bottleneck", ["compute-bound", "launch-bound", "host-bound"])
 def test_each_vendor_gets_its_own_levers_whatever_is_loaded(bottleneck):
     names = ("libamdhip64.so.7", "libtorch_hip.so", "libtorch_cuda.so", "libcuda.so.1", "libcublas.so.13", "cupy/a.so")
