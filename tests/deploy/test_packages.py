@@ -111,6 +111,7 @@ def test_it_installs_runs_and_goes_as_documented(machine, package):
     assert "gitm ledger savings" in machine.run("man --warnings gitm") and "--config" in machine.run("man gitmd")
     assert machine.run("man --warnings gitm gitmd > /dev/null") == ""
     assert machine.run("fish -c 'complete -C \"gitm ledger sav\"'", "user").startswith("savings")
+    assert machine.run("zsh -fc 'autoload compinit; compinit -D; echo $_comps[gitm]'", "user") == "_gitm"
     assert machine.run("systemd-analyze verify gitmd.service") == ""
     machine.run("systemd-analyze security --offline=true --threshold=25 gitmd.service")
     assert machine.run(package.verify) == ""
