@@ -77,7 +77,8 @@ def _start(config: Config, key: bytes | None, site: Site) -> tuple[Server, Calib
     os.umask(0o022)
     for folder in (state_dir, path.parent):
         folder.mkdir(parents=True, exist_ok=True)
-    state_dir.chmod(state_dir.stat().st_mode | 0o011)  # jobs pass through to their spools
+    if ~(mode := state_dir.stat().st_mode) & 0o011:  # only then: a container's volume may be root's, and open to all
+        state_dir.chmod(mode | 0o011)  # jobs pass through to their spools
     _claim(state_dir / "gitmd.lock")
     _claim(path.with_name(path.name + ".lock"))
     ledger = Ledger((not config.shared_url and config.ledger_url) or f"sqlite:///{state_dir}/ledger.db")
