@@ -163,8 +163,7 @@ def test_the_unit_lets_gitmd_reach_devices_slurm_and_postgresql(machine):
         setpriv --reuid postgres psql -c "create user gitm password 'word'" -c "create database gitm owner gitm"
         (umask 077; head -c 32 /dev/urandom > key; echo localhost:5432:gitm:gitm:word > pgpass)
         install -o gitm -m 600 key pgpass /etc/gitm/
-        sed -i 's|^ledger_url.*|ledger_url: postgresql://gitm@localhost/gitm?passfile=/etc/gitm/pgpass\\&sslmode=require|' \
-            /etc/gitm/gitmd.yaml
+        sed -i '/^ledger_url/d; s/^# ledger_url/ledger_url/; s/db.example.org/localhost/' /etc/gitm/gitmd.yaml
         printf '%s\\n' 'key_file: /etc/gitm/key' 'sync_seconds: 0.2' 'metrics: 127.0.0.1:9464' >> /etc/gitm/gitmd.yaml
         mknod -m 666 /dev/nvidiactl c 1 3
         mkdir /etc/systemd/system/gitmd.service.d
