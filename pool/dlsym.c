@@ -14,8 +14,10 @@
 #endif
 
 #ifdef FIRST_GLIBC
+#define EARLY __attribute__((no_sanitize("address", "thread"))) /* a sanitizer calls these while it starts */
+
 /* The C library's, or the wrapper of another preloaded library. */
-static lookup *next(void) {
+EARLY static lookup *next(void) {
     static lookup *_Atomic found;
     if (!found) found = ((lookup *)dlvsym(RTLD_NEXT, "dlsym", FIRST_GLIBC))(RTLD_NEXT, "dlsym");
     return found;
@@ -31,7 +33,7 @@ static void *hooked(void *handle, const char *name) {
 }
 
 /* Sanitizers and allocators call dlsym before the C library's functions work, so other names reach none of them. */
-__attribute__((noinline)) static lookup *route(void *handle, const char *name) {
+EARLY __attribute__((noinline)) static lookup *route(void *handle, const char *name) {
     if (name[0] != 'c' || name[1] != 'u' || name[2] < 'A' || name[2] > 'Z' || !hooks_cover(name)) return next();
     if (handle != RTLD_DEFAULT && handle != RTLD_NEXT) return hooked;
     pool_stop(); /* the answer depends on who asks, so the program gets a function that the pool cannot watch */
@@ -39,7 +41,7 @@ __attribute__((noinline)) static lookup *route(void *handle, const char *name) {
 }
 
 /* A jump, not a call: the C library tells from the return address who is asking. */
-__attribute__((visibility("default"))) void *dlsym(void *handle, const char *name) {
+EARLY __attribute__((visibility("default"))) void *dlsym(void *handle, const char *name) {
     return route(handle, name)(handle, name);
 }
 #endif
