@@ -63,7 +63,7 @@ class Watch:
         self._cuda_since: float | None = None
         self._busy_since: float | None = None
         self._opened: float | None = None
-        self._is_open = self._spinning = False
+        self._is_open = self._spinning = self._is_blind = False
         self._windows = 0
         self._trace_graphs, self._is_check_due = trace_graphs, is_check_due and functools.cache(is_check_due)
 
@@ -83,7 +83,9 @@ class Watch:
                     self._close_window()
             elif self._has_seen_enough(statuses):
                 self._analyse = None
-            elif now >= self._due(self._cuda_since) and not (self._spinning or spool.open_window_id(self.folder)):
+            elif now >= self._due(self._cuda_since) and not (
+                self._spinning or self._is_blind or spool.open_window_id(self.folder)
+            ):
                 self._windows, self._opened, self._is_open = self._windows + 1, now, True
                 spool.open_window(self.folder, spool.Window(self._windows, WINDOW_S, graphs=self._trace_graphs))
 
@@ -119,6 +121,7 @@ class Watch:
                 else:
                     self._usage[uuid].add(reading)
         self._spinning = any(map(may_wait_for_the_host, readings.values()))
+        self._is_blind = any(reading.is_lost for reading in readings.values())
         busy = [reading.busy_percent for reading in readings.values() if reading.busy_percent is not None]
         if self._cuda_since is not None and self._busy_since is None and max(busy, default=100) >= BUSY_PERCENT:
             self._busy_since = now
@@ -156,6 +159,8 @@ class Watch:
                     excuse = (
                         "Not traced: the GPU was always busy and its memory idle, as under a kernel that never ends."
                     )
+                elif self._is_blind:
+                    excuse = "Not traced: the GPU could not be read."
                 elif not spool.read_statuses(self.folder):
                     gpus, absence = self._telemetry.gpus, self._telemetry.absence
                     excuse = "No process of the job started CUDA." if gpus else f"This node has no GPU ({absence})."

@@ -34,6 +34,7 @@ class Reading:
     memory_busy_percent: float | None = None
     counters: Mapping[str, float] | None = None  # percentages since the last reading; see gpm.py
     pids: frozenset[int] = frozenset()
+    is_lost: bool = False
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class Usage:
         self._sums = dict.fromkeys(_MEANS, (0.0, 0))
         self._peak_bytes: int | None = None
         self._counters = _Counters()
-        self._shared = 0
+        self._shared = self._lost = 0
 
     def skip(self, own_bytes: int | None = None) -> None:
         """For a sample that may show another job's work."""
@@ -107,6 +108,7 @@ class Usage:
 
     def add(self, reading: Reading) -> None:
         self._samples += 1
+        self._lost += reading.is_lost
         values = [reading.busy_percent, reading.power_w]
         if (reading.busy_percent or 0) >= ACTIVE_PERCENT:
             self._working += 1
@@ -124,4 +126,5 @@ class Usage:
         means = {name: round(total / count, 1) if count else None for name, (total, count) in self._sums.items()}
         counts = {"samples": self._samples, "working_samples": self._working}
         counts |= {"shared_samples": self._shared} if self._shared else {}
+        counts |= {"lost_samples": self._lost} if self._lost else {}
         return {**counts, "peak_memory_bytes": self._peak_bytes, **means, **self._counters.summary()}

@@ -12,6 +12,7 @@ from gitmd.telemetry import tenants
 from gitmd.telemetry.devices import Gpu, Reading, State
 from gitmd.telemetry.gpm import Gpm
 
+_LOST = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
 _SLOWDOWNS = {
     "heat": pynvml.nvmlClocksEventReasonSwThermalSlowdown | pynvml.nvmlClocksEventReasonHwThermalSlowdown,
     "power brake": pynvml.nvmlClocksEventReasonHwPowerBrakeSlowdown,
@@ -96,7 +97,12 @@ class Nvml:
 
     def read(self, uuid: str) -> Reading:
         handle = self._handles[uuid]
-        memory_bytes = _optional(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).used)
+        try:
+            memory_bytes = pynvml.nvmlDeviceGetMemoryInfo(handle).used
+        except pynvml.NVMLError as error:
+            if error.value in _LOST:
+                return Reading(None, None, None, is_lost=True)
+            memory_bytes = None
         if card := self._cards.get(uuid):  # a slice has only its memory to itself
             return Reading(None, memory_bytes, None, pids=_pids(card) or _pids(handle) or frozenset())
         rates = _optional(lambda: pynvml.nvmlDeviceGetUtilizationRates(handle))

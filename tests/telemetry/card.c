@@ -7,7 +7,7 @@
 
 #define UUID "GPU-11111111-1111-1111-1111-111111111111"
 #define SLICE "MIG-22222222-2222-2222-2222-222222222222"
-enum { INVALID = 2, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7 };
+enum { INVALID = 2, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, LOST = 15 };
 enum { ACTIVE = 1, SM = 2, TENSOR = 5, DRAM = 10, FP32 = 12 };
 typedef unsigned long long u64;
 
@@ -63,7 +63,11 @@ int nvmlDeviceGetMigDeviceHandleByIndex(void *card, unsigned i, void **device) {
 int nvmlDeviceGetGpuInstanceId(void *device, unsigned *id) { return *id = 3, 0; }
 int nvmlDeviceGetComputeInstanceId(void *device, unsigned *id) { return *id = 0, 0; }
 int nvmlDeviceGetPowerUsage(void *device, unsigned *milliwatts) { return *milliwatts = 300000, 0; }
-int nvmlDeviceGetMemoryInfo(void *device, u64 bytes[3]) { return bytes[2] = device == &slice ? 1 << 30 : 5ull << 30, 0; }
+int nvmlDeviceGetMemoryInfo(void *device, u64 bytes[3])
+{
+    while (state("stuck", 0)) usleep(10000);
+    return bytes[2] = device == &slice ? 1 << 30 : 5ull << 30, state("lost", 0) ? LOST : 0;
+}
 int nvmlGpmQueryDeviceSupport(void *device, unsigned support[2]) { return support[1] = state("gpm", 1), support[0] != 1; }
 int nvmlGpmSampleAlloc(int **sample) { return !(*sample = calloc(1, sizeof **sample)); }
 int nvmlGpmSampleGet(void *device, int *sample) { return *sample = ++samples, 0; }
