@@ -147,7 +147,11 @@ void task_end(spank_t sp) {
     message_add(&m, "token=%s", token);
     message_add(&m, "wait_status=%d", worst);
     struct wire w = wire_open(shim.socket, EXIT_TIMEOUT_MS);
-    if (wire_exchange(&w, &m) && !item(S_JOB_NODEID))
+    const char *why = wire_exchange(&w, &m) ? message_next(&m, "why", NULL) : w.error;
+    if (why && !item(S_JOB_NODEID))
+        slurm_spank_log("gitm: warning: gitmd at %s: %s; this step's record may be missing", shim.socket,
+                        printable(why, line, sizeof line));
+    else if (!item(S_JOB_NODEID))
         FOR_FIELD(text, &m, "say") slurm_spank_log("gitm: %s", printable(text, line, sizeof line));
     wire_close(&w);
     message_free(&m);

@@ -4,6 +4,7 @@ import collections
 import functools
 import math
 import os
+import sqlite3
 import threading
 import time
 from collections.abc import Callable
@@ -14,12 +15,14 @@ from gitmd.job import ageing, containers, decide, live, spools, stops
 from gitmd.job.caller import Caller
 from gitmd.job.credit import credit
 from gitmd.job.observer import Observer
+from gitmd.job.tethers import Tethers
 from gitmd.job.watch import NEIGHBOUR
 from gitmd.ledger.records import REPLAYED, Allocation, Kept, Run, Trial
 from gitmd.ledger.store import Ledger
 from gitmd.telemetry.devices import Telemetry
 
 _NEIGHBOUR = "another job used the same GPU, so this run's trace and timings are disturbed"
+_UNSEEN = "its end was not reported, so it counts as ended when gitmd last saw it"
 
 
 def _died_by_itself(child: Run, script_status: int | None) -> bool:
@@ -28,6 +31,12 @@ def _died_by_itself(child: Run, script_status: int | None) -> bool:
     undisturbed = script_status is not None and script_status not in stops.ASKED
     took = script_status or any(child.applied.values())
     return bool((child.kept or child.live) and child.exit_status is None and undisturbed and took)
+
+
+def _ending(wait_status: int) -> tuple[int, int | None]:
+    """The exit status as a shell gives it, and the signal."""
+    killer = os.WTERMSIG(wait_status) if os.WIFSIGNALED(wait_status) else None
+    return 128 + killer if killer else os.WEXITSTATUS(wait_status), killer
 
 
 class Closer:
@@ -41,6 +50,8 @@ class Closer:
     ) -> None:
         self._ledger, self._caches, self._on_close = ledger, f"{caches}/", on_close
         self._closing: dict[str, threading.Lock] = {}
+        self._unwritten: dict[str, int] = {}  # wait statuses that met a locked or full ledger
+        self.tethers = Tethers(caches.with_name("open"))
         self._stops = stops.Stops(slurm_conf)
         self.observer = Observer(ledger, telemetry, self.close, self._stops.look)
         self.totals = collections.defaultdict[str, float](float)  # since this process started
@@ -57,29 +68,43 @@ class Closer:
                 self._ledger.remove(allocation)  # it never opted in
 
     def close(
-        self, identifier: str, wait_status: int | None = None, caller: Caller | None = None, is_late: bool = False
+        self,
+        identifier: str,
+        wait_status: int | None = None,
+        caller: Caller | None = None,
+        is_late: bool = False,
+        last_seen: float | None = None,
     ) -> Run | None:
         """Ends a run, once. Without a wait status, the process's own report is used, if it left one.
-        `is_late`: the job is over, so its state in Slurm no longer tells whether it was stopped."""
+        `is_late`: the job is over, so its state in Slurm no longer tells whether it was stopped.
+        `last_seen`: nobody saw it end."""
         with self._closing.setdefault(identifier, threading.Lock()):
             try:
                 run = self._ledger.latest(Run, id=identifier)
                 if not run or (caller and not caller.is_admin and caller.uid != run.uid):
                     return None
                 self._on_close(identifier)
-                return run if run.ended else self._close(run, wait_status, is_late)
+                unwritten = self._unwritten.pop(identifier, None)
+                wait_status = unwritten if wait_status is None else wait_status
+                if not run.ended:
+                    run = self._close(run, wait_status, is_late, last_seen)
+                    self.tethers.cut(identifier)
+                elif wait_status is not None and run.exit_status is None:  # the epilog overtook the report
+                    status, killer = _ending(wait_status)
+                    run = self._ledger.update(run, exit_status=status, signal=killer)
+                return run
+            except sqlite3.Error:
+                if wait_status is not None and self.tethers.holds(identifier):
+                    self._unwritten[identifier] = wait_status
+                raise
             finally:
                 self._closing.pop(identifier, None)
 
-    def _close(self, run: Run, wait_status: int | None, is_late: bool) -> Run:
-        ledger, ended, folder = self._ledger, time.time(), Path(run.spool or "/nonexistent")
-        status, killer = None, None
+    def _close(self, run: Run, wait_status: int | None, is_late: bool, last_seen: float | None) -> Run:
+        ledger, folder = self._ledger, Path(run.spool or "/nonexistent")
+        ended = max(run.started, last_seen or self.tethers.now(run.id))
         applied, contained = containers.review(folder, spools.applied(folder, run.settings))
-        if wait_status is None:
-            status = spools.exit_status(folder)
-        else:
-            killer = os.WTERMSIG(wait_status) if os.WIFSIGNALED(wait_status) else None
-            status = 128 + killer if killer else os.WEXITSTATUS(wait_status)
+        status, killer = (spools.exit_status(folder), None) if wait_status is None else _ending(wait_status)
         by_slurm = functools.cache(lambda: not is_late and self._stops.by_slurm(run.job_id))
         is_trying = live.marked(run, link.BEGAN)
         is_at_stake = run.kept or is_trying or live.marked(run, link.ON)
@@ -94,18 +119,20 @@ class Closer:
         # As if a live lever had been on throughout, so `untuned_s` errs on the long side: the safe one for a budget.
         speedup, tuning_s = math.prod((run.speedup or 1.0, *(kept.speedup for kept in proofs))), run.tuning_s
         notes += [_NEIGHBOUR] if live.marked(run, NEIGHBOUR) else []
-        gained: dict[str, object] = {"notes": (*run.notes, *contained, *notes)}
-        gained |= {"live": tuple(kept.id for kept in proofs), "speedup": speedup} if proofs else {}
+        notes += [_UNSEEN] if last_seen else []
+        gained: dict[str, object] = {"live": tuple(kept.id for kept in proofs), "speedup": speedup} if proofs else {}
         steps = []
         if run.door == "batch":
             steps = [r for r in ledger.find(Run, job_id=run.job_id, uid=run.uid) if r.started > run.started]
             for child in (step for step in steps if step.parent == run.id):
-                child = self.close(child.id, is_late=is_late) or child
+                child = self.close(child.id, is_late=is_late, last_seen=last_seen) or child
                 if _died_by_itself(child, status) and not was_killed and not by_slurm():
                     self._quarantine(child)
             speedup, tuning_s = max([1.0, *(step.speedup or 1 for step in steps)]), sum(s.tuning_s for s in steps)
-        untuned_s = None if run.door == "tune" else max(0.0, ended - run.started - tuning_s) * speedup
+        untuned_s = None if run.door == "tune" or last_seen else max(0.0, ended - run.started - tuning_s) * speedup
         usage, traced, excuse, check = self.observer.finish(run)
+        notes += [f"{uuid} stopped answering" for uuid, figures in usage.items() if figures.get("lost_samples")]
+        gained["notes"] = (*run.notes, *contained, *notes)
         closed = {"ended": ended, "untuned_s": untuned_s, "exit_status": status, "signal": killer}
         done = run.model_copy(update=closed | {"applied": applied, "telemetry": usage})
         # A script's time is its steps'.

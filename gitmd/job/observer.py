@@ -4,7 +4,7 @@ import collections
 import concurrent.futures
 import functools
 import logging
-import os
+import sqlite3
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -14,10 +14,12 @@ from typing import Any
 from gitmd.diagnosis.result import Diagnosis, Fingerprint
 from gitmd.job import ageing, analysis, live, spools
 from gitmd.job.ageing import Check
+from gitmd.job.tethers import is_gone
 from gitmd.job.watch import Watch, has_detached
 from gitmd.ledger.records import Run
 from gitmd.ledger.store import Ledger
 from gitmd.telemetry.devices import Telemetry
+from gitmd.telemetry.guard import Guarded
 from gitmd.trace import spool
 
 TICK_S = 0.25
@@ -35,14 +37,6 @@ def store_profile(ledger: Ledger, run_id: str, diagnosis: Diagnosis, source: str
             ledger.update(run, profile=diagnosis, profile_source=source if informs or diagnosis.graphs else None)
 
 
-def is_gone(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except OSError as error:
-        return isinstance(error, ProcessLookupError)
-    return False
-
-
 class Observer:
     def __init__(
         self, ledger: Ledger, telemetry: Telemetry, on_gone: Callable[[str], object], on_tick: Callable[[], object]
@@ -50,7 +44,7 @@ class Observer:
         """`on_gone` hears of a run whose own process has ended."""
         self._on_tick = on_tick
         self._checks: dict[str, concurrent.futures.Future[Fingerprint | None]] = {}
-        self._ledger, self._telemetry, self._on_gone = ledger, telemetry, on_gone
+        self._ledger, self._telemetry, self._on_gone = ledger, Guarded(telemetry), on_gone
         self._watches: dict[str, Watch] = {}
         self._orders: dict[str, live.Orders] = {}
         self._analyses: dict[str, concurrent.futures.Future[None]] = {}
@@ -78,6 +72,8 @@ class Observer:
                         live.collect(self._ledger, orders.run)
                     if watch.pid and is_gone(watch.pid):
                         self._on_gone(run_id)
+                except sqlite3.Error as error:  # locked, full or being replaced: the spool keeps what is to be stored
+                    log.debug("run %s waits for the ledger: %s", run_id, error)
                 except Exception:
                     log.exception("run %s is no longer watched", run_id)
                     self._watches.pop(run_id, None)
