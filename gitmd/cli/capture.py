@@ -44,9 +44,12 @@ graphs_option = click.option(
 
 @contextlib.contextmanager
 def _errors() -> Iterator[None]:
+    from gitmd.cli import place
     from gitmd.load.endpoint import ServerError
     from gitmd.serving.target import CaptureError
 
+    if os.path.exists(place.kill_switch()):
+        fail("the site has switched gitm off")
     try:
         yield
     except CaptureError as error:

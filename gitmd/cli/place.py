@@ -11,6 +11,7 @@ from pathlib import Path
 from gitmd.job.wire import WireError
 
 DEFAULT_SOCKET = "/run/gitm/gitmd.sock"
+DEFAULT_KILL_SWITCH = "/etc/gitm/off"
 
 
 def _plugstack_lines(path: Path, depth: int = 0) -> Iterator[str]:
@@ -39,6 +40,11 @@ def site_socket() -> str:
     return named[1] if named else DEFAULT_SOCKET
 
 
+def kill_switch() -> str:
+    named = re.search(r"kill_switch=(/\S*)", plugstack_line() or "")
+    return named[1] if named else DEFAULT_KILL_SWITCH
+
+
 def daemon_socket() -> str | None:
     if os.environ.get("GITM_SOCKET"):
         return os.environ["GITM_SOCKET"]
@@ -58,7 +64,9 @@ def connect() -> Iterator[str]:
         return
     from gitmd.job.node import Node
     from gitmd.job.server import Server
+    from gitmd.job.site import Site, load_policy
     from gitmd.ledger.store import Ledger, LedgerError
+    from gitmd.policy.document import DocumentError
     from gitmd.telemetry.drivers import open_driver
     from gitmd.telemetry.peaks import PeakFile
 
@@ -67,9 +75,11 @@ def connect() -> Iterator[str]:
         home().mkdir(0o700, parents=True, exist_ok=True)
         # GITM_HOME may be a daemon's state folder, whose permissions must stay as they are.
         shared = (home() / "gitmd.lock").exists()
-        server = Server(
-            path, Node(home(), Ledger(f"sqlite:///{home()}/ledger.db"), open_driver(), shared), PeakFile(home())
-        )
+        site = Site(load_policy(None), kill_switch=kill_switch())
+        node = Node(home(), Ledger(f"sqlite:///{home()}/ledger.db"), open_driver(), shared, site=site)
+        server = Server(path, node, PeakFile(home()))
+    except DocumentError as error:
+        raise WireError(str(error)) from None
     except (OSError, LedgerError) as error:
         raise WireError(f"{error}; GITM_HOME chooses another place") from None
     try:

@@ -18,6 +18,7 @@ from gitmd.job.caller import Caller, Pod
 from gitmd.job.closing import Closer
 from gitmd.job.observer import store_profile
 from gitmd.job.oversight import Oversight
+from gitmd.job.repeats import Repeats
 from gitmd.job.site import SWITCHED_OFF, Site
 from gitmd.job.wire import Message, WireError, field, run_id
 from gitmd.ledger.records import Allocation, Kept, Run, Search, Shape
@@ -60,13 +61,14 @@ class Node:
         self.tuning: dict[str, Arrival] = {}  # by run, while its trials are under way
         self.claims: Claims | None = None  # with a shared ledger
         self.advisor = Advisor(agent, self.tuning)
-        self.arrived = collections.deque[Run](maxlen=MAX_ARRIVED)  # Slurm has yet to be asked about their jobs
+        # Slurm has yet to be asked about their jobs.
+        self.arrived = collections.deque[Run](maxlen=MAX_ARRIVED if slurm_conf else 0)
         self.closer = Closer(
             ledger, telemetry, self.caches, slurm_conf, lambda identifier: self.tuning.pop(identifier, None)
         )
         self._observer, self._withdrawals = self.closer.observer, 0
         self.site, self.launching = site or Site(), set[int]()  # the threads that are answering a launch
-        self._oversight = Oversight(self)
+        self._repeats, self._oversight = Repeats(), Oversight(self)
 
     def stop(self) -> None:
         self._oversight.stop()
@@ -90,7 +92,10 @@ class Node:
             raise WireError(SWITCHED_OFF)
         self.launching.add(thread := threading.get_ident())
         try:
-            return self._start(caller, request, ask)
+            if field(request, "door") != "step" or not field(request, "stage").startswith("shim"):
+                return self._start(caller, request, ask)
+            state = caller.uid, self._withdrawals, id(self.site)
+            return self._repeats.answer(state, request, ask, lambda ask: self._start(caller, request, ask))
         finally:
             self.launching.discard(thread)
 

@@ -250,7 +250,6 @@ class Server:
             if visit:
                 visit.step_aside()
             with contextlib.suppress(OSError):  # the caller may not have waited
-                connection.settimeout(PATIENCE_S)
                 wire.send(connection, op, **reply)
 
     def close(self) -> None:

@@ -36,8 +36,8 @@ def job_in(cgroups: str) -> str | None:
 
 
 def _job_of(pid: int) -> str | None:
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/cgroup", errors="replace") as file:
-        return job_in(file.read())
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/cgroup", "rb", buffering=0) as file:
+        return job_in(os.fsdecode(file.read(1 << 14)))
     return None
 
 
@@ -76,12 +76,10 @@ class Site:
             return NO_TERMS
         if caller.pod or not self.policy.tells_places_apart:
             return self._terms(caller.uid, Place(None, caller.pod.namespace) if caller.pod else None, frozenset())
-        places = {
-            job.id: Place(job.partition, job.account) for job in ledger.find(Allocation, uid=caller.uid, ended=None)
-        }
-        if proved := _job_of(caller.pid):
-            return self._terms(caller.uid, places.get(proved), frozenset())
-        return self._terms(caller.uid, places.get(job_id or ""), frozenset(places.values()))
+        proved = _job_of(caller.pid)
+        job = ledger.latest(Allocation, id=proved or job_id or "", uid=caller.uid, ended=None)
+        others = frozenset(() if proved else map(Place._make, ledger.places(caller.uid)))
+        return self._terms(caller.uid, Place(job.partition, job.account) if job else None, others)
 
     def terms_of(self, ledger: Ledger, run: Run) -> Terms:
         if run.door == "pod":

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import select
 import socket
 import struct
 import time
@@ -14,6 +15,7 @@ VERSION = 1
 MAX_BYTES = 4 << 20
 MAX_REPLY_BYTES = 256 << 20
 MAX_FIELDS = 1 << 17
+SEND_S = 5.0
 _HEADER = struct.Struct("!4sII")
 
 Message = dict[str, list[str]]
@@ -36,19 +38,36 @@ def field(message: Message, key: str) -> str:
     return message.get(key, [""])[0]
 
 
+def _wait(connection: socket.socket, event: int, deadline: float) -> None:
+    """Only after a try has failed: a socket's own time-out would cost two more system calls each time."""
+    poll = select.poll()
+    poll.register(connection, event)
+    if not poll.poll(max(0, 1000 * (deadline - time.monotonic()))):
+        raise TimeoutError("timed out")
+
+
 def send(connection: socket.socket, op: str, **fields: Iterable[str]) -> None:
-    pairs = [("op", op), *((key, value) for key, values in fields.items() for value in values)]
-    payload = os.fsencode("".join([f"{key}={value}".replace("\0", "") + "\0" for key, value in pairs]))
-    connection.sendall(_HEADER.pack(b"GITM", VERSION, len(payload)) + payload)
+    entries = [f"op={op}", *(f"{key}={value}" for key, values in fields.items() for value in values)]
+    if (text := "\0".join(entries)).count("\0") >= len(entries):
+        text = "\0".join(entry.replace("\0", "") for entry in entries)
+    payload, deadline = os.fsencode(text), time.monotonic() + SEND_S
+    left = memoryview(b"".join((_HEADER.pack(b"GITM", VERSION, len(payload) + 1), payload, b"\0")))
+    while left:
+        try:
+            left = left[connection.send(left, socket.MSG_DONTWAIT) :]
+        except BlockingIOError:
+            _wait(connection, select.POLLOUT, deadline)
 
 
 def _exactly(connection: socket.socket, size: int, deadline: float) -> bytes:
     data = bytearray()
     while len(data) < size:
-        connection.settimeout(max(deadline - time.monotonic(), 0.001))
-        if not (more := connection.recv(min(size - len(data), 1 << 16))):
-            raise WireError("the other side hung up")
-        data += more
+        try:
+            if not (more := connection.recv(min(size - len(data), 1 << 16), socket.MSG_DONTWAIT)):
+                raise WireError("the other side hung up")
+            data += more
+        except BlockingIOError:
+            _wait(connection, select.POLLIN, deadline)
     return bytes(data)
 
 
@@ -86,6 +105,7 @@ def exchange(path: str, op: str, timeout_s: float, limit: int = MAX_BYTES, /, **
         connection.connect(address(path))
         with contextlib.suppress(BrokenPipeError):  # a refusal may come before the request is read
             send(connection, op, **fields)
+        connection.settimeout(None)
         return receive(connection, timeout_s, limit)
 
 

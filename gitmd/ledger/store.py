@@ -205,6 +205,12 @@ class Ledger:
         """The run with the shape's best profile: the latest from a window, else the latest from a trial."""
         return next(iter(self._read(Run, _profiled(context_id is None), {"shape": shape, "context": context_id})), None)
 
+    def places(self, uid: int) -> list[tuple[str | None, str | None]]:
+        """The partitions and accounts of the user's open allocations."""
+        query = 'SELECT DISTINCT "partition", account FROM allocations WHERE uid = ? AND ended IS NULL'
+        with self._lock:
+            return self._driver.execute(query, (uid,)).fetchall()
+
     def count(self, kind: type[R], **equal: object) -> int:
         query = sql.select(sql.func.count()).select_from(schema.metadata.tables[kind.table]).filter_by(**equal)
         with self._lock:

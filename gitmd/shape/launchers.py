@@ -52,10 +52,11 @@ class Launcher:
         return None
 
     def may_have_skipped_command(self, options: Sequence[str]) -> bool:
-        """Whether a word that was taken for an option's value could be a command after an unknown switch."""
+        """Whether a word taken for an option's value could be an operand or the command, after an unknown switch."""
         return any(
-            word.startswith("-") and self._values(word, following) and not _NEVER_A_COMMAND.fullmatch(following)
+            self.operands or not _NEVER_A_COMMAND.fullmatch(following)
             for word, following in itertools.pairwise(options)
+            if word.startswith("-") and self._values(word, following)
         )
 
     def runs_module(self, options: Sequence[str]) -> bool:

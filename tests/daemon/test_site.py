@@ -191,3 +191,11 @@ def test_an_export_that_starts_at_a_cursor_is_audited_and_a_whole_one_only_once(
     assert exports() == before + 1
     site.call("export", cursor=[6, ""])
     assert exports() == before + 2
+
+
+def test_commands_without_a_daemon_obey_the_switch_that_the_plugstack_line_names(user):
+    user.write("plugstack.conf", f"optional gitm.so kill_switch={user.folder / user.write('off', '')}\n")
+    env = {"GITM_SOCKET": "", "SLURM_CONF": str(user.folder / "slurm.conf")}
+    done = user.run("gitm", "run", "sh", "-c", "echo ${GITM_SPOOL:-untouched}", env=env)
+    assert done.stdout == "untouched\n" and "switched gitm off" in done.stderr
+    assert "switched gitm off" in user.run("gitm", "attach", "--pid", str(os.getpid()), env=env, status=1).stderr
