@@ -21,8 +21,10 @@ static bool lost;
 
 void ballot_join(const char *address) {
     if (!address || strcspn(address, ":") != TOKEN_LENGTH || !address[TOKEN_LENGTH]) return;
+    const char *number = address + TOKEN_LENGTH + 1, *tasks = strchr(number, ':');
+    if (!tasks || strcmp(tasks + 1, env_get("SLURM_STEP_NUM_TASKS") ?: "")) return;
     memcpy(secret, address, TOKEN_LENGTH);
-    snprintf(port, sizeof port, "%.5s", address + TOKEN_LENGTH + 1);
+    snprintf(port, sizeof port, "%.*s", (int)(tasks - number), number);
 }
 
 const char *ballot_state(void) { return !*port ? "" : lost ? "lost" : "open"; }

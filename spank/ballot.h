@@ -3,7 +3,7 @@
 #pragma once
 #include "ask.h"
 
-#define BALLOT_VARIABLE "SLURM_GITM_BALLOT" /* srun's secret, then its port */
+#define BALLOT_VARIABLE "SLURM_GITM_BALLOT" /* SECRET:PORT:TASKS */
 #define OFFER_LENGTH 16
 #define BALLOT_PATIENCE_MS 10000 /* from a round's first vote to its last */
 
@@ -14,7 +14,8 @@ struct vote {
     char secret[TOKEN_LENGTH], round, offer[OFFER_LENGTH];
 };
 
-/* A task's side. `address` is the variable's value, or NULL. */
+/* A task's side. `address` is the variable's value, or NULL. It is ignored unless srun counts all of the step's tasks,
+ * as it does not for one part of a heterogeneous step. */
 void ballot_join(const char *address);
 /* For gitmd: "open", "lost", or "" where srun counts no votes. */
 const char *ballot_state(void);

@@ -157,7 +157,7 @@ void teller_open(spank_t sp) {
     t.lines = calloc(t.capacity, sizeof *t.lines), t.seats = calloc(t.capacity, sizeof *t.seats);
     if (t.lines && t.seats && (port = listen_on(&listener))) {
         t.lines[0] = (struct pollfd){listener, POLLIN, 0};
-        snprintf(address, sizeof address, "%s:%d", t.secret, port);
+        snprintf(address, sizeof address, "%s:%hu:%hu", t.secret, (uint16_t)port, (uint16_t)tasks);
         if (start(&t)) return (void)setenv(BALLOT_VARIABLE, address, 1);
     }
     if (listener >= 0) close(listener);

@@ -76,7 +76,7 @@ def _count(variables: Mapping[str, str], *names: str) -> int:
 
 
 def _placement(step: Mapping[str, str]) -> str:
-    if _count(step, "SLURM_STEP_NUM_NODES") < 2:
+    if not 1 < _count(step, "SLURM_STEP_NUM_NODES") < _count(step, "SLURM_STEP_NUM_TASKS"):
         return ""
     counts, order = step.get("SLURM_STEP_TASKS_PER_NODE", ""), step.get("SLURM_DISTRIBUTION", "")
     words = (counts if "," in counts else "", order)

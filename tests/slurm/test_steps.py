@@ -1,5 +1,6 @@
 """Steps with several tasks, on two nodes that each have a gitmd of their own. srun has none."""
 
+import contextlib
 import os
 import re
 import secrets
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from demo.cluster import Cluster, Daemon, wait_for
+from gitmd.injob import link
 from tests.support import ROOT, TRIAL, User
 
 POLICY = "--gitm-policy=policy.yaml"
@@ -39,11 +41,22 @@ class Site:
         settings |= {"sync_seconds": 0.3, "node_name": name, **changes}
         self.daemons[name] = Daemon(self.folder / name, settings=settings, env=env).start()
 
+    def kill(self, name):
+        self.daemons[name].process.kill()
+        self.daemons[name].process.wait()
+
+    @contextlib.contextmanager
+    def without_plugin(self, name):
+        conf = self.cluster.folder / f"{name}.etc/plugstack.conf"
+        text = conf.read_text()
+        conf.write_text("")
+        try:
+            yield
+        finally:
+            conf.write_text(text)
+
     def steps(self):
         return self.cluster.run("squeue", "--noheader", "--steps", "--format=%j").stdout.split()
-
-    def claims(self):
-        return int(self.postgres.sql("SELECT count(*) FROM marks WHERE id LIKE 'claim:%'", self.database))
 
 
 @pytest.fixture(scope="module")
@@ -104,51 +117,59 @@ def test_a_spanning_trial_keeps_what_helps_and_both_ranks_replay_it(site, tuned)
     assert (tuned.folder / "calls").read_text() == "ran\n" * 2
     assert not list(site.folder.glob("*/state/cache/*/*.trials")) and not site.steps()
 
-    chunks, said = ring(tuned, "-N2", "--export=ALL")
+    chunks, said = ring(tuned)
     assert chunks == [65536] * 2 and "replayed with no new trial" in said
     assert ring(tuned, env={"CHUNK": "2048", "GITM_MODE": "replay"})[0] == [2048] * 2
 
 
-def test_another_layout_or_a_node_with_another_context_gives_no_rank_the_setting(site, tuned, card):
-    replay = {"GITM_MODE": "replay"}
-    chunks, said = ring(tuned, "-N2", "--ntasks-per-node=2", env=replay)
+def test_another_layout_gets_nothing(tuned):
+    chunks, said = ring(tuned, "-N2", "--ntasks-per-node=2", "--gitm=replay")
     assert chunks == [1024] * 4 and "not proved with these nodes, tasks" in said
-    site.start("n2", env=os.environ | card.env, measure_peaks=False)  # now it has a GPU
+
+
+def test_with_the_first_daemon_killed_neither_rank_gets_it(site, tuned):
+    site.kill("n1")
     try:
-        assert ring(tuned, env=replay)[0] == [1024] * 2
         chunks, said = ring(tuned)
-        assert chunks == [1024] * 2 and "trying" not in said
+    finally:
+        site.start("n1")
+    assert chunks == [1024] * 2 and "the job runs unchanged" in said
+
+
+def test_with_a_daemon_frozen_killed_behind_or_on_another_gpu_neither_rank_gets_it(site, tuned, card):
+    def is_refused():
+        chunks, said = ring(tuned)
+        return chunks == [1024] * 2 and "so no rank gets it" in said and "trying" not in said
+
+    try:
+        site.daemons["n2"].process.send_signal(signal.SIGSTOP)
+        assert is_refused()
+        site.kill("n2")
+        assert is_refused()
+        site.start("n2", ledger_url=f"sqlite:///{site.folder}/behind.db")  # the cluster's key, and none of its news
+        assert is_refused()
+        site.start("n2", env=os.environ | card.env, measure_peaks=False)
+        assert is_refused()
     finally:
         site.start("n2")
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_with_one_daemon_killed_neither_rank_gets_it(site, tuned, name):
-    site.daemons[name].process.kill()
-    site.daemons[name].process.wait()
-    try:
-        chunks, said = ring(tuned)
-    finally:
-        site.start(name)
-    assert chunks == [1024] * 2
-    assert ("the job runs unchanged" if name == "n1" else "so no rank gets it") in said
+    assert [run["settings"] for run in tuned.json("ledger", "runs") if run["node"] == "n1"][-4:] == [{}] * 4
     assert ring(tuned)[0] == [65536] * 2
 
 
-def test_with_one_daemon_frozen_or_behind_neither_rank_gets_it(site, tuned):
+def test_a_node_that_never_votes_costs_only_a_wait(site, tuned):
+    with site.without_plugin("n2"):
+        assert ring(tuned)[0] == [1024] * 2
+
+
+def test_live_levers_that_may_change_bytes_are_ordered_on_both_nodes_or_neither(site, user):
+    user.write("policy.yaml", "version: 1\nnumerics: tolerant\nlevers: {allow: [fused-optimizer]}\n")
+    user.write("orders.sh", f'! test -e "$GITM_SPOOL/{link.TRY}fused-optimizer" || echo ordered')
+    assert user.run("srun", "-N2", POLICY, "sh", "orders.sh").stdout == "ordered\n" * 2
     site.daemons["n2"].process.send_signal(signal.SIGSTOP)
     try:
-        assert ring(tuned)[0] == [1024] * 2
+        assert user.run("srun", "-N2", POLICY, "sh", "orders.sh").stdout == ""
     finally:
         site.daemons["n2"].process.send_signal(signal.SIGCONT)
-    site.start("n2", ledger_url=f"sqlite:///{site.folder}/behind.db")  # the cluster's key, and none of its news
-    try:
-        chunks, said = ring(tuned)  # n2 wants trials, and n1 offers the setting
-        assert chunks == [1024] * 2 and "so no rank gets it" in said
-        assert [run["settings"] for run in tuned.json("ledger", "runs") if run["node"] == "n1"][-1] == {}
-    finally:
-        site.start("n2")
-    assert ring(tuned)[0] == [65536] * 2
 
 
 def test_a_nested_step_inherits_no_decision(tuned):
@@ -168,6 +189,10 @@ def test_ranks_of_a_node_share_a_sandbox_and_an_argument_reaches_them_all(user):
     assert chunks == [65536] * 4 and "--chunk 65536: kept" in said, said
     assert ring(user, "-N2", "--ntasks-per-node=2", "--gitm=replay")[0] == [65536] * 4
     assert (user.folder / "calls").read_text() == "ran\n" * 8
+
+    part = ("-N1", "-n2", "-c1", "--gitm=replay", POLICY, "python", "-S", "ring.py")
+    heterogeneous = user.run("salloc", "-N2", "--ntasks-per-node=2", "srun", *part, ":", *part)
+    assert heterogeneous.stdout.count("chunk=1024") == 4 and "only in a plain srun step" in heterogeneous.stderr
 
 
 def test_trials_need_consent_to_a_network(user):
@@ -220,7 +245,7 @@ def test_the_claim_of_a_dead_daemon_expires(site, user):
     try:
         wait_for(lambda: user.is_running("sleep", "983"), "the holder's trial")
         assert "another job is tuning this shape" in user.run("srun", "-wn1", *job).stderr
-        site.daemons["n2"].process.kill()
+        site.kill("n2")
         now = "extract(epoch FROM clock_timestamp()) * 1e6"
         query = f"SELECT count(*) FROM marks WHERE id LIKE 'claim:%' AND value > {now}"
         wait_for(lambda: site.postgres.sql(query, site.database) == "0", "the claim to expire")
