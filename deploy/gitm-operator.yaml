@@ -117,11 +117,13 @@ spec:
             - {name: config, mountPath: /etc/gitm, readOnly: true}
             - {name: key, mountPath: /etc/gitm-webhook, readOnly: true}
             - {name: run, mountPath: /run/gitm}
+            - {name: tmp, mountPath: /tmp}
       volumes:
         - {name: state, hostPath: {path: /var/lib/gitm-kubernetes, type: DirectoryOrCreate}}
         - {name: config, configMap: {name: gitmd}}
         - {name: key, configMap: {name: gitm-public-key}}
         - {name: run, emptyDir: {}}  # the administrator's socket, which no other pod has
+        - {name: tmp, emptyDir: {}}
 ---
 apiVersion: apps/v1
 kind: Deployment

@@ -1,5 +1,6 @@
 """The containers that have introduced themselves to this gitmd, from then until their workloads end."""
 
+import concurrent.futures
 import contextlib
 import logging
 import os
@@ -22,8 +23,10 @@ from gitmd.ledger.records import Run
 from gitmd.report import summary
 from gitmd.report.words import plain
 from gitmd.telemetry.peaks import PeakFile
+from gitmd.trace.spool import entries
 
 TICK_S = 0.25
+MAX_CLOSING = 16  # each may wait for an analysis, which must not lengthen the other runs
 TIDY_EVERY_S = 2.0
 UNCLAIMED_S = 3600.0  # a spool of a container that never came: its image is musl, or gitmd was down
 NOT_SERVED = "this socket serves only the launch of an admitted pod"
@@ -60,13 +63,14 @@ class Containers:
         self._node, self._peaks = node, peaks
         self._known: dict[str, Container] = {}  # by run
         self._earlier = node.ledger.find(Run, node=node.name, door="pod", ended=None)  # an earlier gitmd's
-        self._stopping = threading.Event()
+        self._closers, self._stopping = concurrent.futures.ThreadPoolExecutor(MAX_CLOSING), threading.Event()
         self._thread = threading.Thread(target=self._loop, daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
         self._stopping.set()
         self._thread.join(5)
+        self._closers.shutdown()
 
     def get(self, token: str) -> Container:
         if container := self._known.get(run_id(token)):
@@ -99,30 +103,32 @@ class Containers:
                 for pidfd in runs:
                     ends.register(pidfd, select.POLLIN)
                 for pidfd, _ in ends.poll(1000 * TICK_S):
-                    self._close(runs[pidfd])
+                    self._closers.submit(self._close, runs[pidfd], self._known.pop(runs[pidfd]))
+                    os.close(pidfd)
                 if time.monotonic() > tidied + TIDY_EVERY_S:
                     tidied = time.monotonic()
                     self._tidy()
             except Exception as error:
-                log.error("a pod's run was not closed: %s", type(error).__name__)
+                log.error("cannot follow the pods: %s", type(error).__name__)
                 self._stopping.wait(TICK_S)
 
-    def _close(self, identifier: str) -> None:
+    def _close(self, identifier: str, container: Container) -> None:
         """Nothing of the container is left to print the summary, so it goes to gitmd's log."""
-        container, ledger = self._known.pop(identifier), self._node.ledger
-        os.close(container.pidfd)
-        if not (run := self._node.closer.close(identifier)):
-            return spools.remove(container.spool)
-        view = Queries(ledger, container.caller, self._peaks).view(run, brief=True)
-        for line in summary.lines([view]):
-            log.info("%s: %s", container.name, plain(line))
+        try:
+            if not (run := self._node.closer.close(identifier)):
+                return spools.remove(container.spool)
+            view = Queries(self._node.ledger, container.caller, self._peaks).view(run, brief=True)
+            for line in summary.lines([view]):
+                log.info("%s: %s", container.name, plain(line))
+        except Exception as error:
+            log.error("%s: its run was not closed: %s", container.name, type(error).__name__)
 
     def _tidy(self) -> None:
         """Without its pidfd, only the status that a workload leaves shows that it has ended."""
         for run in self._earlier.copy():
-            if spools.exit_status(Path(run.spool or "/nonexistent")) is not None:
+            for mark in entries(Path(run.spool or "/nonexistent"), "exit.")[:1]:
+                self._node.closer.close(run.id, is_late=True, last_seen=min(mark.lstat().st_mtime, time.time()))
                 self._earlier.remove(run)
-                self._node.closer.close(run.id, is_late=True)
         for folder in layout.INBOX.glob("*/*"):
             with contextlib.suppress(FileNotFoundError):
                 if folder.lstat().st_ctime < time.time() - UNCLAIMED_S:

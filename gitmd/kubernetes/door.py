@@ -15,6 +15,8 @@ from gitmd.job.node import Node
 from gitmd.job.wire import Message, WireError, field
 from gitmd.kubernetes import layout, release, ticket
 from gitmd.kubernetes.containers import NOT_SERVED, Containers
+from gitmd.ledger.records import Run
+from gitmd.report import words
 from gitmd.telemetry.peaks import PeakFile
 
 MAX_FIRST_BYTES = 1 << 20  # of a connection's first message, which is read before any quota applies
@@ -109,4 +111,12 @@ class Door(server.Server):
         answer |= {key: list(map(self._shared, answer[key])) for key in ("set", "prepend", "own") if key in answer}
         if "own" in answer:  # of two values, the client keeps the last
             answer["own"] += [f"GITM_SPOOL={layout.SPOOL}", f"GITM_RUN_PID={container.pid}"]
+            answer["say"] = [*answer.get("say", ()), *self._opening_lines(field(request, "token"))]
         return answer
+
+    def _opening_lines(self, token: str) -> list[str]:
+        """All that a pod's owner sees, who may have no way to gitmd's log."""
+        if not (run := self.node.ledger.latest(Run, id=wire.run_id(token))):
+            return []
+        settings = " ".join(words.setting(name, value) for name, value in run.settings.items())
+        return [*run.notes, f"run {run.id} on {run.node}, " + (f"with {settings}" if settings else f"mode {run.mode}")]

@@ -3,6 +3,7 @@
 The image is this machine's own root. A workload does not see the checkout, so it can use only what gitmd has shared.
 """
 
+import atexit
 import os
 import re
 import secrets
@@ -90,6 +91,8 @@ class Kubelet:
         )
         volumes, mounts = {each["name"]: each for each in pod["spec"].get("volumes", ())}, []
         for mount in container.get("volumeMounts", ()):
+            if mount["mountPath"] == "/tmp":  # the tests' own files are there
+                continue
             source = self._volume(pod, volumes[mount["name"]]) / _expand(mount.get("subPathExpr", ""), variables)
             source.mkdir(exist_ok=True)
             mounts.append((source, mount["mountPath"], "ro" if mount.get("readOnly") else "rw"))
@@ -112,7 +115,9 @@ class Kubelet:
             "cwd": container.get("workingDir", "/"),
         } | popen
         unshare = ["unshare", "--mount", "--pid", "--mount-proc", "--kill-child"]
-        return Container([*unshare, "sh", "-c", script], stdin=subprocess.DEVNULL, text=True, **options)
+        started = Container([*unshare, "sh", "-c", script], stdin=subprocess.DEVNULL, text=True, **options)
+        atexit.register(started.kill)  # after a failed test
+        return started
 
     def start_daemon(self, template, **image_env):
         self.log, pod = self.folder / "gitmd.log", template | {"metadata": {"uid": "gitmd"}}

@@ -110,7 +110,7 @@ def test_a_job_is_admitted_tuned_and_replayed(site, user):
     node.start_daemon(site.pods["gitmd"])
     try:
         outputs = [node.start(each).finish().out.split("how=")[1] for each in (first, second, edited)]
-        assert (outputs, warnings) == (["fast\n", "fast\n", "\n"], "")
+        assert (outputs, warnings) == (["fast\n"] * 3, "")
         env = {"GITM_SOCKET": f"/proc/{node.daemon.pid}/root/run/gitm/gitmd.sock"}
         tuned, replayed, stale = user.json("ledger", "runs", "--account", "lab", env=env)
     finally:
@@ -120,7 +120,7 @@ def test_a_job_is_admitted_tuned_and_replayed(site, user):
         {"HOW": True},
         0,
     )
-    assert stale["shape"] == tuned["shape"] and stale["context_id"] != tuned["context_id"]
+    assert stale["trials"] and stale["shape"] == tuned["shape"] and stale["context_id"] != tuned["context_id"]
     assert tuned["uid"] == ticket.tenant(cluster.get("lab", "namespace", "lab")["metadata"]["uid"])
 
 

@@ -13,6 +13,8 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from demo.cluster import wait_for
 from gitmd.job import wire
 from gitmd.kubernetes import layout, ticket
+from tests.collector.conftest import SOURCES, include, standin  # noqa: F401
+from tests.collector.test_through_gitm import PROGRAM
 from tests.kubernetes.cluster import INSTALL
 from tests.kubernetes.kubelet import PYTHON, Kubelet, manifest
 from tests.kubernetes.pods import PUBLIC_KEY, admit, pod
@@ -61,11 +63,12 @@ def test_the_entry_point_of_the_image_runs_as_process_1_with_its_own_variables_a
     image = {"LD_PRELOAD": "libm.so.6", "NVIDIA_VISIBLE_DEVICES": "0", "SLURM_JOB_ID": "5"}
     done = run(node, given, "plain", 7, entry=[PYTHON, "-c", SHOW], image_env=image)
     pid, arguments, variables = json.loads(done.out)
-    assert (pid, arguments, done.err) == (1, ["a b", "", "--x=1"], "")
+    assert (pid, arguments) == (1, ["a b", "", "--x=1"])
     assert (variables["PYTHONPATH"], variables["LD_AUDIT"]) == ("/from/a/map", ":")
     assert variables["LD_PRELOAD"].endswith("/libgitm-preload.so:libm.so.6") and "GITM_RUN_TICKET" not in variables
     assert node.host(variables["CUDA_INJECTION64_PATH"]).is_file()
     [record] = runs(node, "plain")
+    assert done.err == f"gitm: run {record['id']} on node-1, mode on\n"
     assert (record["exit_status"], record["job_id"], record["node"]) == (7, None, "node-1")
     assert (record["context"]["gpu_model"], record["uid"]) == (MODEL, ticket.tenant("uid-plain"))
     wait_for(lambda: "container main of pod plain/train: " in node.log.read_text(), "the summary")
@@ -104,6 +107,30 @@ def test_trials_in_the_pod_then_replay_by_namespace_image_and_command(node, user
     assert len({each["shape"] for each in (tuned, other_image, other_command, *runs(node, "another"))}) == 4
 
 
+@pytest.mark.heavy
+def test_settings_go_after_two_deaths_that_left_no_status(node, user):
+    """Process 1 does not get its own SIGSEGV, so the job makes a real fault."""
+    user.write("job.py", f"import ctypes, os\nos.path.exists('fault') and ctypes.string_at(0)\n{JOB.read_text()}")
+    given = pod(PYTHON, "job.py", annotations={"gitm/policy": policy_text()}, workingDir=str(user.folder))
+    run(node, given, "faulty")
+    user.write("fault", "")
+    for _ in range(3):
+        run(node, given, "faulty", -signal.SIGSEGV)
+        last = runs(node, "faulty")[-1]
+    assert last["settings"] == {} and "the job failed with it" in last["notes"][0]
+
+
+@pytest.mark.heavy
+def test_a_window_is_traced_in_the_pod_and_analysed_by_gitmd(node, user, standin):  # noqa: F811
+    shutil.copy(SOURCES / "api.py", user.folder)
+    given = pod(
+        PYTHON, user.write("gpu.py", PROGRAM), workingDir=str(user.folder), annotations={"gitm/mode": "profile"}
+    )
+    image = {"LD_PRELOAD": f"{standin}/driver/libcuda.so.1", "LD_LIBRARY_PATH": f"{standin}/13"}
+    run(node, given, "traced", image_env=image | {"STANDIN_DRIVER": "13000"})
+    wait_for(lambda: runs(node, "traced")[0]["profile"]["kernels"], "the analysis")
+
+
 def test_a_request_to_stop_during_trials_ends_the_container(node, user):
     annotations = {"gitm/policy": policy_text()}
     given = pod(PYTHON, JOB.name, "--how", "hang", annotations=annotations, workingDir=str(user.folder))
@@ -120,7 +147,7 @@ def test_only_the_first_process_is_a_run(node, tmp_path):
     subprocess.run(["cc", "-static", "-xc", "-", "-o", tmp_path / "init"], input=source, text=True, check=True)
     script = f"LD_AUDIT={layout.HOOK} sh -c 'echo $GITM_RUN_PID'; exit 4"
     done = run(node, pod(str(tmp_path / "init"), "sh", "-c", script), "init", 4)
-    assert done.err == "" and int(done.out) > 1
+    assert done.err.count("\n") == 1 and int(done.out) > 1
     assert [each["exit_status"] for each in runs(node, "init")] == [4]
 
 
@@ -191,7 +218,7 @@ def test_an_image_with_glibc_2_17_and_no_shell(node, tmp_path):
     shutil.copy(sysroot / "usr/bin/getconf", tmp_path)
     given = pod("/getconf", "GNU_LIBC_VERSION")
     done = run(node, given, "old", root=tmp_path, extra={"/proc": "/proc"})
-    assert (done.out, done.err, runs(node, "old")[0]["exit_status"]) == ("glibc 2.17\n", "", 0)
+    assert (done.out, runs(node, "old")[0]["exit_status"]) == ("glibc 2.17\n", 0)
 
     done = run(Kubelet(tmp_path / "bare", CONFIG_MAPS.get), given, "old", root=tmp_path)
     assert done.out == "glibc 2.17\n" and "cannot be loaded" in done.err
