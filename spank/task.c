@@ -54,10 +54,16 @@ static bool is_first_warning(const struct ticket *t) {
     return true;
 }
 
-static bool is_pyxis(void) {
-    return env_get("SLURM_SPANK__SLURM_SPANK_OPTION_pyxis_container_image") || env_get("PYXIS_CONTAINER_IMAGE") ||
-           env_get("SLURM_SPANK__SLURM_SPANK_OPTION_pyxis_container_name") || env_get("PYXIS_CONTAINER_NAME");
+/* Slurm takes a step's SPANK options out of its environment, but looks any plugin's up by name. */
+static const char *pyxis_option(char *name, const char *variable) {
+    struct spank_option option = {.name = name, .has_arg = 1};
+    char *value = NULL;
+    return spank_option_getopt(handle, &option, &value) == ESPANK_SUCCESS && value ? value : nonempty(variable);
 }
+
+static const char *pyxis_image(void) { return pyxis_option("container-image", "PYXIS_CONTAINER_IMAGE"); }
+static const char *pyxis_name(void) { return pyxis_option("container-name", "PYXIS_CONTAINER_NAME"); }
+static bool is_pyxis(void) { return pyxis_image() || pyxis_name(); }
 
 /* Listed after pyxis, the shim is already inside the container. */
 static void warn(const struct ticket *t, const char *error) {
@@ -121,12 +127,16 @@ void task_start(spank_t sp) {
     if (!choose(&t)) return ballot_abstain();
 
     struct message answer = {0};
+    env_put("GITM_PYXIS_IMAGE", pyxis_image()); /* for gitmd's questions */
+    env_put("GITM_PYXIS_NAME", pyxis_name());
     const char *stage = can_wrap(argv) ? "shim" : "shim-only", *error = ask_start(&t, stage, argv, &answer);
     const char *launcher = message_next(&answer, "launcher", NULL);
     if (!error) *answered = true;
     if (!launcher) error = ballot_settle(&t, stage, argv, &answer, error);
     else if (!wrap(launcher, argv)) error = "the launcher that it names cannot be run";
     else if (*ballot_state()) env_put("GITM_RUN_BALLOT", ballot);
+    env_put("GITM_PYXIS_IMAGE", NULL);
+    env_put("GITM_PYXIS_NAME", NULL);
     if (error) ballot_abstain(), warn(&t, error);
     else answer_apply(&answer);
     message_free(&answer);

@@ -27,7 +27,7 @@ from gitmd.job.site import Site, load_policy
 from gitmd.ledger.store import Ledger, LedgerError
 from gitmd.policy.document import DocumentError
 from gitmd.report.words import plain
-from gitmd.telemetry.nvml import Nvml
+from gitmd.telemetry.drivers import open_driver
 from gitmd.telemetry.peaks import PeakFile
 
 if TYPE_CHECKING:
@@ -82,10 +82,10 @@ def _start(config: Config, key: bytes | None, site: Site) -> tuple[Server, Calib
     _claim(state_dir / "gitmd.lock")
     _claim(path.with_name(path.name + ".lock"))
     ledger = Ledger((not config.shared_url and config.ledger_url) or f"sqlite:///{state_dir}/ledger.db")
-    nvml, peaks = Nvml(), PeakFile(state_dir)
-    calibration = Calibration(ledger, nvml, peaks)
+    driver, peaks = open_driver(), PeakFile(state_dir)
+    calibration = Calibration(ledger, driver, peaks)
     name = config.node_name or os.environ.get("GITM_NODE_NAME")
-    node = Node(state_dir, ledger, nvml, True, name, key, config.slurm_conf, config.agent, site)
+    node = Node(state_dir, ledger, driver, True, name, key, config.slurm_conf, config.agent, site)
     sync = _sync(config.shared_url, key, node, config.sync_seconds) if config.shared_url and key else None
     if config.slurm_conf:
         facts.start(node, config.slurm_conf, config.sync_seconds)

@@ -13,13 +13,11 @@ from gitmd.shape.nodes import Nodes
 
 MAX_QUESTIONS = 5  # the client answers six, and one is about the cache folder
 
-_PYXIS_IMAGE = "SLURM_SPANK__SLURM_SPANK_OPTION_pyxis_container_image"
+_PYXIS_IMAGE = "GITM_PYXIS_IMAGE"  # set by the shim, while it asks
 _CONTAINER_OPTIONS = {
     "SLURM_CONTAINER": "--container",
     _PYXIS_IMAGE: "--container-image",
-    "SLURM_SPANK__SLURM_SPANK_OPTION_pyxis_container_name": "--container-name",
-    "PYXIS_CONTAINER_IMAGE": "--container-image",
-    "PYXIS_CONTAINER_NAME": "--container-name",
+    "GITM_PYXIS_NAME": "--container-name",
 }
 _JOB_IDS = ("SLURM_JOB_ID", "SLURM_ARRAY_JOB_ID")
 _VARIABLES = (*_JOB_IDS, "SLURM_JOB_NODELIST", "LOADEDMODULES", *_CONTAINER_OPTIONS, *frameworks.CONDA_VARIABLES)

@@ -87,6 +87,8 @@ def _call(node: Node, peaks: PeakFile, caller: Caller, op: str, arguments: dict[
         return {
             "version": metadata.version("gitm"),
             "gpus": models,
+            "vendor": next((gpu.vendor for gpu in node.telemetry.gpus), None),
+            "state_dir": str(node.spools.parent),
             "peaks": {each: peaks.get(each) for each in models},
         }
     if op not in ("claim", "plan", "profile", "advice", "trial", "end"):

@@ -1,11 +1,19 @@
-"""`gitm doctor` over a real Slurm whose files are then changed, and steps that carry pyxis's variables."""
+"""`gitm doctor` over a real Slurm whose files are then changed, and steps under a stand-in for pyxis."""
 
 import shutil
 import subprocess
+import sys
 
-import pytest
+from demo.cluster import BUILD, Cluster, Daemon
+from tests.support import User
 
-from demo.cluster import BUILD
+PYXIS = b"""
+#include <slurm/spank.h>
+SPANK_PLUGIN(pyxis, 1)
+static int take(int value, const char *text, int remote) { return 0; }
+static struct spank_option image = {"container-image", "IMAGE", "Stands in for pyxis's option.", 1, 0, take};
+int slurm_spank_init(spank_t sp, int count, char **words) { return spank_option_register(sp, &image), 0; }
+"""
 
 
 def doctor(user, cluster, plugstack, status, **env):
@@ -41,10 +49,24 @@ def test_doctor_names_a_shim_of_another_release_and_a_missing_socket(user, clust
     assert "add `optional PATH/gitm.so" in doctor(user, cluster, "", 1)["plugstack"]
 
 
-@pytest.mark.parametrize("name", ["SLURM_SPANK__SLURM_SPANK_OPTION_pyxis_container_image", "PYXIS_CONTAINER_IMAGE"])
-def test_before_pyxis_a_step_gets_no_launcher_and_no_preload(user, name):
-    user.policy()
-    user.write("show.py", "import os; print(os.environ.get('LD_PRELOAD'))")
-    done = user.run("srun", "--gitm-policy=policy.yaml", "python", "show.py", env={name: "image"})
-    assert done.stdout == "None\n"
-    assert "no trials" in done.stderr and "pyxis needs the site's mounts" in done.stderr
+def test_before_pyxis_a_step_gets_no_launcher_and_no_preload(public, tmp_path):
+    (folder := public / "pyxis").mkdir()
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", folder / "spank_pyxis.so"], input=PYXIS, check=True)
+    daemon = Daemon(folder).start()
+    cluster = Cluster(folder / "slurm", daemon.socket)
+    with (cluster.folder / "plugstack.conf").open("a") as plugstack:
+        plugstack.write(f"required {folder}/spank_pyxis.so\n")
+    user = User(tmp_path / "work", cluster.environment)
+    user.write(
+        "show.py", "import os; print([name for name in os.environ if 'LD_PRELOAD' in name or 'PYXIS_I' in name])"
+    )
+    srun, job = ("srun", f"--gitm-policy={user.policy()}"), (sys.executable, "show.py")
+    try:
+        with cluster:
+            by_option = user.run(*srun, "--container-image=a", "--export=NONE", *job)
+            by_variable = user.run(*srun, *job, env={"PYXIS_CONTAINER_IMAGE": "b"})
+            assert len({run["context_id"] for run in user.json("ledger", "runs")}) == 2
+    finally:
+        daemon.stop()
+    for done in (by_option, by_variable):
+        assert done.stdout == "[]\n" and "no trials" in done.stderr and "pyxis needs the site's mounts" in done.stderr

@@ -153,7 +153,7 @@ different:
     files: {train.py: "width = [[512|4096]]"}
   new image tag under pyxis:
     run: python train.py
-    env: {SLURM_SPANK__SLURM_SPANK_OPTION_pyxis_container_image: "nvcr.io#nvidia/pytorch:[[24.07|25.01]]-py3"}
+    env: {GITM_PYXIS_IMAGE: "nvcr.io#nvidia/pytorch:[[24.07|25.01]]-py3"}
   new dated image:
     run: apptainer exec --nv torch_[[2026-06-01|2026-12-01]].sif python train.py
   image rebuilt in place:

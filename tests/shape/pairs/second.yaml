@@ -39,7 +39,7 @@ same:
     run: docker run --rm --gpus all --name job-%j -e SEED=[[1|2]] lab/torch:2.4 python train.py
   pyxis with a container for each job:
     run: python train.py
-    env: {SLURM_SPANK__SLURM_SPANK_OPTION_pyxis_container_image: "lab/torch:2.4", SLURM_SPANK__SLURM_SPANK_OPTION_pyxis_container_name: "train_%j"}
+    env: {GITM_PYXIS_IMAGE: "lab/torch:2.4", GITM_RUN_PYXIS_NAME: "train_%j"}
   timeout follows the time limit:
     run: timeout -s USR1 [[230m|1430m]] python train.py
   other cores and another card:
