@@ -27,7 +27,8 @@ def launch(
     environment = {**inherited, **extra, **{f"GITM_RUN_{key}": value for key, value in ticket.items()}}
     status = relay.run([install.LAUNCHER, *argv], environment)
     with contextlib.suppress(OSError, wire.WireError):
-        return token, status, wire.exchange(path, "exit", 3, token=[token], wait_status=[str(status)]).get("say", [])
+        ending = {"token": [token], "wait_status": [str(status)], "stopped": ["1"] * relay.was_stopped}
+        return token, status, wire.exchange(path, "exit", 3, **ending).get("say", [])
     return token, status, []
 
 

@@ -33,6 +33,7 @@ class Relay:
     """
 
     def __init__(self) -> None:
+        self.was_stopped = False
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
         self._line, theirs = socket.socketpair()
@@ -52,6 +53,7 @@ class Relay:
         pid = os.posix_spawn(argv[0], list(argv), environment, setsigmask=self._mask, setsigdef=IGNORED_BY_PYTHON)
         while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
             info = signal.sigtimedwait(_AWAITED, 0.5)
+            self.was_stopped |= bool(info and info.si_signo == signal.SIGTERM)
             if info and info.si_signo != signal.SIGCHLD and not self._went_to_all(info.si_signo):
                 os.kill(pid, info.si_signo)
         return ended[1]

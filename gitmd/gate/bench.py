@@ -13,9 +13,9 @@ from pathlib import Path
 from gitmd.diagnosis.compare import compare
 from gitmd.diagnosis.diagnose import Analysis
 from gitmd.diagnosis.result import Diagnosis
-from gitmd.gate import census, confine, equivalence, tracers
+from gitmd.gate import census, confine, equivalence, latency, tracers
 from gitmd.gate.conditions import Recorder
-from gitmd.gate.evidence import BASELINE, Blocked, Candidate, Census, OutOfBudget, Refused, Sample, Setup
+from gitmd.gate.evidence import BASELINE, Blocked, Candidate, Census, Delay, OutOfBudget, Refused, Sample, Setup
 from gitmd.gate.sandbox import Outcome, Sandbox, Unavailable
 from gitmd.gate.spanning import Spanning
 from gitmd.levers import lever, libraries
@@ -26,7 +26,7 @@ from gitmd.telemetry.drivers import open_driver
 from gitmd.trace import spool
 
 STDOUT_TAIL_BYTES = 1 << 20
-_OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|MemoryError|RESOURCE_EXHAUSTED|bad_alloc|ALLOC_FAILED", re.I)
+OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|MemoryError|RESOURCE_EXHAUSTED|bad_alloc|ALLOC_FAILED", re.I)
 _STOPS = {
     "slurm": Refused("skipped", "calls srun or another Slurm command, which would leave the sandbox"),
     "memory": Refused("oom", "came within 10% of the job's memory limit"),
@@ -41,14 +41,14 @@ class Survey:
     read_stdin: bool
 
 
-def _tail(path: Path, size: int) -> str:
+def tail(path: Path, size: int) -> str:
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - size))
         return file.read().decode(errors="replace")
 
 
 def _number(pattern: str, key: str, outcome: Outcome) -> float:
-    found = re.findall(pattern, _tail(outcome.files[equivalence.STDOUT], STDOUT_TAIL_BYTES), re.MULTILINE)
+    found = re.findall(pattern, tail(outcome.files[equivalence.STDOUT], STDOUT_TAIL_BYTES), re.MULTILINE)
     with contextlib.suppress(ValueError, IndexError):
         if 1e-9 < (number := float(found[-1])) < 1e30 and (key == "work" or number < 1e9):
             return number
@@ -130,8 +130,8 @@ class SandboxBench:
         if outcome.stopped:
             raise _STOPS[outcome.stopped]
         if outcome.status:
-            said = _tail(outcome.stderr, 4096)
-            if outcome.status in (-9, 137) or _OUT_OF_MEMORY.search(said):
+            said = tail(outcome.stderr, 4096)
+            if outcome.status in (-9, 137) or OUT_OF_MEMORY.search(said):
                 raise Refused("oom", "ran out of memory", said)
             how = f"exited with status {outcome.status}" if outcome.status > 0 else f"died of signal {-outcome.status}"
             hint = "; name the folders that it writes in trial.writable" if "Read-only file system" in said else ""
@@ -232,6 +232,7 @@ class SandboxBench:
             )
             work = _number(self._trial.work, "work", outcome) if self._trial.work else None
             seconds = _number(self._trial.seconds, "seconds", outcome) if self._trial.seconds else outcome.wall_s
+            delays = self._delays(candidate, outcome, seconds, work)
             if self._reference is None:
                 self._adopt(outcome, folder)
                 self.work = work
@@ -240,7 +241,15 @@ class SandboxBench:
             else:
                 outputs = equivalence.select(outcome.files, self._policy, self._sandbox.cwd)
                 self._identical[candidate.key] &= self._reference.hold(outputs, candidate == BASELINE)
-            return Sample(seconds=seconds, wall_s=outcome.wall_s, conditions=conditions)
+            return Sample(seconds=seconds, wall_s=outcome.wall_s, conditions=conditions, delays=delays)
+
+    def _delays(self, candidate: Candidate, outcome: Outcome, seconds: float, work: float | None) -> tuple[Delay, ...]:
+        if not self._policy.latency:
+            return ()
+        argv = with_arguments(self._argv, lever.arguments(candidate.settings)) or self._argv
+        stdout = tail(outcome.files[equivalence.STDOUT], STDOUT_TAIL_BYTES)
+        variables = {**self._sandbox.environment, **candidate.settings}
+        return latency.of_job(self._policy.latency, stdout, seconds, work, argv, variables)
 
     def _adopt(self, outcome: Outcome, folder: Path) -> None:
         home = folder.rename(self._folder / "reference")
@@ -261,7 +270,7 @@ class SandboxBench:
             outcome = self._confined(
                 self._sandbox, ["/bin/sh", "-c", command], {}, folder, self._folder / "cache-check"
             )
-            if outcome.status and (said := _tail(outcome.stderr, 4096).strip()):
+            if outcome.status and (said := tail(outcome.stderr, 4096).strip()):
                 self._tell(BASELINE, f"the check said: {said.splitlines()[-1]}", True)
         finally:
             shutil.rmtree(folder, ignore_errors=True)

@@ -3,6 +3,7 @@
 import json
 import math
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
@@ -15,6 +16,7 @@ MAX_BASELINE_RUNS = 256
 MAX_REASON = 600
 MAX_REPEATED = 64
 MAX_MOVED = 8
+SERVER_LIFE_S = 3600.0  # until the ledger shows how long a server runs
 
 RefusedVerdict = Literal["rolled-back", "invalid", "oom", "failed", "skipped"]
 Verdict = Literal["kept", "not-faster", "inconclusive"] | RefusedVerdict
@@ -61,10 +63,66 @@ class Conditions(Frozen):
     disturbed: Reason | None
 
 
+Subject = Literal["latency", "time to first token", "time per token"]
+
+
+def _ms(seconds: float) -> str:
+    return f"{seconds * 1000:.{0 if seconds >= 0.1 else 1 if seconds >= 0.001 else 3}f} ms"
+
+
+class Delay(Frozen):
+    """One run's percentile of a latency, and its limit."""
+
+    subject: Subject
+    percent: Annotated[float, Field(gt=0, le=100)]
+    seconds: Amount
+    limit_s: Amount
+    count: Annotated[int, Field(ge=1, lt=1 << 32)]
+    over: Annotated[int, Field(ge=0, lt=1 << 32)]  # of `count`, those above the limit
+    batch: Name | None = None  # the knob with which it grows
+
+    def __str__(self) -> str:
+        name = self.subject if self.percent == 100 else f"p{self.percent:g} {self.subject}"
+        side = "over" if self.seconds > self.limit_s else "within"
+        return f"{name} {_ms(self.seconds)}, {side} the limit of {_ms(self.limit_s)}"
+
+
+class Served(Frozen):
+    """What a client saw of a server in one run. None means unknown."""
+
+    requests: Annotated[int, Field(ge=1, lt=1 << 32)]
+    met: Annotated[int, Field(ge=0, lt=1 << 32)]  # finished within the limits
+    span_s: Seconds
+    start_s: Amount  # until it was healthy and warm
+    tokens_per_s: Amount
+    ttft_p50_s: Amount | None = None
+    ttft_p95_s: Amount | None = None
+    ttft_p99_s: Amount | None = None
+    tpot_p50_s: Amount | None = None
+    tpot_p95_s: Amount | None = None
+    tpot_p99_s: Amount | None = None
+    bandwidth_utilization: Amount | None = None  # by the card's counters
+    mbu: Amount | None = None  # by the policy's model.bytes
+
+    @property
+    def goodput_rps(self) -> float:
+        return self.met / self.span_s
+
+    def __str__(self) -> str:
+        used = self.bandwidth_utilization
+        return (
+            f"goodput {self.goodput_rps:.4g} requests/s ({self.met} of {self.requests} within the limits), "
+            f"{self.tokens_per_s:.0f} tokens/s, bandwidth utilization {'unknown' if used is None else f'{used:.0%}'}"
+            + ("" if self.mbu is None else f", MBU {self.mbu:.0%}")
+        )
+
+
 class Sample(Frozen):
     seconds: Seconds  # by the policy's clock
     wall_s: Seconds
     conditions: Conditions | None = None
+    delays: Annotated[tuple[Delay, ...], Field(max_length=4)] = ()
+    served: Served | None = None
 
     @property
     def disturbed(self) -> str | None:
@@ -72,7 +130,29 @@ class Sample(Frozen):
 
     @property
     def untimed_s(self) -> float:
-        return max(0.0, self.wall_s - self.seconds)
+        return self.served.start_s if self.served else max(0.0, self.wall_s - self.seconds)
+
+    def figures(self) -> dict[str, float]:
+        if not self.served:
+            return {"latency_s": self.delays[0].seconds} if self.delays else {}
+        known = self.served.model_dump(exclude={"requests", "met", "span_s"}, exclude_none=True)
+        return {"goodput_rps": self.served.goodput_rps, **known}
+
+
+def _medians(samples: Sequence[Sample]) -> dict[str, float]:
+    rows = [sample.figures() for sample in samples]
+    return {name: statistics.median(row[name] for row in rows if name in row) for row in rows[:1] for name in row}
+
+
+def breach(samples: Sequence[Sample]) -> Delay | None:
+    """The worst run's figure for a limit that is broken over all that these runs measured together."""
+    delays = [delay for sample in samples for delay in sample.delays]
+    for kind in dict.fromkeys((each.subject, each.percent) for each in delays):
+        alike = [each for each in delays if (each.subject, each.percent) == kind]
+        count = sum(each.count for each in alike)
+        if sum(each.over for each in alike) > count - math.ceil(count * kind[1] / 100):
+            return max(alike, key=lambda each: each.seconds)
+    return None
 
 
 class Moved(Frozen):
@@ -124,13 +204,17 @@ class Evidence(Frozen):
             return stats.paired(gains) if len(gains) >= stats.MIN_PAIRS else None
         return stats.screened(gains, self.baseline_s) if gains and len(self.baseline_s) > 1 else None
 
+    @property
+    def breach(self) -> Delay | None:
+        return breach([candidate for _, candidate in self.pairs])
+
     def timings(self) -> dict[str, dict[str, float]]:
-        arms = {"baseline": [pair[0].seconds for pair in self.pairs], "candidate": [p[1].seconds for p in self.pairs]}
-        return {
-            arm: {"median_s": statistics.median(times), "best_s": min(times), "spread_s": max(times) - min(times)}
-            for arm, times in arms.items()
-            if times
-        }
+        found = {}
+        for arm, samples in zip(("baseline", "candidate"), zip(*self.pairs, strict=True), strict=False):
+            times = [sample.seconds for sample in samples]
+            spread = {"median_s": statistics.median(times), "best_s": min(times), "spread_s": max(times) - min(times)}
+            found[arm] = spread | _medians(samples)
+        return found
 
 
 class Refused(Exception):
@@ -177,6 +261,9 @@ def assess(evidence: Evidence, min_gain: float, job_s: float | None = None) -> A
 
     Only wall time decides the verdict: a faster kernel does not prove a faster job."""
     judged, census = _by_wall_time(evidence, min_gain, job_s), evidence.census
+    if not evidence.refusal and (broken := evidence.breach):
+        gained = f"{judged.speedup:.2f}x, but " if judged.speedup and judged.speedup > 1 else ""
+        judged = Assessment("rolled-back", f"{gained}{broken}")
     if evidence.against.settings and judged.verdict == "kept":
         reason = f"faster in {len(evidence.pairs)} fresh pairs; not yet measured against the baseline"
         judged = replace(judged, verdict="inconclusive", reason=reason, beats_winner=True)
@@ -188,11 +275,28 @@ def assess(evidence: Evidence, min_gain: float, job_s: float | None = None) -> A
         said.append(
             f"no census: {census.failure}" if census.failure else f"census: none of {census.kernels} kernels moved"
         )
+    said += _latencies(evidence)
     if evidence.repeated:
         said.append(f"disturbed runs repeated: {len(evidence.repeated)}")
     if marks := [sample.disturbed for pair in evidence.pairs for sample in pair if sample.disturbed]:
         said.append(f"{len(marks)} of {2 * len(evidence.pairs)} runs were disturbed ({marks[0]})")
     return judged if evidence.refusal else replace(judged, reason="; ".join(said))
+
+
+def _latencies(evidence: Evidence) -> list[str]:
+    if not any(sample.delays for pair in evidence.pairs for sample in pair):
+        return []
+    firsts, samples = zip(*evidence.pairs, strict=True)
+    before, after, said = _medians(firsts), _medians(samples), []
+    if "goodput_rps" in before.keys() & after.keys():
+        said.append(f"goodput {before['goodput_rps']:.4g} to {after['goodput_rps']:.4g} requests/s")
+    if "bandwidth_utilization" in after:
+        said.append(f"bandwidth utilization {after['bandwidth_utilization']:.0%}")
+    for runs in () if evidence.breach else zip(*(sample.delays for sample in samples), strict=False):
+        said.append(str(sorted(runs, key=lambda each: each.seconds)[(len(runs) - 1) // 2]))
+    if not evidence.against.settings and (broken := breach(firsts)):
+        said.append(f"the baseline has {broken}")
+    return said
 
 
 def _by_wall_time(evidence: Evidence, min_gain: float, job_s: float | None) -> Assessment:
@@ -214,7 +318,8 @@ def _by_wall_time(evidence: Evidence, min_gain: float, job_s: float | None) -> A
         return result("inconclusive", "looks faster, but too few pairs rule out chance", promising=True)
     if evidence.stage != "confirm" or not stats.proves_gain(gain, min_gain):
         return result("inconclusive", f"no gain of {min_gain * 100:g}% stands out from the noise", gain.mean > floor)
-    length_s = job_s or statistics.median(baseline.seconds for baseline, _ in evidence.pairs)
+    trial_s = statistics.median(baseline.seconds for baseline, _ in evidence.pairs)
+    length_s = job_s or (SERVER_LIFE_S if evidence.pairs[0][0].served else trial_s)
     if (cost_s := _start_up_cost_s(evidence)) > length_s * (1 - 1 / speedup):
         return result(
             "not-faster", f"adds {cost_s:.1f} s outside the timed part, more than a {length_s:.1f} s job saves"

@@ -106,6 +106,8 @@ class Gate:
         return start.model_copy(update=found | {"work": work, "setup": self._bench.setup, "repeated": repeated})
 
     def _is_plain(self, evidence: Evidence) -> bool:
+        if evidence.breach:
+            return True
         gain = evidence.gain
         return gain is not None and not gain.bound(0.005) < math.log1p(self._min_gain) < gain.bound(0.995)
 

@@ -74,10 +74,11 @@ class Closer:
         caller: Caller | None = None,
         is_late: bool = False,
         last_seen: float | None = None,
+        was_told: bool = False,
     ) -> Run | None:
         """Ends a run, once. Without a wait status, the process's own report is used, if it left one.
         `is_late`: the job is over, so its state in Slurm no longer tells whether it was stopped.
-        `last_seen`: nobody saw it end."""
+        `last_seen`: nobody saw it end. `was_told`: `gitm run` saw a SIGTERM, after which any status may follow."""
         with self._closing.setdefault(identifier, threading.Lock()):
             try:
                 run = self._ledger.latest(Run, id=identifier)
@@ -87,7 +88,7 @@ class Closer:
                 unwritten = self._unwritten.pop(identifier, None)
                 wait_status = unwritten if wait_status is None else wait_status
                 if not run.ended:
-                    run = self._close(run, wait_status, is_late, last_seen)
+                    run = self._close(run, wait_status, is_late, last_seen, was_told)
                     self.tethers.cut(identifier)
                 elif wait_status is not None and run.exit_status is None:  # the epilog overtook the report
                     status, killer = _ending(wait_status)
@@ -100,7 +101,7 @@ class Closer:
             finally:
                 self._closing.pop(identifier, None)
 
-    def _close(self, run: Run, wait_status: int | None, is_late: bool, last_seen: float | None) -> Run:
+    def _close(self, run: Run, wait_status: int | None, is_late: bool, last_seen: float | None, was_told: bool) -> Run:
         ledger, folder = self._ledger, Path(run.spool or "/nonexistent")
         ended = max(run.started, last_seen or self.tethers.now(run.id))
         applied, contained = containers.review(folder, spools.applied(folder, run.settings))
@@ -108,7 +109,7 @@ class Closer:
         by_slurm = functools.cache(lambda: not is_late and self._stops.by_slurm(run.job_id))
         is_trying = live.marked(run, link.BEGAN)
         is_at_stake = run.kept or is_trying or live.marked(run, link.ON)
-        was_stopped = status in stops.ASKED or bool(status and is_at_stake and by_slurm())
+        was_stopped = status in stops.ASKED or bool(status and is_at_stake and (was_told or by_slurm()))
         # As from `scancel JOB.STEP`, a step's own time limit, or a second Ctrl-C.
         # Only the kubelet knows which signal ended a pod that left no status.
         has_vanished = run.door == "pod" and status is None and not is_late and (folder / "ran").exists()
@@ -152,13 +153,16 @@ class Closer:
             return ledger.update(run, notes=(*run.notes, *notes)) if notes else run
 
     def _effective(self, run: Run) -> Kept | None:
-        """The run's start-up settings, unless they name a cache that was still empty on this node."""
+        """The run's start-up settings, unless they name a cache that was still empty on this node, or are a server's:
+        more goodput does not make it end sooner."""
         kept = self._ledger.latest(Kept, id=run.kept) if run.kept else None
+        trial = self._ledger.latest(Trial, id=kept.id) if kept else None
+        if trial and "goodput_rps" in trial.timings.get("candidate", ()):
+            return None
         if not kept or not any(value.startswith(self._caches) for value in kept.settings.values()):
             return kept
         if self._ledger.latest(Run, shape=run.shape, node=run.node, kept=kept.id, exit_status=0):
             return kept
-        trial = self._ledger.latest(Trial, id=kept.id)
         return kept if trial and self._ledger.latest(Run, id=trial.run, node=run.node) else None
 
     def _quarantine(self, run: Run) -> Run:

@@ -82,9 +82,9 @@ def allows_check(run: Run, profiled: Run | None) -> bool:
 
 
 def _holds_under(kept: Kept, arrival: Arrival, searched: bool) -> bool:
-    """A proof belongs to its policy. A portable one holds under any policy that allows its levers, until that
-    policy has a search of its own."""
-    allowed = all(map(arrival.policy.levers.permits, kept.levers))
+    """A proof belongs to its policy. A portable one holds under any policy that allows its levers and sets no
+    latency limit, until that policy has a search of its own."""
+    allowed = all(map(arrival.policy.levers.permits, kept.levers)) and not arrival.policy.limits_latency
     return kept.proof == arrival.proof or (kept.portable and allowed and not searched)
 
 

@@ -119,6 +119,7 @@ def _permitted(policy: Policy, run: Run, name: str) -> bool:
     is_allowed = (
         levers.permits(name) and lever.needs not in levers.deny and (levers.live or name in (levers.allow or ()))
     )
+    is_allowed &= not policy.limits_latency  # the live gate measures no latency
     return is_allowed and (lever.numerics != "tolerant" or _tolerance(run, name) is not None)
 
 

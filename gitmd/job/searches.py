@@ -181,7 +181,7 @@ class Searches:
             if evidence.stage == "confirm" and not self._may_build_on(search):
                 raise WireError("the search's winner has since been barred, pinned or replaced")
             exact = all(name in LEVERS and LEVERS[name].numerics == "exact" for name in evidence.candidate.levers)
-            portable = exact and not self._arrival.policy.outputs
+            portable = exact and not (self._arrival.policy.outputs or self._arrival.policy.limits_latency)
             earlier = ledger.find(Kept, shape=search.shape, search=search.id)
             judged = verdicts.store(ledger, run, search, evidence, self._longest_s(run), portable)
             ledger.update(run, trials=run.trials + 1)

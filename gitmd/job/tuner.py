@@ -26,17 +26,18 @@ from gitmd.gate.bench import SandboxBench
 from gitmd.gate.evidence import Blocked, Candidate, Evidence, OutOfBudget, assess
 from gitmd.gate.pairs import Gate
 from gitmd.gate.sandbox import Sandbox
+from gitmd.gate.serving import ServerBench
 from gitmd.gate.spanning import CLOSING_S, Spanning
 from gitmd.injob import link
 from gitmd.job import containers, decide, install, spools, wire
 from gitmd.job.plan import Advice, Ending, Plan
-from gitmd.levers import live, pool
-from gitmd.levers.lever import Situation
+from gitmd.levers import live, pool, servers
+from gitmd.levers.lever import Server, Situation
 from gitmd.policy import source, terms
 from gitmd.policy.model import Trial
 from gitmd.report import words
 from gitmd.shape.command import unwrap
-from gitmd.tuning import budget, candidates
+from gitmd.tuning import budget, candidates, flags
 from gitmd.tuning.sampler import Sampler
 from gitmd.tuning.search import Space, search
 
@@ -213,6 +214,20 @@ class Tuner:
             except OutOfBudget:
                 return Ending(how="paused", note=limit, stalled_budget_s=0 if self._verdicts else budget_s)
 
+    def _server(self, bench: ServerBench, command: Sequence[str], user_set: set[str]) -> Server:
+        """Adds the flags that the job or its trial gives to `user_set`."""
+        policy = self._policy
+        try:
+            if policy.serving and any(map(policy.levers.permits, servers.NAMES)):
+                server = flags.describe(command, policy.serving.in_flight, bench.help)
+                user_set.update(
+                    *(flags.decided(argv, self._environment, server.flags) for argv in (command, self._argv))
+                )
+                return server
+        except flags.Unknown as error:
+            self._note = f"no server levers: {error}"
+        return Server({}, 0)
+
     def _search(self, work: Path, cache: Path, stack: contextlib.ExitStack) -> Ending:
         plan, policy, trial = self._plan, self._policy, self._policy.trial or Trial()
         env = self._environment
@@ -225,15 +240,23 @@ class Tuner:
         spanning = Spanning(sandbox, install.python_command("gitmd.gate.rank")) if plan.spans else None
         if spanning:
             stack.callback(spanning.tidy)
-        bench = SandboxBench(command, policy, sandbox, work, self._deadline, self._tell, spanning)
+        bench = (
+            SandboxBench(command, policy, sandbox, work, self._deadline, self._tell, spanning)
+            if not policy.serving
+            else ServerBench(
+                install.python_command("gitmd.gate.serve"), command, policy, sandbox, work, self._deadline, self._tell
+            )
+        )
         job = Situation("unknown", frozenset(), plan.cpus, str(cache), plan.capability, bench.vendor, nodes=plan.nodes)
+        job, user_set = dataclasses.replace(job, server=Server({}, 0) if policy.serving else None), set(env)
 
         no_arguments = decide.argument_obstacle(policy, self._argv)
         knobs = [knob for knob in policy.knobs if not candidates.knob_obstacle(knob, env, no_arguments)]
+        proves_live = plan.job_follows and not policy.limits_latency
 
         def choices(bottleneck: str) -> list[candidates.Choice]:
             now, favoured = dataclasses.replace(job, bottleneck=bottleneck), plan.favoured.get(bottleneck, ())
-            found = candidates.choose(policy, now, env, no_arguments, plan.job_follows, favoured)
+            found = candidates.choose(policy, now, user_set, no_arguments, proves_live, favoured)
             return [(each, obstacle or plan.site.refusal(each.levers, each.settings)) for each, obstacle in found]
 
         def diagnose(winner: Candidate) -> Bottleneck:
@@ -253,6 +276,8 @@ class Tuner:
                     store(Evidence(candidate=candidate, stage="untried", refusal=refusal))
 
         try:
+            if spanning and policy.serving:
+                raise Blocked("skipped", "a server is tuned only in a step with one task")
             survey = bench.survey(plan.collector)
             diagnosis = survey.diagnosis
             if plan.no_gpu and not diagnosis.kernels:
@@ -264,6 +289,8 @@ class Tuner:
             self._call("profile", diagnosis=dataclasses.asdict(diagnosis))
             words.say(f"  baseline: {words.bottleneck(diagnosis)}")
             job = dataclasses.replace(job, bottleneck=diagnosis.bottleneck, libraries=survey.libraries)
+            if isinstance(bench, ServerBench):
+                job = dataclasses.replace(job, server=self._server(bench, command, user_set))
             gate = Gate(bench, policy.min_gain, random.Random())
             sampler = Sampler(knobs, zlib.crc32(plan.shape.encode()))
             space = Space(choices, diagnosis.bottleneck, diagnose, sampler, self._advise)

@@ -13,12 +13,15 @@ from pydantic import (
     ConfigDict,
     Field,
     StringConstraints,
+    ValidationInfo,
     WithJsonSchema,
+    field_validator,
     model_validator,
 )
 
 from gitmd.levers.catalogue import NAMES
 from gitmd.policy import ranges, units
+from gitmd.policy.latency import COMPLETIONS, Latency, Serving
 
 DEFAULT_RTOL, DEFAULT_ATOL = 1e-3, 1e-5
 DEFAULT_LIVE_TOLERANCE = 0.01
@@ -209,6 +212,36 @@ class Policy(Section):
     knobs: Annotated[tuple[Knob, ...], Field(max_length=16)] = ()
     levers: Levers = Levers()
     shape: Shape = Shape()
+    serving: Serving | None = None
+    latency: Latency | None = None
+
+    @field_validator("serving")
+    @classmethod
+    def _measures_itself(cls, serving: Serving, known: ValidationInfo) -> Serving:
+        if (trial := known.data.get("trial")) and (trial.work or trial.seconds):
+            raise ValueError("counts a server's tokens and times them itself; leave out trial.work and trial.seconds")
+        if any(output.path != COMPLETIONS for output in known.data.get("outputs", ())):
+            raise ValueError(f"a server's one output is {COMPLETIONS}, and 'outputs' names another")
+        return serving
+
+    @field_validator("latency")
+    @classmethod
+    def _can_be_known(cls, latency: Latency, known: ValidationInfo) -> Latency:
+        trial, names = known.data.get("trial"), [knob.name for knob in known.data.get("knobs", ())]
+        if known.data.get("serving"):
+            raise ValueError("a server's limits go in serving.ttft and serving.tpot")
+        if latency.batch and latency.batch not in names:
+            raise ValueError(f"'batch' should be one of the knobs, and {latency.batch[:80]!r} is not")
+        if latency.pattern:
+            _one_group(latency.pattern)
+        elif not (trial and trial.work and trial.seconds):
+            raise ValueError("with no 'pattern', a batch's time is worked out from trial.work and trial.seconds")
+        return latency
+
+    @property
+    def limits_latency(self) -> bool:
+        """Then only a trial under this very policy can prove a setting."""
+        return bool(self.serving or self.latency)
 
     @property
     def proof(self) -> str:
@@ -231,6 +264,8 @@ class Policy(Section):
         ]
         if self.knobs and self.trial is None:
             found.append("without a 'trial' section, knobs are swept only by --gitm=tune and gitm tune")
+        elif self.serving and self.trial is None:
+            found.append("without a 'trial' section, a server is tuned only by --gitm=tune and gitm tune")
         if self.numerics == "exact" and any(output.compare != "bytes" for output in self.outputs):
             found.append(
                 "under 'numerics: exact', tolerances and checks serve only outputs that differ by themselves; "

@@ -95,6 +95,10 @@ def trial(row: Trial) -> list[str]:
     header = ("PAIR", "BASELINE S", "CANDIDATE S", "BASELINE WALL S", "CANDIDATE WALL S", "DISTURBED")
     settings = [words.plain(words.setting(name, value)) for name, value in row.settings.items()]
     notes = [f"repeated: a {arm} run of {each.seconds:.4f} s, as {each.disturbed}" for arm, each in evidence.repeated]
+    for number, pair in enumerate(evidence.pairs, 1):
+        for arm, sample in zip(("baseline", "candidate"), pair, strict=True):
+            if figures := [str(each) for each in (sample.served, *sample.delays) if each]:
+                notes.append(f"pair {number}, {arm}: {'; '.join(figures)}")
     notes += [f"census: {moved}" for moved in (evidence.census.moved if evidence.census else ())]
     if evidence.setup:
         notes.append("ran with: " + ", ".join(f"{name} {value}" for name, value in evidence.setup if value is not None))

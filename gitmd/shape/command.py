@@ -139,15 +139,16 @@ def unwrap(argv: Sequence[str], depth: int = 0) -> Workload:
 
 
 def _edits(args: Sequence[str], settings: Mapping[str, str]) -> tuple[dict[int, str], list[str]]:
-    """Replacements by index for arguments that are already there, and the words to add for those that are not."""
+    """Replacements by index for arguments that are already there, and the words to add for those that are not. A flag
+    with an empty value is a switch."""
     replaced, added = dict[int, str](), list[str]()
     for name, value in settings.items():
         joined = name.removesuffix("=") + "="
         found = {i: joined + value for i, word in enumerate(args) if word.startswith(joined)}
-        found |= {i + 1: value for i, word in enumerate(args[:-1]) if word == name != joined}
+        found |= {i + 1: value for i, word in enumerate(args[:-1]) if value and word == name != joined}
         replaced |= found
         if not found:
-            added += [joined + value] if name == joined else [name, value]
+            added += [joined + value] if name == joined else [name, value] if value else [name]
     return replaced, added
 
 

@@ -49,7 +49,7 @@ class History:
             self.round, self._scores[key] = [], finding.score or 0.0
         elif judged.verdict == "not-faster":
             self._not_faster.add(key)
-        elif evidence.refusal and evidence.candidate.settings:
+        elif (evidence.refusal or evidence.breach) and evidence.candidate.settings:
             self._refused.append(evidence.candidate.settings)
         return finding
 

@@ -10,6 +10,7 @@ from gitmd.injob.statistics import MAX_CONFIRMATIONS, pair_noise
 from gitmd.tuning.candidates import Choice, merged
 from gitmd.tuning.history import Finding, History
 from gitmd.tuning.sampler import Sampler, SamplerError
+from gitmd.tuning.sweep import beyond_budget
 
 KNOB_DOUBT = 4  # deviations of a pair: the best of many points is two too high
 
@@ -60,7 +61,7 @@ class Round:
         return self._history.learn(evidence.model_copy(update={"bottleneck": self._bottleneck, **origin}))
 
     def _screen(self, candidate: Candidate, obstacle: str | None = None, **origin: int) -> Finding:
-        if not obstacle:
+        if not (obstacle := obstacle or beyond_budget(candidate, self._history.findings)):
             return self._learn(self._gate.screen(candidate, self._base), **origin)
         skipped = Evidence(candidate=candidate, against=self._base, stage="screen", refusal=("skipped", obstacle))
         return self._learn(skipped, **origin)
