@@ -57,7 +57,9 @@ log = logging.getLogger(__name__)
 def _exit(node: Node, peaks: PeakFile, visit: Visit, request: Message) -> Message:
     """Closes the run, and answers with the lines that the user reads."""
     status = int(field(request, "wait_status")) & 0xFFFF
-    run = node.closer.close(run_id(field(request, "token")), status, visit.caller)
+    run = node.closer.close(
+        run_id(field(request, "token")), status, visit.caller, was_told=field(request, "stopped") == "1"
+    )
     if not run:
         raise WireError("no such run")
     visit.take_turn()
