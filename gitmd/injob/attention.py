@@ -1,6 +1,6 @@
 """Finds attention that is spelt out as `softmax(q @ k * scale + bias) @ v`, and computes it with one fused kernel.
 
-The program's own operators still run while a call is recorded. Those whose results nothing else needs fall off the tape.
+The program's own operators still run while a call is recorded. Those that nothing else needs fall off the tape.
 """
 
 from __future__ import annotations

@@ -46,6 +46,7 @@ IN_JOB = {
         LiveLever("staging", _KERNELS | {"serialized"}),
         LiveLever("fused-optimizer", _HOST, "tolerant"),
         LiveLever("tf32", _KERNELS, "tolerant", needs="graphs"),
+        LiveLever("fused-attention", _KERNELS, "tolerant", needs="graphs"),
         LiveLever("bf16", _KERNELS, "tolerant", needs="graphs"),
         LiveLever("channels-last", _KERNELS, "tolerant", needs="graphs"),
         LiveLever("attention", frozenset({"compute-bound", "memory-bound"}), "tolerant", needs="graphs"),
