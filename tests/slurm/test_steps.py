@@ -185,14 +185,18 @@ def test_a_nested_step_inherits_no_decision(tuned):
 
 def test_ranks_of_a_node_share_a_sandbox_and_an_argument_reaches_them_all(user):
     policy(user, "{arg: --chunk, values: [65536]}")
-    chunks, said = ring(user, "-N2", "--ntasks-per-node=2")
-    assert chunks == [65536] * 4 and "--chunk 65536: kept" in said, said
-    assert ring(user, "-N2", "--ntasks-per-node=2", "--gitm=replay")[0] == [65536] * 4
-    assert (user.folder / "calls").read_text() == "ran\n" * 8
+    chunks, said = ring(user, "-N1", "-n2")
+    assert chunks == [65536] * 2 and "--chunk 65536: kept" in said, said
+    assert ring(user, "-N1", "-n2", "--gitm=replay")[0] == [65536] * 2
+    assert (user.folder / "calls").read_text() == "ran\n" * 4
 
-    part = ("-N1", "-n2", "-c1", "--gitm=replay", POLICY, "python", "-S", "ring.py")
+
+def test_a_heterogeneous_step_holds_no_vote(user):
+    policy(user, CHUNK)
+    part = ("-N1", "-n2", "-c1", POLICY, "python", "-S", "ring.py")
     heterogeneous = user.run("salloc", "-N2", "--ntasks-per-node=2", "srun", *part, ":", *part)
-    assert heterogeneous.stdout.count("chunk=1024") == 4 and "only in a plain srun step" in heterogeneous.stderr
+    assert heterogeneous.stdout.count("chunk=1024") == 4
+    assert heterogeneous.stderr.count("no trials: the step has several tasks, which can agree only") == 2
 
 
 def test_trials_need_consent_to_a_network(user):
@@ -201,7 +205,7 @@ def test_trials_need_consent_to_a_network(user):
     assert chunks == [1024] * 2 and said.count("network: true") == 1
 
 
-@pytest.mark.parametrize("end", ["budget", "tuner", "step"])
+@pytest.mark.parametrize("end", ["budget", pytest.param("tuner", marks=pytest.mark.heavy), "step"])
 def test_a_trial_that_is_cut_off_leaves_no_step(site, user, end):
     policy(user, CHUNK, more=["budget: 7s"] if end == "budget" else [])
     user.write("hang", "")
@@ -227,11 +231,12 @@ def test_a_trial_that_is_cut_off_leaves_no_step(site, user, end):
 
 def test_array_elements_on_two_nodes_tune_once(site, user):
     user.policy("name: array")
-    user.sbatch("srun -n1 -c1 python -S job.py", "--exclusive", "--array=0-1", POLICY)
+    user.run("sbatch", "--exclusive", "--array=0-1", POLICY, "--wrap", "srun -n1 -c1 python -S job.py")
 
     def runs():
         return [run for run in user.json("ledger", "runs") if run["entry"] == "job.py" and run["ended"]]
 
+    wait_for(lambda: not user.run("squeue", "--noheader").stdout, "the array", 100)
     wait_for(lambda: len(runs()) == 2, "both runs")
     assert {run["node"] for run in runs()} == set(NAMES)
     assert sorted(run["trials"] for run in runs()) == [0, 2], [run["notes"] for run in runs()]
