@@ -67,6 +67,7 @@ def test_the_entry_point_of_the_image_runs_as_process_1_with_its_own_variables_a
     assert (variables["PYTHONPATH"], variables["LD_AUDIT"]) == ("/from/a/map", ":")
     assert variables["LD_PRELOAD"].endswith("/libgitm-preload.so:libm.so.6") and "GITM_RUN_TICKET" not in variables
     assert node.host(variables["CUDA_INJECTION64_PATH"]).is_file()
+    assert node.host(variables["GITM_RUN_BOOTSTRAP"]).is_dir() and variables["GITM_RUN_PID"] == "1"
     [record] = runs(node, "plain")
     assert done.err == f"gitm: run {record['id']} on node-1, mode on\n"
     assert (record["exit_status"], record["job_id"], record["node"]) == (7, None, "node-1")
