@@ -8,11 +8,13 @@ import os
 import resource
 import signal
 import socket
+import sqlite3
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
+import sqlalchemy as sql
 
 from gitmd.daemon import config as configuration
 from gitmd.daemon import facts, retention
@@ -24,6 +26,7 @@ from gitmd.job.calibration import Calibration
 from gitmd.job.node import Node
 from gitmd.job.server import Server
 from gitmd.job.site import Site, load_policy
+from gitmd.ledger import disk
 from gitmd.ledger.store import Ledger, LedgerError
 from gitmd.policy.document import DocumentError
 from gitmd.report.words import plain
@@ -74,6 +77,10 @@ def _site(config: Config) -> Site:
 
 def _start(config: Config, key: bytes | None, site: Site) -> tuple[Server, Calibration]:
     state_dir, path = Path(config.state_dir), Path(config.socket)
+    url = (not config.shared_url and config.ledger_url) or f"sqlite:///{state_dir}/ledger.db"
+    for place in (state_dir, Path(sql.make_url(url).database or ".").absolute()):
+        if kind := disk.network_kind(place):
+            raise OSError(f"{place} is on a network file system ({kind}); gitmd's state needs the node's own disk")
     os.umask(0o022)
     for folder in (state_dir, path.parent):
         folder.mkdir(parents=True, exist_ok=True)
@@ -81,7 +88,8 @@ def _start(config: Config, key: bytes | None, site: Site) -> tuple[Server, Calib
         state_dir.chmod(mode | 0o011)  # jobs pass through to their spools
     _claim(state_dir / "gitmd.lock")
     _claim(path.with_name(path.name + ".lock"))
-    ledger = Ledger((not config.shared_url and config.ledger_url) or f"sqlite:///{state_dir}/ledger.db")
+    ledger = Ledger(url)
+    ledger.mend(check=True)
     driver, peaks = open_driver(), PeakFile(state_dir)
     calibration = Calibration(ledger, driver, peaks)
     name = config.node_name or os.environ.get("GITM_NODE_NAME")
@@ -144,7 +152,7 @@ def main(path: str | None, check: bool) -> None:
         sys.setswitchinterval(SWITCH_S)
         server, calibration = _start(config, key, site)
         door = _open_to_pods(config, server.node)
-    except (DocumentError, LedgerError, OSError) as error:
+    except (DocumentError, LedgerError, OSError, sqlite3.Error) as error:
         log.error("%s", plain(str(error)))
         sys.exit(2 if isinstance(error, DocumentError) else 1)
     gc.freeze()  # or a full collection of the imported modules would stall some launch

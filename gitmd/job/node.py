@@ -3,7 +3,6 @@
 import collections
 import socket
 import threading
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,7 +19,9 @@ from gitmd.job.observer import store_profile
 from gitmd.job.oversight import Oversight
 from gitmd.job.repeats import Repeats
 from gitmd.job.site import SWITCHED_OFF, Site
+from gitmd.job.upkeep import Upkeep
 from gitmd.job.wire import Message, WireError, field, run_id
+from gitmd.ledger import disk
 from gitmd.ledger.records import Allocation, Kept, Run, Search, Shape
 from gitmd.ledger.store import Ledger
 from gitmd.levers import lever, pool
@@ -69,8 +70,10 @@ class Node:
         self._observer, self._withdrawals = self.closer.observer, 0
         self.site, self.launching = site or Site(), set[int]()  # the threads that are answering a launch
         self._repeats, self._oversight = Repeats(), Oversight(self)
+        self._upkeep = Upkeep(self)
 
     def stop(self) -> None:
+        self._upkeep.stop()
         self._oversight.stop()
         self._observer.stop()
         self.ledger.close()
@@ -168,12 +171,15 @@ class Node:
             if run := self.ledger.latest(Run, id=run_id(arrival.token)):
                 if run.uid != caller.uid or run.ended:
                     raise WireError("this token is spent")
-                tuning_s = time.time() - run.started if arrival.stage == "tuned" else run.tuning_s
+                tuning_s = self.closer.tethers.now(run.id) - run.started if arrival.stage == "tuned" else run.tuning_s
                 return self.ledger.update(
                     run, **decided, tuning_s=tuning_s, notes=tuple(dict.fromkeys((*run.notes, *notes)))
                 )
             if caller.uid in self._oversight.crowded:
                 raise WireError("you are at the site's quota of open runs or spool space on this node")
+            if disk.is_nearly_full(self.spools):
+                raise WireError("its disk is nearly full")
+            self.closer.tethers.tie(run_id(arrival.token), 0 if caller.pod else caller.pid, arrival.door == "python")
             run = Run(
                 id=run_id(arrival.token),
                 uid=caller.uid,

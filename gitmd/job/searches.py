@@ -8,8 +8,9 @@ from gitmd.job import install, live, precedent, recurrence, site, spools, verdic
 from gitmd.job.arrival import Arrival
 from gitmd.job.caller import Caller
 from gitmd.job.node import Node
-from gitmd.job.observer import is_gone, store_profile
+from gitmd.job.observer import store_profile
 from gitmd.job.plan import Advice, Ending, Plan
+from gitmd.job.tethers import is_gone
 from gitmd.job.wire import WireError, run_id
 from gitmd.ledger import life
 from gitmd.ledger.records import REPLAYED, Kept, Run, Search, Trial

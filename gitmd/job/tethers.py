@@ -62,7 +62,7 @@ class Tethers:
             status = _status(pid)
             pids = [pid, int(status[1])] if status else pids if is_gone(pid) else []
         with contextlib.suppress(FileExistsError):
-            os.symlink(" ".join(map(str, (*_here(), f"{booted():.1f}", *pids))), self.folder / run_id)
+            os.symlink(" ".join(map(str, (*_here(), f"{booted():.3f}", *pids))), self.folder / run_id)
 
     def holds(self, run_id: str) -> bool:
         return os.path.lexists(self.folder / run_id)

@@ -12,7 +12,7 @@ import json
 import os
 import sqlite3
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -20,12 +20,13 @@ import sqlalchemy as sql
 from pydantic_core import from_json, to_jsonable_python
 from sqlalchemy.dialects import sqlite
 
-from gitmd.ledger import life, schema
+from gitmd.ledger import damage, disk, life, schema
 from gitmd.ledger.migrate import LedgerError, migrate
 from gitmd.ledger.reader import Reader, best_profile, fields
 from gitmd.ledger.records import Kept, Record, Run, Search
 
 __all__ = ["Ledger", "LedgerError"]
+MAX_CHECKED_BYTES = 64 << 20
 R = TypeVar("R", bound=Record)
 _Query = tuple[str, dict[str, Any]]
 
@@ -79,30 +80,75 @@ def _encoded(table_name: str, values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: json.dumps(v) if is_json[name] and v is not None else v for name, v in values.items()}
 
 
+def _decoded(table_name: str, rows: list[Any], parse: Callable[[str], Any]) -> list[dict[str, Any]]:
+    columns = _columns(table_name).items()
+    return [
+        {name: parse(v) if is_json and v else v for (name, is_json), v in zip(columns, row, strict=True)}
+        for row in rows
+    ]
+
+
 class Ledger:
     """One connection, shared by threads. Calls made inside `transaction` commit together."""
 
     def __init__(self, url: str) -> None:
         self._lock = threading.RLock()
         self.added = collections.Counter[int]()  # records by user, since this was opened
+        self._is_damaged, self._inode = False, 0
         try:
             address = sql.make_url(url)
             if address.get_backend_name() != "sqlite" or not address.database:
                 raise LedgerError("only a SQLite file is supported, as in sqlite:////var/lib/gitm/ledger.db")
-            Path(address.database).touch(0o600)
+            self.path = Path(address.database)
             options = {"check_same_thread": False, "isolation_level": None, "timeout": 5}
             self._engine = sql.create_engine(address, connect_args=options, poolclass=sql.NullPool)
-            self._connection = self._engine.connect()
-            self._driver = cast(sqlite3.Connection, self._connection.connection.driver_connection)
-            with open(os.open(f"{address.database}.lock", os.O_CREAT | os.O_RDONLY, 0o600)) as guard:
-                fcntl.flock(guard, fcntl.LOCK_EX)  # several `gitm run` may meet a new ledger together
-                self._driver.execute("PRAGMA journal_mode=WAL")
-                self._driver.execute("PRAGMA synchronous=NORMAL")
-                with self._connection.begin(), self.transaction():
-                    migrate(self._connection)
+            try:
+                self._open()
+            except (sql.exc.SQLAlchemyError, sqlite3.Error) as error:
+                if not damage.shown_by(error):
+                    raise
+                self._is_damaged = True
+                self.mend()
         except (sql.exc.SQLAlchemyError, sqlite3.Error, OSError, LedgerError) as error:
             shown = url if url.startswith("sqlite") else url.partition(":")[0]
             raise LedgerError(f"cannot open the ledger {shown}: {getattr(error, 'orig', error)}") from None
+
+    def _open(self) -> None:
+        """A damaged file is moved before it is closed, because SQLite writes to one that it closes in its place."""
+        with open(os.open(f"{self.path}.lock", os.O_CREAT | os.O_RDWR, 0o600)) as guard:
+            fcntl.flock(guard, fcntl.LOCK_EX)  # several `gitm run` may meet a new or damaged ledger together
+            if self._is_damaged and self.path.exists() and self.path.stat().st_ino == self._inode:
+                damage.condemn(self.path)
+            is_mending = damage.set_aside(self.path)
+            if self._inode:
+                self._connection.close()
+            self.path.touch(0o600)
+            self._connection: sql.Connection = self._engine.connect()
+            self._inode = -1 if is_mending else self.path.stat().st_ino
+            self._driver = cast(sqlite3.Connection, self._connection.connection.driver_connection)
+            # WAL needs memory that all who have the file open share, which machines do not.
+            is_local = not disk.network_kind(self.path)
+            self._driver.execute(f"PRAGMA journal_mode={'WAL' if is_local else 'DELETE'}")
+            self._driver.execute(f"PRAGMA synchronous={'NORMAL' if is_local else 'FULL'}")
+            with self._connection.begin(), self.transaction():
+                migrate(self._connection)
+            if is_mending:
+                damage.salvage(self.path, self._driver)
+            self._is_damaged, self._inode = False, self.path.stat().st_ino
+
+    def _note(self, error: Exception) -> None:
+        self._is_damaged |= damage.shown_by(error)
+
+    def mend(self, check: bool = False) -> None:
+        """Replaces the file if it has shown damage. `check` looks for some first, unless that would take long."""
+        with self._lock:
+            try:
+                if check and self.path.stat().st_size <= MAX_CHECKED_BYTES and not damage.is_sound(self._driver):
+                    self._is_damaged = True
+            except (sqlite3.Error, ValueError) as error:
+                self._note(error)
+            if self._is_damaged:
+                self._open()
 
     def close(self) -> None:
         with self._lock:
@@ -115,16 +161,24 @@ class Ledger:
             if self._driver.in_transaction:
                 yield
                 return
-            self._driver.execute("BEGIN IMMEDIATE")  # a later upgrade to writing could not wait
-            with self._driver:
-                yield
+            try:
+                self._driver.execute("BEGIN IMMEDIATE")  # a later upgrade to writing could not wait
+                with self._driver:
+                    yield
+            except sqlite3.Error as error:
+                self._note(error)
+                raise
 
     @contextlib.contextmanager
     def reader(self) -> Iterator[Reader]:
         """One moment's state, on a connection of its own, so that no launch waits for a long query."""
-        with self._engine.connect() as connection:
-            connection.exec_driver_sql("BEGIN")
-            yield Reader(connection)
+        try:
+            with self._engine.connect() as connection:
+                connection.exec_driver_sql("BEGIN")
+                yield Reader(connection)
+        except Exception as error:
+            self._note(error)
+            raise
 
     def execute(self, statement: sql.ClauseElement) -> int:
         """For housekeeping, which other nodes need not hear of. Returns the number of rows changed."""
@@ -176,18 +230,29 @@ class Ledger:
         with self.transaction():
             self._driver.execute(f"DELETE FROM {record.table} WHERE id = ?", (record.id,))
 
-    def _read(self, kind: type[R], query: _Query, values: dict[str, Any]) -> list[R]:
+    def _rows(self, statement: str, values: Mapping[str, Any]) -> list[Any]:
         with self._lock:
-            rows = self._driver.execute(query[0], query[1] | values).fetchall()
-        columns = _columns(kind.table).items()
-        decoded = (
-            {
-                name: from_json(value) if is_json and value else value
-                for (name, is_json), value in zip(columns, row, strict=True)
-            }
-            for row in rows
-        )
+            try:
+                return self._driver.execute(statement, values).fetchall()
+            except sqlite3.Error as error:
+                self._note(error)
+                raise
+
+    def _read(self, kind: type[R], query: _Query, values: dict[str, Any]) -> list[R]:
+        rows = self._rows(query[0], query[1] | values)
+        try:
+            decoded = _decoded(kind.table, rows, from_json)
+        except ValueError:
+            try:
+                decoded = _decoded(kind.table, rows, json.loads)  # slower, and reads all that was written
+            except ValueError as error:
+                self._is_damaged = True
+                raise sqlite3.DatabaseError("a row of the ledger is damaged") from error
         return list(map(kind.model_validate, decoded))
+
+    def open_runs(self, node: str) -> list[tuple[str, float]]:
+        """Their ids and starts, newest first."""
+        return self._rows("SELECT id, started FROM runs WHERE ended IS NULL AND node = :n ORDER BY 2 DESC", {"n": node})
 
     def find(self, kind: type[R], limit: int | None = None, **equal: object) -> list[R]:
         """Newest first."""
@@ -213,5 +278,4 @@ class Ledger:
 
     def count(self, kind: type[R], **equal: object) -> int:
         query = sql.select(sql.func.count()).select_from(schema.metadata.tables[kind.table]).filter_by(**equal)
-        with self._lock:
-            return int(self._driver.execute(*_compiled(query)).fetchone()[0])
+        return int(self._rows(*_compiled(query))[0][0])
