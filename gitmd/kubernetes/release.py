@@ -15,7 +15,8 @@ from gitmd.kubernetes import layout
 from gitmd.policy import source
 
 PACKAGE = Path(install.LAUNCHER).parents[1]
-_TUNER_NEEDS = ("msgspec", "numpy", "nvidia-ml-py", "optuna", "pydantic", "pyyaml")
+# What gitmd.job.tuner imports. A pod's trials end in an ImportError if one is missing here.
+_TUNER_NEEDS = ("aiohttp", "msgspec", "numpy", "nvidia-ml-py", "optuna", "psutil", "pydantic", "pyyaml", "sqlalchemy")
 _DRIVER_NEEDS = ("libdl.so.2", "libpthread.so.0", "librt.so.1")  # the image's own would not suit this libc
 _UNUSED = shutil.ignore_patterns("test", "*-packages", "config-*", "ensurepip", "idlelib", "sitecustomize.py")
 
