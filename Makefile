@@ -73,6 +73,7 @@ bench:
 	$(PYTHON) -m benchmarks.speed $(CASES)
 bench-cpu:
 	$(PYTHON) -m benchmarks.launch
+	$(PYTHON) -m benchmarks.daemon
 	$(PYTHON) -m benchmarks.gate
 	$(PYTHON) -m benchmarks.ledger
 	$(PYTHON) -m benchmarks.year

@@ -82,6 +82,7 @@ static bool transfer(struct wire *w, void *buffer, size_t size, short direction)
         if (moved > 0) at += moved, size -= moved;
         else if (moved == 0) w->error = "it hung up";
         else if (errno == EAGAIN || errno == EINTR) poll(&(struct pollfd){w->fd, direction, 0}, 1, left_ms);
+        else if (errno == EPIPE) break; /* a refusal may come before the request is read, and is still to be had */
         else w->error = strerror(errno);
     }
     return !w->error;

@@ -10,6 +10,7 @@ import shutil
 import sys
 import sysconfig
 from importlib import metadata
+from importlib.util import cache_from_source
 from pathlib import Path
 from unittest import mock
 
@@ -35,7 +36,7 @@ def _link(source, target):
     with contextlib.suppress(OSError):
         if source.stat().st_mode & 0o004:
             return os.link(source, target)
-    shutil.copyfile(source, target)
+    shutil.copy2(source, target)
     target.chmod(0o755)
 
 
@@ -77,6 +78,8 @@ def install(folder):
         for file in distribution.files or ():
             if file.parts[0] not in ("..", "gitmd") and file.suffix != ".pth":
                 _link(file.locate(), packages / file)
+                if file.suffix == ".py":  # users cannot write these, and would compile at every start
+                    _link(cache_from_source(file.locate()), cache_from_source(packages / file))
     _link_tree(ROOT / "gitmd", packages / "gitmd")
     _link_tree(ROOT / "policies", bin / "policies")
     for name in ("gitm.so", "gitm-prolog", "gitm-epilog"):

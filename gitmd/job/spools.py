@@ -15,7 +15,7 @@ from gitmd.levers.lever import is_argument
 from gitmd.trace.spool import entries
 
 HALT = "halt"  # the site has stopped something of this run
-MAX_DEPTH = 8
+MAX_DEPTH = 32
 _OWNER, _USER, _GROUP, _MASK, _OTHER, _NO_ID = 0x01, 0x02, 0x04, 0x10, 0x20, 0xFFFFFFFF
 
 

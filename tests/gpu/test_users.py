@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from demo.cluster import gpu_files, wait_for
+from gitmd.job import wire
 from tests import staging
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(os.getuid() != 0, reason="only root can act as other users")]
@@ -28,6 +29,8 @@ def test_a_job_is_traced_sampled_tuned_and_replayed_and_only_its_user_sees_that(
         staging.site(folder, {"measure_peaks": "false"}, gpus=gpu_files()) as (daemon, user, other, _),
     ):
         assert compiler.wait() == 0
+        refusal = other.run("gitm", "ledger", "confirm", "x", status=1).stderr
+        assert "only root" in refusal, "this kernel's SO_PEERCRED does not tell gitmd who calls"
         shutil.copyfile(folder / "launches", user.folder / "launches")
         (user.folder / "launches").chmod(0o755)
         user.env.setdefault("CUDA_HOME", str(cuda.parents[1]))
@@ -37,8 +40,10 @@ def test_a_job_is_traced_sampled_tuned_and_replayed_and_only_its_user_sees_that(
             wait_for(lambda: list((daemon.state / "spool").glob("*/trace-*")) or process.poll() is not None, "a trace")
             [trace] = (daemon.state / "spool").glob("*/trace-*")
             assert trace.stat().st_uid == user.popen["user"] != daemon.state.stat().st_uid != 0
-            assert "Permission denied" in other.run("cat", trace, status=1).stderr
-            wait_for(lambda: not (trace.parent / "window").exists(), "the window to close")
+            assert "Permission denied" in other.run("ls", trace.parents[1], status=2).stderr
+            if not trace.parent.stat().st_mode & 0o007:  # else the file system has no ACLs, and the name is the guard
+                assert "Permission denied" in other.run("cat", trace, status=1).stderr
+            wait_for(lambda: wire.call(str(daemon.socket), "runs")[0]["profile_source"], "the diagnosis")
         finally:
             err = process.communicate(timeout=20)[1]
         assert process.returncode == 0, err

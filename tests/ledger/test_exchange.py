@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import time
+import types
 from pathlib import Path
 
 import pytest
@@ -10,13 +11,15 @@ import sqlalchemy
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
+from gitmd.daemon import retention
 from gitmd.diagnosis.result import Diagnosis
 from gitmd.injob import link
 from gitmd.job.observer import store_profile
+from gitmd.job.site import Site, load_policy
 from gitmd.ledger import exchange, schema, shared
 from gitmd.ledger.records import Action, Kept, Run, Search, Shape, Trial
 from gitmd.ledger.store import LedgerError
-from tests.ledger.nodes import TWICE_AS_FAST, Member
+from tests.ledger.nodes import ME, TWICE_AS_FAST, Member
 
 LIVE = "version: 1\nlevers: {allow: [scans]}"
 
@@ -213,6 +216,20 @@ def test_a_prune_reaches_every_node_and_spares_what_is_not_yet_sent(nodes, postg
     b.sync()
     assert b.ledger.find(Run) == [running]
     assert postgres.sql("SELECT count(*) FROM runs", database) == "3"
+
+
+def test_retention_deletes_a_nodes_own_old_runs_from_the_shared_ledger(nodes, postgres, database, tmp_path):
+    (tmp_path / "site.yaml").write_text(f"version: 1\nrules: [{{user: {ME.uid}, limits: {{retention_days: 1}}}}]")
+    a, b = nodes
+    for member in (a, b):
+        member.ledger.update(member.run(), started=1, ended=2)
+    recent = a.run()
+    settle(a, b)
+    a.node.site = Site(load_policy(str(tmp_path / "site.yaml")))
+    retention.apply(a.node, types.SimpleNamespace(hub=shared.Shared(postgres.url(database), 1)))
+    assert a.ledger.find(Run, node="a") == [recent]
+    left = postgres.sql("SELECT string_agg(node || (ended = 2), ' ' ORDER BY node) FROM runs", database)
+    assert left == "afalse btrue"
 
 
 def test_a_node_with_another_key_or_an_older_release_is_told_so(nodes, postgres, database, tmp_path):

@@ -208,6 +208,8 @@ def test_one_users_idle_connections_and_huge_requests_do_not_hold_up_anothers_la
     with contextlib.ExitStack() as stack:
         idle = [stack.enter_context(site.connect(site.one)) for _ in range(600)]
         assert "512 connections open" in wire.receive(idle[-1], 10)["why"][0]
+        refused = site.one.run("srun", "--gitm=on", "echo", "ran")
+        assert refused.stdout == "ran\n" and "512 connections open" in refused.stderr
         token, spool = site.start(site.other)
         assert isinstance(spool, Path)
         for connection in idle[:20]:
