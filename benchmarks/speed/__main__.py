@@ -6,6 +6,7 @@ Each round is saved as it ends, and only the missing ones are run.
 import re
 import sys
 import traceback
+from typing import Any
 
 from benchmarks.speed import rows as record
 from benchmarks.speed.cases import ARMS, CASES
@@ -16,14 +17,12 @@ ROUNDS = 3
 MAX_TUNING_RUNS = 6
 
 
-def sweep(rows: record.Rows, name: str) -> None:
-    if all(rows[name, size]["state"] == "not run" for size in ARMS["sweep"]):
-        with fresh_site(name) as site:
-            site.sweep()
-            trials = site.new_trials()
-        for size in ARMS["sweep"]:
-            record.add_trials(rows[name, size], [each for each in trials if each["settings"] == {"--batch-size": size}])
-        record.save(rows)
+def note(rows: record.Rows, name: str, arm: str, trials: list[dict[str, Any]]) -> None:
+    rows[name, arm]["verdicts"] += map(record.verdict, trials)
+    for trial in trials:
+        change = trial["settings"].items() - trial["evidence"]["against"]["settings"].items()
+        if (size := dict(change).get("--batch-size")) and len(change) == 1:
+            record.add_trial(rows[f"sweep-{name}", size], trial)
 
 
 def measure(rows: record.Rows, name: str, wanted: int) -> None:
@@ -34,7 +33,7 @@ def measure(rows: record.Rows, name: str, wanted: int) -> None:
             for arm in arms if kind in ("replay", "compile") else ():
                 for index in range(MAX_TUNING_RUNS if kind == "replay" else 1):
                     rows[name, arm]["tuning"].append(site.run(arm))
-                    rows[name, arm]["verdicts"] += map(record.verdict, news := site.new_trials())
+                    note(rows, name, arm, news := site.new_trials())
                     if not news and (index or arm != arms[0]):  # the very first run may only have been profiled
                         break
             for index in range(done, done + 1 if kind == "first" else wanted):
@@ -42,7 +41,7 @@ def measure(rows: record.Rows, name: str, wanted: int) -> None:
                 for arm in every if index % 2 else every[::-1]:
                     runs[arm] = site.run(arm)
                     if arm != "plain":
-                        rows[name, arm]["verdicts"] += map(record.verdict, site.new_trials())
+                        note(rows, name, arm, site.new_trials())
                 for arm in arms:
                     record.add_pair(rows[name, arm], runs["plain"], runs[arm] | {"deviation": site.deviation(arm)})
                 record.save(rows)
@@ -50,17 +49,18 @@ def measure(rows: record.Rows, name: str, wanted: int) -> None:
 
 def main() -> None:
     words = [word for word in sys.argv[1:] if word != "--fresh"]
-    wanted = [re.fullmatch(r"([\w-]+)(?::(\d\d?))?", word) for word in words or CASES]
-    if not gpu_files() or not all(match and match[1] in CASES for match in wanted):
-        raise SystemExit(f"this needs a GPU, and its cases are {', '.join(CASES)}")
+    cases = [name for name, case in CASES.items() if case.kind != "sweep"]  # those come of a tolerant arm's trials
+    wanted = [re.fullmatch(r"([\w-]+)(?::(\d\d?))?", word) for word in words or cases]
+    if not gpu_files() or not all(match and match[1] in cases for match in wanted):
+        raise SystemExit(f"this needs a GPU, and its cases are {', '.join(cases)}")
     failed = []
     for name, rounds in (match.groups() for match in wanted if match):
         print(f"== {name}", flush=True)
         rows = record.load()
         if "--fresh" in sys.argv:
-            rows |= {key: record.blank(*key) for key in rows if key[0] == name}
+            rows |= {key: record.blank(*key) for key in rows if key[0] in (name, f"sweep-{name}")}
         try:
-            sweep(rows, name) if CASES[name].kind == "sweep" else measure(rows, name, int(rounds or ROUNDS))
+            measure(rows, name, int(rounds or ROUNDS))
         except RuntimeError:
             traceback.print_exc()
             failed.append(name)

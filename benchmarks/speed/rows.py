@@ -65,20 +65,17 @@ def add_pair(row: Row, plain: dict[str, Any], changed: dict[str, Any]) -> None:
     row["state"] = "refuted" if row["arm"] == "exact" and same < count and repeats else "measured"
 
 
-def add_trials(row: Row, trials: list[dict[str, Any]]) -> None:
-    """A batch size's pairs are the gate's own, from its last trial against the baseline."""
-    row["verdicts"] = list(map(verdict, trials))
-    for trial in trials:
-        if trial["verdict"] != "skipped" and not trial["evidence"]["against"]["settings"]:
-            row["pairs"] = [
-                [
-                    {"seconds": each["seconds"], "wall_s": each["wall_s"]}
-                    | {"peak_memory_bytes": (each["conditions"] or {}).get("peak_memory_bytes")}
-                    for each in pair
-                ]
-                for pair in trial["evidence"]["pairs"]
-            ]
-            _stamp(row)
-            is_refused = trial["verdict"] in _REFUSALS
-            row["state"] = "refuted" if is_refused else "measured"
-            row["equivalence"] = trial["reason"] if is_refused else "every score within 0.001, and as many of them"
+def add_trial(row: Row, trial: dict[str, Any]) -> None:
+    """A batch size's pairs are the gate's own, from its last trial against the default size."""
+
+    def sample(each: dict[str, Any]) -> dict[str, Any]:
+        peak = (each["conditions"] or {}).get("peak_memory_bytes")
+        return {"seconds": each["seconds"], "wall_s": each["wall_s"], "peak_memory_bytes": peak}
+
+    if trial["verdict"] != "skipped" and "--batch-size" not in trial["evidence"]["against"]["settings"]:
+        row["verdicts"].append(verdict(trial))
+        row["pairs"] = [list(map(sample, pair)) for pair in trial["evidence"]["pairs"]]
+        _stamp(row)
+        is_refused = trial["verdict"] in _REFUSALS
+        row["state"] = "refuted" if is_refused else "measured"
+        row["equivalence"] = trial["reason"] if is_refused else "every score within 0.001, and as many of them"

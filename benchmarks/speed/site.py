@@ -17,20 +17,11 @@ from typing import Any
 import numpy as np
 import pynvml
 
-from benchmarks.speed.cases import BATCH_SIZES, CASES
+from benchmarks.speed.cases import CASES
 from demo.cluster import Cluster, Daemon, gpu_files
 
 HERE = Path(__file__).parent
 RESOURCES = ("--gres=gpu:1", "--cpus-per-task=8", "--time=240")
-SWEEP = f"""
-version: 1
-numerics: tolerant
-budget: 20m
-trial: {{work: 'items=(\\d+)', seconds: 'seconds=([\\d.]+)'}}
-outputs: [{{path: result.json, compare: numeric, atol: 0.001}}]
-knobs: [{{arg: --batch-size, values: {list(BATCH_SIZES)}}}]
-levers: {{allow: []}}
-"""
 
 
 @contextlib.contextmanager
@@ -61,7 +52,7 @@ def _numbers(result: Path) -> np.ndarray:
 class Site:
     def __init__(self, cluster: Cluster, folder: Path, name: str) -> None:
         self._cluster, self._folder, self._numbers = cluster, folder, dict[str, np.ndarray]()
-        self._seen = 0
+        self._seen = set[str]()
         program, *arguments = CASES[name].command.split()
         file = Path(shutil.copy(HERE.parent / program, folder)).name
         self._command = ["python", file, *arguments, "--out", "result.json" if "lidar" in name else "result"]
@@ -70,9 +61,10 @@ class Site:
             self._command = [f"./{name}", *arguments, "result"]
         else:  # so that no arm pays for a cold disk
             subprocess.run([sys.executable, file, "--help"], cwd=folder, check=True, stdout=subprocess.DEVNULL)
-        trial = HERE.parent / f"policies/{name}.yaml"  # start-up levers are proved by trial
-        exact = f"--gitm-policy={trial}" if trial.exists() and CASES[name].kind == "replay" else "--gitm=on"
-        self._options = {"plain": [], "exact": [exact], "tolerant": ["--gitm-policy=tolerant"]}
+        self._options = {"plain": [], "exact": ["--gitm=on"], "tolerant": ["--gitm-policy=tolerant"]}
+        for arm, policy in (("exact", name), ("tolerant", f"{name}-tolerant")):
+            if (path := HERE.parent / f"policies/{policy}.yaml").exists() and CASES[name].kind == "replay":
+                self._options[arm] = [f"--gitm-policy={path}"]
 
     def _srun(self, *words: str) -> subprocess.CompletedProcess[str]:
         done = self._cluster.run("srun", *RESOURCES, *words, cwd=self._folder, timeout=1500)
@@ -102,13 +94,9 @@ class Site:
         return float(np.linalg.norm(ours - plain) / np.linalg.norm(plain)) if len(ours) == len(plain) > 0 else None
 
     def new_trials(self) -> list[dict[str, Any]]:
-        found = json.loads(self._cluster.run("gitm", "ledger", "trials", "--json", check=True).stdout)[::-1]
-        seen, self._seen = self._seen, len(found)
-        return list(found[seen:])
-
-    def sweep(self) -> None:
-        (self._folder / "sweep.yaml").write_text(SWEEP)
-        print(self._srun("gitm", "tune", "--policy", "sweep.yaml", "--", *self._command).stdout, flush=True)
+        found = json.loads(self._cluster.run("gitm", "ledger", "trials", "--json", check=True).stdout)
+        seen, self._seen = self._seen, {trial["id"] for trial in found}
+        return sorted((trial for trial in found if trial["id"] not in seen), key=lambda trial: trial["started"])
 
 
 @contextlib.contextmanager

@@ -81,18 +81,19 @@ class Recorder:
     def _states(self) -> set[State]:
         return {self._driver.state(gpu.uuid) for gpu in self._gpus if gpu.uuid}
 
-    def _poll(self, done: threading.Event, seen: set[State], others: set[int]) -> None:
+    def _poll(self, done: threading.Event, seen: set[State], others: set[int], memory: set[int | None]) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are for the main thread
         while self._gpus and not done.wait(POLL_S):
             seen |= (states := self._states())
+            memory |= {self._driver.read(gpu.uuid).memory_bytes for gpu in self._gpus if gpu.uuid}
             others |= {pid for state in states for pid in state.pids or () if tenants.is_outside(pid, os.getpid())}
 
     def during(self, run: Callable[[], T], is_child: bool = True) -> tuple[T, Conditions]:
         """Limits that the work reaches by itself (the CPU quota, the power limit) are recorded, and disturb nothing.
         Unless the work `is_child` of this process, its CPU time cannot be told from others'."""
-        states, done = self._states(), threading.Event()
+        states, done, memory = self._states(), threading.Event(), set[int | None]()
         others = {pid for state in states for pid in state.pids or ()}
-        poller = threading.Thread(target=self._poll, args=(done, states, others), daemon=True)
+        poller = threading.Thread(target=self._poll, args=(done, states, others, memory), daemon=True)
         began, busy_s, own_s, held_s = time.monotonic(), _busy_s(self._cpus), _own_s(), self._held_back_s()
         poller.start()
         try:
@@ -116,4 +117,5 @@ class Recorder:
             held_back_s=None if held_s is None or held_after_s is None else round(max(0.0, held_after_s - held_s), 3),
             power_limited=any(state.power_limited for state in states) if states else None,
             disturbed="; ".join(causes) or None,
+            peak_memory_bytes=max(filter(None, memory), default=None),
         )

@@ -61,6 +61,7 @@ class Conditions(Frozen):
     held_back_s: Amount | None  # by the CPU quota
     power_limited: bool | None
     disturbed: Reason | None
+    peak_memory_bytes: Amount | None = None  # of the fullest GPU, whoever holds it
 
 
 Subject = Literal["latency", "time to first token", "time per token"]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections import Counter
+from collections.abc import Sequence
 from types import FrameType
 
 VISITS = 3
@@ -20,6 +22,15 @@ def place() -> int:
         stack.append((id(frame.f_code), frame.f_lasti))
         frame = frame.f_back
     return hash(tuple(stack))
+
+
+def fitting(sizes: Sequence[int], least: int, tolerance: float) -> int:
+    """The work, of at least `least`, that runs of whole iterations will hit within the tolerance wherever they begin.
+    `sizes` are the last iterations': either they come round, or each must be a small part of a run."""
+    for period in range(1, len(sizes) // 2 + 1):
+        if sizes[period:] == sizes[:-period] and (cycle := sum(sizes[-period:])):
+            return math.ceil(least / cycle) * cycle
+    return max(least, math.ceil(max(sizes) / tolerance))
 
 
 class Landmark:

@@ -5,6 +5,7 @@ It runs only inside the lever's own calls, on the main thread.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import math
 import random
@@ -24,7 +25,10 @@ CALIBRATION_BLOCKS = 3
 FIRST_PAIRS = 6  # at most, doubling with each confirmation: the job and the next lever are waiting
 WORK_TOLERANCE = 0.03
 MAX_SPOILT_BLOCKS = 24
+MAX_RESIZES = 3
+RECENT_ITERATIONS = 48
 RECHECK_S = 60.0
+RECHECK_WHILE_TIMED_S = 600.0  # a check spoils a block, which may last minutes
 MAX_KINDS = 4096
 
 Steps = Generator[None, None, Any]
@@ -33,6 +37,10 @@ Steps = Generator[None, None, Any]
 
 class _Refusal(Exception):
     pass
+
+
+class _Misfit(Exception):
+    """Whole iterations keep missing the size of a block."""
 
 
 class LiveGate:
@@ -56,7 +64,8 @@ class LiveGate:
         self._identical = True
         self._checked_at: dict[object, float] = {}
         self._landmark, self._steps = iteration.Landmark(), self._try()
-        self._work = self._spoilt = self._one_offs = 0
+        self._work = self._spoilt = self._unequal = self._one_offs = 0
+        self._sizes = collections.deque([0], RECENT_ITERATIONS)  # the last is the iteration under way
 
     @property
     def is_wanted(self) -> bool:
@@ -93,6 +102,7 @@ class LiveGate:
         else:
             self._step(order)
             self._work += work
+            self._sizes[-1] += work
             return self.was_on and self._lost_at is None
         return self.was_on
 
@@ -111,6 +121,7 @@ class LiveGate:
             self._start_over()
         elif self._landmark.is_at(iteration.place()):
             self._lost_at = None
+            self._sizes.append(0)
             try:
                 next(self._steps, None)
             except _Refusal as refusal:
@@ -131,6 +142,7 @@ class LiveGate:
 
     def _start_over(self) -> None:
         self._landmark, self._steps, self.was_on, self._lost_at = iteration.Landmark(), self._try(), False, None
+        self._sizes = collections.deque([0], RECENT_ITERATIONS)
 
     def applied(self) -> None:
         self._applied = True
@@ -152,7 +164,8 @@ class LiveGate:
 
     def is_due(self, kind: object) -> bool:
         """Each `kind` of input is checked before it is trusted, and again at intervals."""
-        return self._clock() - self._checked_at.get(kind, -math.inf) > RECHECK_S
+        interval_s = RECHECK_S if self.is_kept else RECHECK_WHILE_TIMED_S
+        return self._clock() - self._checked_at.get(kind, -math.inf) > interval_s
 
     def checked(self, kind: object, deviation: float | None) -> bool:
         """`deviation` is None for identical bytes. Returns whether the check passed; if not, the lever has ended."""
@@ -209,7 +222,9 @@ class LiveGate:
             block = yield from self._block(on, work)
             if block and block[1] <= work * (1 + WORK_TOLERANCE):
                 return block[0] * work / block[1]
-            self._spoilt += 1
+            self._spoilt, self._unequal = self._spoilt + 1, self._unequal + bool(block)
+            if block and self._unequal % 2 == 0 and self._unequal <= 2 * MAX_RESIZES:  # one may be an epoch's end
+                raise _Misfit(work)
             if self._spoilt > MAX_SPOILT_BLOCKS:
                 unequal = ("invalid", "the job's iterations do not do equal work")
                 raise _Refusal(*(unequal if block else ("skipped", "the job keeps bringing new kinds of input")))
@@ -242,10 +257,22 @@ class LiveGate:
         self._link.mark(BEGAN, self.lever)
         self._ranks.announce(self.lever, False)
         yield from self._warm()
+        size = 1, BLOCK_S
+        while True:
+            try:
+                return (yield from self._compare(order, *size))
+            except _Misfit as misfit:
+                self._ranks.announce(self.lever, False)
+                self.was_on = False
+                while len(self._sizes) < RECENT_ITERATIONS // 2:
+                    yield
+                size = iteration.fitting(list(self._sizes)[1:-1], misfit.args[0], WORK_TOLERANCE), 0
+
+    def _compare(self, order: Order, least_work: int, least_s: float) -> Steps:
         block, first_step = None, 0
         while not block:
             first_step = self._ranks.step()
-            block = yield from self._block(False, 1, BLOCK_S)
+            block = yield from self._block(False, least_work, least_s)
         baseline_s, work = [block[0]], block[1]
         self._ranks.alternate(self.lever, self._ranks.step() - first_step, block[0])
 

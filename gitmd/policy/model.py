@@ -163,7 +163,7 @@ class Levers(Section):
     allow: tuple[LeverName, ...] | None = None
     deny: tuple[Annotated[Text, BeforeValidator(_lower)], ...] = ()  # may name levers of other releases
     live: bool = True
-    tolerance: Annotated[float, BeforeValidator(units.share), _typed("string", "number")] = DEFAULT_LIVE_TOLERANCE
+    tolerance: Annotated[float, BeforeValidator(units.share), _typed("string", "number")] | None = None
 
     def permits(self, name: str) -> bool:
         return name not in self.deny and (self.allow is None or name in self.allow)
@@ -253,8 +253,12 @@ class Policy(Section):
 
     @property
     def live_tolerance(self) -> float | None:
-        """A policy that names its outputs is held to their tolerances, which only a trial can check."""
-        return self.levers.tolerance if self.numerics == "tolerant" and not self.outputs else None
+        """Unless it gives one, a policy that names its outputs is held to theirs, which only a trial can check."""
+        if self.numerics == "exact":
+            return None
+        if self.levers.tolerance is not None:
+            return self.levers.tolerance
+        return None if self.outputs else DEFAULT_LIVE_TOLERANCE
 
     def warnings(self) -> list[str]:
         found = [

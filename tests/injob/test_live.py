@@ -17,6 +17,8 @@ from gitmd.injob.turns import Turns
 class Job:
     """A loop that calls each lever from two places. With a lever on, a call is `speedup` times faster."""
 
+    call_s = 0.02
+
     def __init__(self, folder, *speedups, seed=0, order=link.TRY, ranks=None, **terms):
         self.folder, self.now, self.noise = folder, 100.0, random.Random(seed)
         self.states, self.deviation, self.size, self.set_up_s = [], None, lambda: 10, 0
@@ -28,7 +30,7 @@ class Job:
             gate._random.seed(seed)
 
     def call(self, kind="f32"):
-        seconds, state = 0.02 * math.exp(self.noise.gauss(0, 0.1)), ""
+        seconds, state = self.call_s * math.exp(self.noise.gauss(0, 0.1)), ""
         for gate, speedup in self.gates.items():
             gate.order = self.link.order(gate.lever)
             if not gate.is_on(self.size()) or speedup is None:
@@ -111,14 +113,20 @@ def test_an_earlier_runs_screen_is_not_repeated(tmp_path):
     assert Job(tmp_path, 3, screened=[[0.3, 0.1], [0.3, 0.11]]).run(200).verdicts() == ["kept"]
 
 
-def test_unequal_work_is_invalid_and_work_that_comes_round_is_not(tmp_path):
+def test_work_that_never_settles_is_invalid(tmp_path):
     job = Job(tmp_path, 3)
-    job.size = lambda: len(job.states) ** 3
+    job.size = lambda: int(1.2 ** len(job.states))
     assert (job.run(400).verdicts(), job.states[-1]) == (["invalid"], "-")
-    (tmp_path / "cycle").mkdir()
-    job = Job(tmp_path / "cycle", 3)
-    job.size = lambda: (32, 64, 128)[len(job.states) // 2 % 3]
-    assert job.run(400).verdicts()[-1] == "kept"
+
+
+@pytest.mark.parametrize("call_s", [0.002, 0.0038, 0.0042, 0.02, 0.3])
+@pytest.mark.parametrize(("sizes", "iterations"), [("in turn", 900), ("at random", 3000)])
+def test_inputs_of_several_sizes_are_timed_in_blocks_of_equal_work(tmp_path, call_s, sizes, iterations):
+    job, drawn = Job(tmp_path, 3), random.Random(0)
+    job.call_s = call_s
+    job.size = lambda: (33, 65, 129)[len(job.states) // 2 % 3] if sizes == "in turn" else drawn.randint(10, 500)
+    assert job.run(iterations).verdicts()[-1] == "kept"
+    assert assess(job.evidence()[-1], 0.02).speedup == pytest.approx(3, rel=0.15)
 
 
 def test_the_process_and_gitmd_agree_and_no_ops_are_almost_never_kept(tmp_path):

@@ -120,3 +120,16 @@ def test_the_proof_follows_the_terms_and_not_the_budget():
 )
 def test_shipped_policies_are_valid_with_no_warning(path):
     assert parse(path.read_bytes()).warnings() == []
+
+
+@pytest.mark.parametrize(
+    ("text", "tolerance"),
+    [
+        ("levers: {tolerance: 2%}", None),
+        ("numerics: tolerant", 0.01),
+        ("numerics: tolerant\noutputs: [{path: a.json}]", None),
+        ("numerics: tolerant\noutputs: [{path: a.json}]\nlevers: {tolerance: 1%}", 0.01),
+    ],
+)
+def test_live_levers_get_a_tolerance_beside_outputs_only_if_it_is_given(text, tolerance):
+    assert document.parse(f"version: 1\n{text}".encode(), "policy", Policy).live_tolerance == tolerance
