@@ -42,7 +42,8 @@ ENVIRONMENT = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "LANG": "C.UTF-8", "DEBI
 def bootstrap(root: Path, deb: Path) -> None:
     """Fetches the deb's dependencies without installing them."""
     suite = platform.freedesktop_os_release()["VERSION_CODENAME"]
-    subprocess.run(["debootstrap", "--variant=minbase", "--include=systemd-sysv,dbus", suite, root], check=True)
+    options = ["--variant=minbase", "--include=systemd-sysv,dbus"]
+    subprocess.run(["unshare", "--mount", "debootstrap", *options, suite, root], check=True)
     os.link(deb, root / "tmp" / deb.name)
     (root / "etc/apt/apt.conf.d/tests").write_text('APT::Get::Assume-Yes "true";\nAPT::Install-Recommends "false";\n')
     (root / "etc/systemd/system/address.service").write_text(ADDRESS)

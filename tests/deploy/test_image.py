@@ -51,9 +51,11 @@ def test_gitmd_serves_a_job_from_a_read_only_root(bundle):
     config = json.loads((bundle / "config.json").read_text())
     config["root"]["readonly"], config["process"]["terminal"], config["process"]["capabilities"] = True, False, {}
     config["linux"].pop("resources", None)
-    config["mounts"] += [
-        {"destination": path, "type": "tmpfs", "source": "tmpfs"} for path in ("/run/gitm", "/var/lib/gitm")
-    ]
+    for path in ("/run/gitm", "/var/lib/gitm"):  # root's and open to all, as a pod's emptyDir is
+        volume = bundle / path.replace("/", "-")
+        volume.mkdir()
+        volume.chmod(0o777)
+        config["mounts"].append({"destination": path, "type": "bind", "source": str(volume), "options": ["bind"]})
     (bundle / "config.json").write_text(json.dumps(config))
     name, runc, log = f"gitm-test-{secrets.token_hex(4)}", ["runc", "--root", bundle / "state"], bundle / "log"
 
