@@ -52,6 +52,7 @@ class Launch:
 class Site:
     def __init__(self, daemon: Daemon) -> None:
         self.daemon, self.path, self._jobs = daemon, str(daemon.socket), iter(range(100_000, 10**9))
+        self.refused = 0  # launches that got no run
         self._facts: dict[bytes, wire.Message] = {}
 
     def _real_facts(self, question: wire.Message) -> wire.Message:
@@ -76,8 +77,7 @@ class Site:
         payload = wire.frame(connection, 30)
         if not payload.startswith(b"op=question"):
             launch.answered, launch.answer = time.perf_counter(), payload
-            if b"own=GITM_SPOOL=" not in payload:
-                raise RuntimeError(f"gitmd refused a launch: {wire.parse(payload)}")
+            self.refused += b"own=GITM_SPOOL=" not in payload
             return True
         facts = self._facts.get(payload) or self._facts.setdefault(payload, self._real_facts(wire.parse(payload)))
         slurm = [f"SLURM_JOB_ID={launch.job}", "SLURM_STEP_ID=0", "SLURM_JOB_NODELIST=n1", "SLURM_CPUS_ON_NODE=4"]
@@ -125,6 +125,7 @@ class Site:
         descriptors = len(os.listdir(f"/proc/{self.daemon.process.pid}/fd"))
         return {
             "rss_mb": self.rss_mb(),
+            "refused_so_far": self.refused,
             "threads": self.status("Threads"),
             "descriptors": descriptors,
         }
@@ -183,7 +184,7 @@ def launches(quick: bool) -> dict[str, Any]:
                 times_ms += [1000 * (each.answered - each.sent) for each in asking]
             figures = _latencies(times_ms)
             figures["cpu_ms_a_request"] = 1000 * statistics.median(cpu_s) / SIMULTANEOUS
-            figures |= {"bursts": bursts, "still_analysing_after": overlapped}
+            figures |= {"refused_so_far": site.refused, "bursts": bursts, "still_analysing_after": overlapped}
             result[f"{jobs} jobs of {SIMULTANEOUS // jobs} tasks"] = {k: round(v, 2) for k, v in figures.items()}
     return result
 
@@ -203,7 +204,7 @@ def _flood(site: Site, kind: str, began: Any) -> None:
 
     def repeat() -> None:
         while True:
-            with contextlib.suppress(OSError, RuntimeError, wire.WireError):
+            with contextlib.suppress(OSError, wire.WireError):
                 once()
 
     for _ in range(FLOODS[kind]):
@@ -235,7 +236,10 @@ def flood(quick: bool) -> dict[str, Any]:
                 os.seteuid(0)
                 flooder.kill()
                 flooder.join()
-            result[f"{FLOODS[kind]} threads of {kind}"] = _latencies(times_ms) | {"rss_mb": site.rss_mb()}
+            result[f"{FLOODS[kind]} threads of {kind}"] = _latencies(times_ms) | {
+                "refused_so_far": site.refused,
+                "rss_mb": site.rss_mb(),
+            }
     return result
 
 
