@@ -12,7 +12,7 @@ CLIENT := spank/wire.c spank/env.c spank/ask.c spank/ballot.c spank/digest.c spa
 HEADERS := $(wildcard spank/*.h prolog/*.h)
 LINK = mkdir -p $(@D) && $(CC) $(CFLAGS) $(HARDEN) -o $@ $(filter %.c,$^)
 
-.PHONY: all native slurm packages demo test test-heavy test-gpu lint bench bench-cpu bench-gpu clean
+.PHONY: all native slurm packages demo test test-heavy test-sanitized test-gpu lint bench bench-cpu bench-gpu clean
 .DEFAULT_GOAL := all
 
 all: packages
@@ -66,6 +66,8 @@ test: .venv/.torch
 	$(PYTHON) -m pytest -n 2 --dist loadscope
 test-heavy: packages-slurm
 	$(PYTHON) -m pytest -m heavy
+test-sanitized: packages-slurm
+	$(PYTHON) -m tests.sanitize
 test-gpu:
 	@$(MAKE) --no-print-directory -s native slurm
 	$(PYTHON) -m pytest -m gpu
@@ -77,6 +79,7 @@ bench-cpu:
 	$(PYTHON) -m benchmarks.gate
 	$(PYTHON) -m benchmarks.ledger
 	$(PYTHON) -m benchmarks.year
+	$(PYTHON) -m benchmarks.faults
 bench-gpu:
 	@$(MAKE) --no-print-directory -s native slurm
 	$(PYTHON) -m benchmarks.collector.overhead

@@ -1,5 +1,7 @@
 """gitmd's side of a search: it hands the tuner a plan, and judges again the samples that come back."""
 
+import dataclasses
+import json
 from typing import Any
 
 from gitmd.diagnosis.result import Bottleneck, Diagnosis
@@ -149,6 +151,7 @@ class Searches:
         return self._node.advisor.advise(self._run, self._arrival, bottleneck, self._earlier(self._current()))
 
     def profile(self, diagnosis: Diagnosis) -> None:
+        json.dumps(dataclasses.asdict(diagnosis), allow_nan=False)  # PostgreSQL and readers of --json refuse NaN
         if len(diagnosis.reason) <= MAX_REASON and len(repr(diagnosis)) <= MAX_PROFILE:
             store_profile(self._ledger, self._run.id, diagnosis, "trial")
 

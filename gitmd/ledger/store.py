@@ -75,9 +75,14 @@ def _update(table_name: str, names: tuple[str, ...]) -> str:
     return f"UPDATE {table_name} SET {assignments}unsent = unsent + ? WHERE id = ?"
 
 
+def _json(value: object) -> str:
+    """Half a surrogate pair, which is how Python holds a byte that is no UTF-8, would break every later listing."""
+    return json.dumps(value, ensure_ascii=False).encode(errors="replace").decode()
+
+
 def _encoded(table_name: str, values: Mapping[str, Any]) -> dict[str, Any]:
     is_json = _columns(table_name)
-    return {name: json.dumps(v) if is_json[name] and v is not None else v for name, v in values.items()}
+    return {name: _json(v) if is_json[name] and v is not None else v for name, v in values.items()}
 
 
 def _decoded(table_name: str, rows: list[Any], parse: Callable[[str], Any]) -> list[dict[str, Any]]:
