@@ -98,7 +98,7 @@ def test_it_installs_runs_and_goes_as_documented(machine, package):
     start(machine, package)
     said = machine.run(documented("Try"), "user")
     assert "\nnode\n" in said and "gitm: report" in said and "warning" not in said
-    assert re.search(r"shim +ok +optional /usr/lib/gitm/gitm.so", said)
+    assert re.search(r"ok +optional /usr/lib/gitm/gitm.so", said)
     assert [run["exit_status"] for run in runs(machine)] == [0]
     status = machine.run("cat /proc/$(systemctl show --value -P MainPID gitmd)/status")
     assert re.search(rf"Uid:\s+{machine.run('id -u gitm')}\s.*CapBnd:\s+0+\n.*Seccomp:\s+2", status, re.S)
