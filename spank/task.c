@@ -131,7 +131,7 @@ void task_start(spank_t sp) {
     env_put("GITM_PYXIS_NAME", pyxis_name());
     const char *stage = can_wrap(argv) ? "shim" : "shim-only", *error = ask_start(&t, stage, argv, &answer);
     const char *launcher = message_next(&answer, "launcher", NULL);
-    if (!error) *answered = true;
+    if (message_next(&answer, "own", NULL)) *answered = true; /* a job that the site leaves alone has no run */
     if (!launcher) error = ballot_settle(&t, stage, argv, &answer, error);
     else if (!wrap(launcher, argv)) error = "the launcher that it names cannot be run";
     else if (*ballot_state()) env_put("GITM_RUN_BALLOT", ballot);

@@ -25,6 +25,7 @@ class Card:
 
 class Bench:
     work = setup = None
+    vendor = "nvidia"
 
     def __init__(self, job: Job, deadline: float) -> None:
         self._job, self._primed = job, set[str]()
