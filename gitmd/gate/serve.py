@@ -11,7 +11,7 @@ import statistics
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +26,16 @@ from gitmd.trace import spool
 
 REPORT = "served.json"
 GRACE_S = 5.0
-FLUSH_S = 10.0
+COLLECTOR_S = 10.0  # to start tracing, and to write it out
 COUNT_EVERY_S = 0.5
+
+
+def _await_collectors(is_ready: Callable[[spool.Status], bool]) -> None:
+    deadline = time.monotonic() + COLLECTOR_S
+    while time.monotonic() < deadline:
+        if all(is_ready(each) or not psutil.pid_exists(each.pid) for each in spool.read_statuses(Path(SPOOL))):
+            return
+        time.sleep(0.05)
 
 
 @contextlib.contextmanager
@@ -38,13 +46,10 @@ def _traced(request: str | None) -> Iterator[None]:
         return
     folder = Path(SPOOL)
     spool.put(folder, spool.MARKER, re.sub(r"opened_ms=\d+", f"opened_ms={time.time_ns() // 1_000_000}", request))
+    _await_collectors(lambda status: status.state == "tracing" or bool(status.finished_window or status.reason))
     yield
     spool.close_window(folder)
-    deadline = time.monotonic() + FLUSH_S
-    while time.monotonic() < deadline and any(
-        each.state == "tracing" and psutil.pid_exists(each.pid) for each in spool.read_statuses(folder)
-    ):
-        time.sleep(0.05)
+    _await_collectors(lambda status: status.state != "tracing")
 
 
 @contextlib.contextmanager

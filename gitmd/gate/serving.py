@@ -117,7 +117,8 @@ class ServerBench(SandboxBench):
         if key := processes.api_key(self._argv, self._sandbox.environment):
             detail = detail.replace(key, "...")
         is_killed = re.search(r"signal 9$|status 137$", ending or "")
-        if _NO_ROOM.search(log) or OUT_OF_MEMORY.search(log) or is_killed:
+        alarms = "\n".join(line for line in log.splitlines() if "INFO " not in line)  # those advise, or quote prompts
+        if _NO_ROOM.search(alarms) or OUT_OF_MEMORY.search(alarms) or is_killed:
             return Refused("oom", f"ran out of memory {when}", detail)
         hint = "; name the folders that it writes in trial.writable" if "Read-only file system" in log else ""
         if ending:

@@ -17,6 +17,7 @@ static int setting(const char *name, int fallback)
 
 int cuInit(unsigned flags)
 {
+    if (!getenv("CUDA_INJECTION64_PATH")) return ready = 1, flags;
     void *library = dlopen(getenv("CUDA_INJECTION64_PATH"), RTLD_NOW);
     int (*initialize)(void) = dlsym(library, "InitializeInjection");
     ready = initialize();
