@@ -57,6 +57,11 @@ def _after(scores: _Scores, name: str, result: Any, operand: Any, kwargs: dict[s
     return None
 
 
+def settle(device: Any) -> None:
+    """PyTorch orders its kernels at the first choice. After a graph was made, that would look like new settings."""
+    torch._fused_sdp_choice(*[torch.empty(1, 1, 8, 8, device=device)] * 3)
+
+
 def _attend(scores: _Scores, values: Any, like: Any) -> Any:
     def fitted(tensor: Any) -> Any:
         tensor = tensor.to(like.dtype)[(None,) * (4 - tensor.dim())]

@@ -24,6 +24,7 @@ ABSENCE_S = 0.5
 CALIBRATION_BLOCKS = 3
 FIRST_PAIRS = 6  # at most, doubling with each confirmation: the job and the next lever are waiting
 WORK_TOLERANCE = 0.03
+COLD_SHARE = 0.25  # of a block, untimed after a switch: the host's caches hold the other arm's code
 MAX_SPOILT_BLOCKS = 24
 MAX_RESIZES = 3
 RECENT_ITERATIONS = 48
@@ -204,8 +205,8 @@ class LiveGate:
         while not self._ranks.begins(self.lever, on):
             self.was_on = self._ranks.is_on(self.lever)
             yield
-        washes_out, self.was_on, self._work = self.washes_out and self.was_on != on, on, 0
-        while washes_out and self._work < work:
+        has_switched, self.was_on, self._work = self.was_on != on, on, 0
+        while has_switched and self._work < (work if self.washes_out else work * COLD_SHARE - max(self._sizes)):
             yield
         self._wait()
         started, self._work, one_offs = self._clock(), 0, self._one_offs

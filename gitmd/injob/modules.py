@@ -14,7 +14,7 @@ import torch
 from . import hooks, reads, sites, structure
 from .hooks import Unfit
 from .live import LiveGate
-from .patch import Patch
+from .patch import CallPatch
 from .planner import Planner
 from .recording import TooSmall
 from .sites import Case, Site
@@ -27,7 +27,7 @@ class Lever:
     def __init__(self, graphs: LiveGate, *others: LiveGate) -> None:
         graphs.patience = 120
         self._gates = (graphs, *others)
-        self._patch = Patch(torch.nn.Module, "_call_impl", list(self._gates), self._call)
+        self._patch = CallPatch(torch.nn.Module, "_call_impl", list(self._gates), self._call)
         self.patches = [self._patch]
         self._sites: dict[int, tuple[Any, dict[Any, Site]]] = {}  # with a weak reference, whose death removes them
         self._failures: collections.Counter[Any] = collections.Counter()

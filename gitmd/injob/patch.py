@@ -89,12 +89,15 @@ class Patch:
                         raise
             return original(*args, **kwargs)
 
-        self._stand_in = functools.update_wrapper(_Operator(stand_in) if is_large else stand_in, original)
+        self._stand_in = functools.update_wrapper(self._front(stand_in, original), original)
         if builtin := torch.jit._builtins._find_builtin(original):
             torch.jit._builtins._register_builtin(self._stand_in, builtin)
             _registered.append(self._stand_in)
         self._before = vars(self._owner).get(self._name, _MISSING)
         setattr(self._owner, self._name, self._stand_in)
+
+    def _front(self, stand_in: Any, original: Any) -> Any:
+        return _Operator(stand_in) if self._is_large else stand_in
 
     def _absorbs(self, error: Exception) -> bool:
         trace = error.__traceback__
@@ -115,3 +118,33 @@ class Patch:
                 delattr(self._owner, self._name)
             else:
                 setattr(self._owner, self._name, self._before)
+
+
+class CallPatch(Patch):
+    """For `Module._call_impl`. While paused it takes PyTorch's own short way to `forward`: one more frame for each
+    submodule would slow a launch-bound baseline by 5%, and flatter the lever."""
+
+    def _front(self, stand_in: Any, original: Any) -> Any:
+        shared, is_compiling, tracer = (
+            torch.nn.modules.module,
+            torch.compiler.is_dynamo_compiling,
+            torch._C._get_tracing_state,
+        )
+        if getattr(original, "__globals__", None) is not vars(shared):
+            return stand_in
+
+        def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling():
+                return original(module, *args, **kwargs)
+            if not self.is_paused or State.is_inside:
+                return stand_in(module, *args, **kwargs)
+            if (
+                (module._forward_hooks or module._forward_pre_hooks or tracer())
+                or (module._backward_hooks or module._backward_pre_hooks)
+                or (shared._global_forward_hooks or shared._global_forward_pre_hooks)
+                or (shared._global_backward_hooks or shared._global_backward_pre_hooks)
+            ):
+                return original(module, *args, **kwargs)
+            return module.forward(*args, **kwargs)
+
+        return call

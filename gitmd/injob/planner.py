@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import card, gradients, hooks, structure, tensors, variants
+from . import attention, card, gradients, hooks, structure, tensors, variants
 from .hooks import Unfit
 from .live import LiveGate
 from .plan import Plan
@@ -30,7 +30,10 @@ class Planner:
 
     @functools.cached_property
     def card(self) -> card.Card:
-        return card.Card()
+        found = card.Card()
+        if any(gate.lever == "fused-attention" and gate.is_wanted for gate in self._gates):
+            attention.settle(found.device)
+        return found
 
     def has_room(self) -> bool:
         """Inputs are copied, and a module that refers to itself lives as long as its snapshot."""

@@ -18,8 +18,13 @@ MAX_PROCESSES = 4096
 
 E = TypeVar("E", bound=Events)
 
-# Each column's type, out of its annotation: ndarray[shape, dtype[type]].
-_TYPES = {c.name: get_args(get_args(c.type)[-1])[0] for c in (*fields(Activities), *fields(Calls))}
+
+def _scalar(annotation: Any) -> Any:
+    """`NDArray[type]` is just that from NumPy 2.5 on, and `ndarray[shape, dtype[type]]` before."""
+    return _scalar(inner[-1]) if (inner := get_args(annotation)) else annotation
+
+
+_TYPES = {column.name: _scalar(column.type) for column in (*fields(Activities), *fields(Calls))}
 
 
 class Numbering:

@@ -1,12 +1,16 @@
 """Graphs in real PyTorch, with a stand-in for the card here, and on the GPU under `make test-gpu`."""
 
+import contextlib
+import inspect
 import json
+import operator
 import warnings
 from types import SimpleNamespace
 
 import pytest
+import torch
 
-from gitmd.injob import card, planner
+from gitmd.injob import card, patch, planner
 from tests.injob.runtime import COUNTED, DEVICES, PROGRAMS, sees_the_same, shown, verdicts
 
 REASONS = {
@@ -134,3 +138,29 @@ def test_the_hosts_waits_are_counted_and_not_shown(monkeypatch, recwarn):
             warnings.warn(text, stacklevel=1)
     assert (found, [str(each.message) for each in recwarn]) == (["waits for the GPU"], ["the program's own"])
     assert warnings.filters == filters
+
+
+def test_a_paused_lever_calls_every_hook_and_adds_no_frame():
+    class Depth(torch.nn.Module):
+        def forward(self, x):
+            depths.append(len(inspect.stack(0)))
+            return x * 2
+
+    def calls(register=None):
+        module, called = Depth(), []
+        with register(module)(lambda *_: called.append(1)) if register else contextlib.nullcontext():
+            module(torch.ones(1, requires_grad=True)).backward()
+        return len(called)
+
+    depths, kinds = [], ("forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook")
+    registers = [operator.attrgetter(f"register_{kind}") for kind in kinds]
+    registers += [lambda _, kind=kind: getattr(torch.nn.modules.module, f"register_module_{kind}") for kind in kinds]
+    calls()
+    (paused := patch.CallPatch(torch.nn.Module, "_call_impl", [], None)).is_paused = True
+    paused.apply()
+    try:
+        calls()
+        assert list(map(calls, registers)) == [1] * 8
+    finally:
+        paused.undo()
+    assert depths[0] == depths[1]
