@@ -31,6 +31,7 @@ RECENT_ITERATIONS = 48
 RECHECK_S = 60.0
 RECHECK_WHILE_TIMED_S = 600.0  # a check spoils a block, which may last minutes
 MAX_KINDS = 4096
+MAX_MISSES = 20_000  # each costs the job a few microseconds
 
 Steps = Generator[None, None, Any]
 """Resumed once an iteration."""
@@ -65,7 +66,7 @@ class LiveGate:
         self._identical = True
         self._checked_at: dict[object, float] = {}
         self._landmark, self._steps = iteration.Landmark(), self._try()
-        self._work = self._spoilt = self._unequal = self._one_offs = 0
+        self._work = self._spoilt = self._unequal = self._one_offs = self._misses = 0
         self._sizes = collections.deque([0], RECENT_ITERATIONS)  # the last is the iteration under way
 
     @property
@@ -84,9 +85,15 @@ class LiveGate:
         """Unlike other excuses, this one may not hold next time."""
         self.excuse, self._verdict = "the job leaves too little GPU memory", "oom"
 
+    def missed(self) -> None:
+        """The program made a call that is too small for the lever, which has yet to earn its place there."""
+        self._misses += 1
+        if self._misses == MAX_MISSES and (order := self.order) and not (order.proved or self.is_kept):
+            self.refuse("skipped", self.excuse)
+
     def is_on(self, work: int) -> bool:
         """`work` is any measure of this call's size."""
-        order, self.was_asked = self.order, True
+        order, self.was_asked, self._misses = self.order, True, 0
         if order is None or self.has_ended:
             self._turns.release(self)
             self._ranks.announce(self.lever, False)

@@ -79,7 +79,8 @@ class Patch:
             if is_large and torch._C._has_torch_function(args):
                 self.undo()  # a tensor subclass may ask whether it was called for `torch.name`
             elif is_large and not (args and hooks.is_ordinary(args[0]) and is_large(args[0])):
-                pass
+                if not State.has_left:
+                    self._gates[0].missed()
             elif not (State.has_left or State.is_inside or _thread.get_ident() != hooks.MAIN or _is_compiled()):
                 try:
                     if (result := lever(original, *args, **kwargs)) is not PASS:

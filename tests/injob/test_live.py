@@ -109,6 +109,19 @@ def test_the_next_lever_waits_until_the_job_can_afford_it(tmp_path, terms, waits
     assert (job.run(5).folder / "began.other").exists() == (waits_s < math.inf)
 
 
+@pytest.mark.parametrize(("order", "verdicts"), [(link.TRY, ["skipped"]), (link.USE, [])])
+def test_an_unproved_lever_leaves_a_job_whose_calls_are_all_too_small(tmp_path, order, verdicts):
+    job = Job(tmp_path, 3, order=order)
+    [gate] = job.gates
+    for _ in range(2):
+        job.call()
+        for _ in range(live.MAX_MISSES - 1):
+            gate.missed()
+    assert gate.is_wanted
+    gate.missed()
+    assert (job.verdicts(), gate.is_wanted) == (verdicts, not verdicts)
+
+
 def test_an_earlier_runs_screen_is_not_repeated(tmp_path):
     assert Job(tmp_path, 3, screened=[[0.3, 0.1], [0.3, 0.11]]).run(200).verdicts() == ["kept"]
 
