@@ -1,6 +1,7 @@
 """Reads a small YAML file into a pydantic model, with errors that name the file, the line and the cause."""
 
 import codecs
+import itertools
 import re
 import typing
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from gitmd.policy.units import suggest
 MAX_BYTES = 32768  # spank/shim.h has the same
 MAX_VALUES = 4096  # after aliases are followed
 MAX_DEPTH = 8
+MAX_OPEN_BRACKETS = 64  # even in quotes: PyYAML's time grows with their square
 
 Model = TypeVar("Model", bound=BaseModel)
 Location = tuple[str | int, ...]
@@ -82,6 +84,9 @@ def _cause(error: ErrorDetails, model: type[BaseModel]) -> str:
 
 def parse(data: bytes, source: str, model: type[Model]) -> Model:
     text, lines = _decode(data, source), dict[Location, int]()
+    steps = (1 if bracket in "[{" else -1 for bracket in re.findall(r"[][{}]", text))
+    if max(itertools.accumulate(steps, lambda depth, step: max(0, depth + step), initial=0)) > MAX_OPEN_BRACKETS:
+        raise DocumentError(source, 1, f"nested over {MAX_DEPTH} deep")
     try:
         root = yaml.compose(text, Loader=yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
