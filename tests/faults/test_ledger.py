@@ -143,7 +143,7 @@ def test_on_a_real_mount_gitmd_refuses_and_gitm_works(folder):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     server = subprocess.Popen(["/usr/lib/openssh/sftp-server"], **pipes)
     mount = ["sshfs", "-f", "-o", "passive", f":{folder}/far", folder / "near"]
-    with server, subprocess.Popen(mount, stdin=server.stdout, stdout=server.stdin):
+    with server, subprocess.Popen(mount, stdin=server.stdout, stdout=server.stdin) as client:
         try:
             wait_for((folder / "near").is_mount, "sshfs")
             with pytest.raises(RuntimeError, match=r"near/state is on a network file system \(fuse.sshfs\)"):
@@ -156,4 +156,15 @@ def test_on_a_real_mount_gitmd_refuses_and_gitm_works(folder):
             user.json("ledger", "prune", "--before", "0h")
             assert (folder / "far/home/ledger.db").read_bytes()[18] == 1  # a rollback journal
         finally:
-            subprocess.run(["fusermount3", "-uz", folder / "near"], check=True)
+            subprocess.run(["fusermount3", "-uz", folder / "near"], check=False)
+            server.kill()
+            client.kill()
+
+
+def test_no_run_begins_on_a_nearly_full_disk(user):
+    script = (
+        "mkdir $GITM_HOME && mount -t tmpfs -o size=64m x $GITM_HOME && gitm run -- true && "
+        "fallocate -l 61M $GITM_HOME/filler && gitm run -- printenv GITM_SPOOL"
+    )
+    said = user.run("unshare", "--map-root-user", "--mount", "sh", "-c", script, status=1).stderr
+    assert (said.count("report:"), said.count("its disk is nearly full; the job runs unchanged")) == (1, 1)

@@ -24,7 +24,7 @@ class Troubles:
 @contextlib.contextmanager
 def locked(ledger):
     """As by an administrator's forgotten `BEGIN`."""
-    with contextlib.closing(sqlite3.connect(ledger, isolation_level=None, timeout=60)) as connection:
+    with contextlib.closing(sqlite3.connect(ledger, isolation_level=None, timeout=5)) as connection:
         connection.execute("BEGIN IMMEDIATE")
         yield
 

@@ -1,0 +1,1 @@
+"""Job steps through real Slurm under seeded faults; docs/faults.md describes it."""
