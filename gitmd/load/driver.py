@@ -9,13 +9,15 @@ import resource
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-
-import aiohttp
+from typing import TYPE_CHECKING
 
 from gitmd.load.endpoint import Endpoint, ServerError
 from gitmd.load.mix import Mix, Request
 from gitmd.load.result import Outcome, Reply, Result
 from gitmd.load.stream import Stream
+
+if TYPE_CHECKING:
+    import aiohttp
 
 STALL_S = 60.0
 FIRST_REQUEST_S = 600.0  # some servers load or compile their model only then
@@ -116,7 +118,9 @@ class _Load:
                 task.add_done_callback(lambda _: places.release())
         return Result(tuple(self._replies), time.monotonic() - self._start, time.thread_time() - cpu_s)
 
-    async def _send(self, session: aiohttp.ClientSession, index: int, could_leave: float) -> None:
+    async def _send(self, session: "aiohttp.ClientSession", index: int, could_leave: float) -> None:
+        import aiohttp
+
         request, sent, status = self._plan[index], time.monotonic(), None
         stream = Stream(functools.partial(self._on_text, index))
         path, body = self._dialect.request(request)
@@ -141,7 +145,7 @@ class _Load:
         due = sent if request.due_s is None else self._start + request.due_s
         self._replies[index] = stream.reply(outcome, due, self._start, sent - could_leave, status)
 
-    async def _read(self, response: aiohttp.ClientResponse, stream: Stream, patience: asyncio.Timeout) -> None:
+    async def _read(self, response: "aiohttp.ClientResponse", stream: Stream, patience: asyncio.Timeout) -> None:
         async for data in response.content.iter_any():
             now = time.monotonic()
             if stream.feed(data, now):

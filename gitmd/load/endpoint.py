@@ -3,8 +3,10 @@
 import asyncio
 import json
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-import aiohttp
+if TYPE_CHECKING:
+    import aiohttp
 
 MAX_PAGE_BYTES = 16 << 20
 LISTING_S = 30.0  # `transformers serve` reads its whole model cache to answer
@@ -23,8 +25,10 @@ class Endpoint:
         if self.api_key and not (self.api_key.isascii() and self.api_key.isprintable()):
             raise ServerError("the API key should be one line of ASCII")
 
-    def session(self, timeout_s: float | None = None) -> aiohttp.ClientSession:
+    def session(self, timeout_s: float | None = None) -> "aiohttp.ClientSession":
         """A connection for each request: a kept one that the server has just closed would read as its failure."""
+        import aiohttp
+
         return aiohttp.ClientSession(
             self.url,
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
@@ -35,6 +39,7 @@ class Endpoint:
 
     def get(self, path: str, timeout_s: float = 5) -> tuple[int | None, bytes]:
         """The status and the page; no status if there was no whole answer of up to MAX_PAGE_BYTES in time."""
+        import aiohttp
 
         async def ask() -> tuple[int | None, bytes]:
             async with self.session(timeout_s) as session, session.get(path, allow_redirects=False) as response:
