@@ -54,8 +54,11 @@ __attribute__((constructor)) static void start(int argc, char **argv, char **env
     static const char unfit[] = "gitm: warning: this image's C library cannot load gitm; the container runs unchanged\n";
     char program[PATH_BYTES], *self = NULL, *file = NULL, **entry;
     for (entry = envp; *entry; entry++) self = after(*entry, "LD_AUDIT=") ?: self;
-    for (unsigned long *pair = (unsigned long *)(entry + 1); *pair != AT_NULL; pair += 2)
+    bool has_interpreter = false; /* if not, the command is the loader itself, whose options would be lost */
+    for (unsigned long *pair = (unsigned long *)(entry + 1); *pair != AT_NULL; pair += 2) {
         if (*pair == AT_EXECFN) file = (char *)pair[1];
+        if (*pair == AT_BASE) has_interpreter = pair[1];
+    }
     size_t length = 0;
     while (self && self[length] && self[length] != ':' && length < PATH_BYTES) length++;
     if (length < sizeof ".so" || length == PATH_BYTES || self[length] || !file || argc < 1 || argc > MAX_WORDS) return;
@@ -64,7 +67,8 @@ __attribute__((constructor)) static void start(int argc, char **argv, char **env
     program[length - sizeof ".so" + 1] = 0;
     /* Probes and `kubectl exec` have no parent in the container. A child of process 1 still has this variable only
      * if that process is a static one, such as an init. */
-    if (call(__NR_getpid, 0, 0, 0) != 1 && call(__NR_getppid, 0, 0, 0) != 1) return;
+    if (!has_interpreter || (call(__NR_getpid, 0, 0, 0) != 1 && call(__NR_getppid, 0, 0, 0) != 1)) return;
+    if (after(file, "/dev/fd/") || after(file, "/proc/")) return; /* a descriptor's name is gone by now */
     if (fits(program, envp)) {
         char *words[argc + 3];
         words[0] = program, words[1] = file;

@@ -97,7 +97,9 @@ def _pod_obstacle(pod: Json) -> str | None:
         return "with hostPID or shareProcessNamespace, gitm cannot tell the workload from a probe"
     if spec.get("hostUsers") is False:
         return "with hostUsers: false, a node may be unable to mount gitm's folders"
-    taken = [each["name"] for each in spec.get("volumes", ()) if each["name"] in VOLUMES]
+    # A mount that names no volume would become a writable one of gitm's.
+    mounts = [mount for container in _containers(pod) for mount in container.get("volumeMounts", ())]
+    taken = [each["name"] for each in (*spec.get("volumes", ()), *mounts) if each["name"] in VOLUMES]
     return f"the volume name {taken[0]} is gitm's own" if taken else None
 
 

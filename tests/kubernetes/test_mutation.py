@@ -147,3 +147,8 @@ def test_the_webhook_outside_a_cluster(user):
     command = ("python", "-c", "from gitmd.kubernetes.webhook import main; main()")
     user.env.pop("KUBERNETES_SERVICE_HOST", None)
     assert "runs in a pod" in user.run(*command, status=2).stderr
+
+
+def test_a_pods_own_mount_does_not_become_one_of_gitms_volumes():
+    changed, warnings = admit(pod("true", volumeMounts=[{"name": "gitm-share", "mountPath": "/mine"}]))
+    assert not changed["spec"].get("volumes") and "gitm-share is gitm's own" in warnings[0]

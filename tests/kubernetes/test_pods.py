@@ -152,6 +152,12 @@ def test_only_the_first_process_is_a_run(node, tmp_path):
     assert [each["exit_status"] for each in runs(node, "init")] == [4]
 
 
+def test_a_command_that_is_the_loader_keeps_its_options(node):
+    loader = next(Path("/usr/lib").glob("*-linux-gnu/ld-linux-*.so.?"))
+    done = run(node, pod(str(loader), "--preload", "libm.so.6", "/bin/cat", "/proc/self/maps"), "loader")
+    assert "/libm." in done.out and not done.err
+
+
 def test_root_in_a_pod_has_its_own_spool_and_no_rights(node):
     run(node, pod("true"), "neighbour")
     script = f"""
