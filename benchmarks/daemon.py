@@ -153,6 +153,8 @@ def analysing(site: Site) -> Iterator[Callable[[], bool]]:
         return False
 
     with site.jobs(TRACED_JOBS, 1, shapes=10**9) as traced:
+        for launch in traced:  # with no GPU to read, a window opens only for a user who asks
+            launch.request |= {"door": ["run"], "mode": ["profile"]}
         site.launch(traced)
         for launch in traced:
             for rank in range(8):

@@ -2,6 +2,7 @@
  * shows which settings took, and reports the exit status of a process that nobody of gitm's waits for. */
 #include "preload.h"
 
+#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -18,10 +19,12 @@
 
 /* Null where they are missing: in musl, and in a Python before 3.9, which could not read the bootstrap. */
 #pragma weak on_exit
+#pragma weak dlsym /* before glibc 2.34, only where something has loaded libdl */
 extern void PyFrame_GetBack(void) __attribute__((weak, visibility("default")));
 
 static char spool[PATH_MAX - ENV_NAME_MAX - 16];
 static pid_t reporter;
+static void (*next_exit)(int);
 
 /* Facts are the names of empty files, so any number of processes can state them. */
 void mark(const char *kind, const char *name) {
@@ -37,14 +40,16 @@ bool is_process(const char *digits, int pid) {
     return digits && !strcmp(digits, own);
 }
 
-static void confirm_settings(void) {
+/* At the exit, it makes no call unless it has news: the program may have put itself under a seccomp filter. */
+static void confirm_settings(bool is_exiting) {
     for (char **entry = environ; entry && *entry; entry++) {
         if (strncmp(*entry, SET_PREFIX, strlen(SET_PREFIX))) continue;
         const char *start = *entry + strlen(SET_PREFIX), *value = strchr(start, '=');
         char name[ENV_NAME_MAX] = "";
         if (!value || value - start >= ENV_NAME_MAX) continue;
         const char *now = getenv(memcpy(name, start, value - start));
-        mark(now && !strcmp(now, value + 1) ? "/took." : "/lost.", name);
+        if (!now || strcmp(now, value + 1)) mark("/lost.", name);
+        else if (!is_exiting) mark("/took.", name);
     }
 }
 
@@ -56,12 +61,13 @@ static void report_status(int status) {
 
 static void at_exit(int status, void *unused) {
     (void)unused;
-    confirm_settings(); /* a program may overwrite a variable before its library reads it */
+    confirm_settings(true); /* a program may overwrite a variable before its library reads it */
     report_status(status);
 }
 
 EXPORT void _exit(int status) {
     report_status(status);
+    if (next_exit) next_exit(status); /* a sanitizer sets the status there, and a profiler writes its log */
     for (;;) syscall(SYS_exit_group, status);
 }
 
@@ -94,6 +100,7 @@ static void add_bootstrap(char **argv) {
 __attribute__((constructor)) static void start(int argc, char **argv, char **envp) {
     if (!on_exit || argc < 1 || envp != argv + argc + 1) return;
     int saved_errno = errno;
+    if (dlsym) next_exit = (void (*)(int))dlsym(RTLD_NEXT, "_exit");
     char *folder = getenv("GITM_SPOOL"), *pid = getenv("GITM_RUN_PID");
     if (folder && strlen(folder) < sizeof spool) strcpy(spool, folder);
     if (!container_enter(argv)) {
@@ -101,7 +108,7 @@ __attribute__((constructor)) static void start(int argc, char **argv, char **env
         if (pid && !strcmp(pid, FIRST_PROCESS)) snprintf(pid, sizeof FIRST_PROCESS, "%d", getpid());
         reporter = is_process(pid, getpid()) ? getpid() : 0;
         if (*spool) {
-            confirm_settings();
+            confirm_settings(false);
             mark("/ran", "");
             on_exit(at_exit, NULL);
         }

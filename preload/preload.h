@@ -2,8 +2,13 @@
  * So this library calls only what they all have: no fortified variants, no mknod or stat, no strtol. */
 #pragma once
 #undef _FORTIFY_SOURCE
+#include <features.h>
 #include <stdbool.h>
 
+/* With no version: before glibc 2.34 it is in libdl, and a weak symbol that libc lacks is fatal if it has one. */
+#if __GLIBC_PREREQ(2, 34)
+__asm__(".symver dlsym,dlsym@");
+#endif
 #ifdef __x86_64__
 __asm__(".symver memcpy,memcpy@GLIBC_2.2.5");
 #endif

@@ -46,7 +46,8 @@ def _devices(driver: Driver) -> Check:
         fix = "name it by its UUID, or set CUDA_DEVICE_ORDER=PCI_BUS_ID"
         return Check("devices", "note", f"{_listed(mine)}, which gitm cannot identify or sample; {fix}")
     if any(gpu.is_shared for gpu in mine):
-        return Check("devices", "note", f"{_listed(mine)}: shared, so the card's use, power and peaks do not count")
+        less = "the card's use, power and peaks do not count, and only --gitm=profile and trials trace a job"
+        return Check("devices", "note", f"{_listed(mine)}: shared, so {less}")
     return Check("devices", "ok", f"{_listed(mine)}: {', '.join(gpu.uuid for gpu in mine)}")
 
 

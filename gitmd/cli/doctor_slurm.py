@@ -70,6 +70,7 @@ def _values(config: str, key: str) -> list[str]:
 def _hook(key: str, config: str) -> Check:
     name, patterns = key.lower(), _values(config, key)
     hook, files = f"gitm-{name}", [path for pattern in patterns for path in sorted(glob.glob(pattern))]
+    files = list(filter(os.path.exists, files))  # a link may lead nowhere
     purpose = "knows whose a job is" if key == "Prolog" else "closes what a job left open"
     if not patterns:
         return Check(name, "note", f"none; set {key}=PATH/{hook} so that gitmd {purpose}")

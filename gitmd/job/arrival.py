@@ -29,7 +29,7 @@ _VARIABLES = (
     *("SLURM_JOB_ID", "SLURM_ARRAY_JOB_ID", "SLURM_JOB_NAME", "SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS"),
     *("SLURM_STEP_NUM_NODES", "SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE", "SLURM_GITM_ALONE"),
     *("SLURM_GITM_POLICY_SHARED", "ENVIRONMENT", "CUDA_INJECTION64_PATH"),
-    *("SLURM_STEP_TASKS_PER_NODE", "SLURM_DISTRIBUTION"),
+    *("SLURM_STEP_TASKS_PER_NODE", "SLURM_DISTRIBUTION", "SLURM_GITM_MODE"),
     *_RANK_COUNTS,
     *allocation.VARIABLES,
 )
@@ -58,6 +58,8 @@ class Arrival:
     ballot: str  # "open" or "lost" where srun counts the votes of the step's tasks
     site: Terms = NO_TERMS  # which `mode` and `policy` already obey
     container_obstacle: str | None = None
+    may_enter_container: bool = False  # and so needs the preload library to bring the collector along
+    asks_for_trace: bool = False  # the user chose `profile`, and no default or limit of the site's
 
     @property
     def is_alone(self) -> bool:
@@ -168,6 +170,8 @@ def receive(
     obstacle = containers.obstacle(
         workload, [option or "" for option, _ in facts.container], is_inside, door == "batch"
     )
+    # The program's own default options hide the library's, and AddressSanitizer then aborts for not coming first.
+    refuses_preload = "asan-options" in facts.mentions
     return Arrival(
         token=token,
         parent=field(request, "parent"),
@@ -187,6 +191,8 @@ def receive(
         gpus=mine,
         ballot=field(request, "ballot"),
         awaited=field(request, "awaited") == "1",
-        can_preload=facts.sees_preload and not obstacle and not re.search(r"[:\s]", install.PRELOAD),
+        can_preload=facts.sees_preload and not (obstacle or refuses_preload or re.search(r"[:\s]", install.PRELOAD)),
+        may_enter_container=workload.in_container or (workload.kind == "shell" and "apptainer" in facts.mentions),
+        asks_for_trace=mode == "profile" and (door in ("run", "pod") or variables.get("SLURM_GITM_MODE") == mode),
         container_obstacle=None if workload.is_chore or mode == "replay" else obstacle,
     )

@@ -39,6 +39,7 @@ class Facts:
         self.variables: dict[str, str] = {}
         self.chosen: dict[str, str] = {}  # the variables that choose the work
         self.packages: dict[str, str] = {}
+        self.mentions: set[str] = set()  # what spank/digest.c has noticed in the files
         self.sees_preload = self.sees_mounts = False
 
     def gather(self, names: Collection[str], tuning: Collection[str]) -> None:
@@ -79,6 +80,7 @@ class Facts:
         digested = [(kind, path) for kind in _DIGESTED for path in question.get(kind, ())]
         self._digests.update(zip(digested, said.get("digest", ()), strict=False))
         self.packages = frameworks.versions(said["package"]) if "package" in said else self.packages
+        self.mentions.update(said.get("mentions", ()))
         self.sees_preload |= field(said, "readable") == "1"
         self.sees_mounts |= said.get("readable") == ["1", "1"]
         if "many" in said.get("digest", ()):

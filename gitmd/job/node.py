@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gitmd.diagnosis.result import Diagnosis
-from gitmd.job import ageing, agreement, containers, decide, install, live, recurrence, spools
+from gitmd.job import ageing, agreement, decide, install, live, recurrence, spools
 from gitmd.job import arrival as arrivals
 from gitmd.job import key as keys
 from gitmd.job.advisor import Advisor
@@ -229,7 +229,7 @@ class Node:
             own["GITM_RUN_CACHE"] = str(
                 self.user_folder(caller.uid, caller.pod) / run.shape
             )  # for a container to be given
-        is_needed = run.settings or orders or (injects and containers.may_enter(arrival.workload))
+        is_needed = run.settings or orders or (injects and arrival.may_enter_container)
         if arrival.can_preload and (is_needed or arrival.door in ("batch", "python", "pod")):
             lists["LD_PRELOAD"] = pool.preloads(install.PRELOAD, run.settings)
         if arrival.door == "batch":
@@ -238,7 +238,7 @@ class Node:
 
         pid = caller.pid if arrival.door == "python" else 0
         may_check = injects and not (windows or orders) and decide.allows_check(run, profiled)
-        self._observer.watch(run, [gpu.uuid for gpu in arrival.gpus], windows, pid, orders, may_check)
+        self._observer.watch(run, arrival, windows, pid, orders, may_check)
         answer = {"set": _assignments(variables), "prepend": _assignments(lists), "own": _assignments(own)}
         if arguments := lever.arguments(run.settings):
             answer["arg"] = command.with_arguments(arrival.argv, arguments) or []

@@ -7,13 +7,14 @@ import logging
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 from gitmd.diagnosis.result import Diagnosis, Fingerprint
 from gitmd.job import ageing, analysis, live, spools
 from gitmd.job.ageing import Check
+from gitmd.job.arrival import Arrival
 from gitmd.job.tethers import is_gone
 from gitmd.job.watch import Watch, has_detached
 from gitmd.ledger.records import Run
@@ -79,16 +80,17 @@ class Observer:
                     self._watches.pop(run_id, None)
 
     def watch(
-        self, run: Run, uuids: Sequence[str], windows: bool, pid: int, orders: live.Orders | None, may_check: bool
+        self, run: Run, arrival: Arrival, windows: bool, pid: int, orders: live.Orders | None, may_check: bool
     ) -> None:
         """`pid` is 0 unless nobody else will report the run's end. `may_check`: a fingerprint may be taken."""
         if run.spool and run.id not in self._watches:
             submit = self._submit_check if may_check else self._submit
             is_check_due = functools.partial(ageing.is_check_due, self._ledger, run) if may_check else None
             analyse = functools.partial(submit, run.id, Path(run.spool)) if windows or may_check else None
-            trace_graphs = run.mode == "profile"
+            trace_graphs, is_asked = run.mode == "profile", arrival.asks_for_trace
+            uuids = [gpu.uuid for gpu in arrival.gpus]
             self._watches[run.id] = Watch(
-                Path(run.spool), uuids, self._telemetry, analyse, pid, trace_graphs, is_check_due, run
+                Path(run.spool), uuids, self._telemetry, analyse, pid, trace_graphs, is_check_due, run, is_asked
             )
         if orders and run.id in self._watches:  # those of a step that lost its vote replace the first
             self._orders[run.id] = orders

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from gitmd.diagnosis.result import Diagnosis
@@ -23,6 +23,12 @@ LATER_S = 300.0  # one more window, for jobs whose first minutes are not typical
 MAX_WINDOWS = 2
 CHECK_AFTER_S = 120.0  # of work on the GPU before a replay's one window
 NEIGHBOUR = "neighbour"  # a mark in the spool: another job has been seen on this one's GPU
+_LOST = "Not traced: the GPU could not be read."
+_SPINNING = "Not traced: the GPU was always busy and its memory idle, as under a kernel that never ends."
+_BLIND = (
+    "Not traced: {}, so gitm cannot rule out a kernel that never ends, which tracing would deadlock. "
+    "If the job has none, run it once with --gitm=profile; later runs get live levers from that."
+)
 
 
 def may_wait_for_the_host(reading: Reading) -> bool:
@@ -51,19 +57,22 @@ class Watch:
         trace_graphs: bool = False,
         is_check_due: Callable[[], bool] | None = None,
         run: Run | None = None,
+        is_asked: bool = False,
     ) -> None:
         """`analyse` is given each finished window's id; None means that no window is wanted. With `is_check_due`,
-        which no launch waits for, there is at most one."""
+        which no launch waits for, there is at most one. `is_asked`: the user wants a trace, even where nothing shows
+        whether a kernel never ends."""
         self.folder, self.pid = folder, pid
         self._uuids, self._telemetry, self._analyse = set(uuids) - {""}, telemetry, analyse
-        self._run, self._has_neighbour = run, False
+        self._run, self._has_neighbour, self._is_asked = run, False, is_asked
         self._usage: dict[str, Usage] = {}
         self._lock = threading.Lock()
         self._sampled = -SAMPLE_EVERY_S
         self._cuda_since: float | None = None
         self._busy_since: float | None = None
         self._opened: float | None = None
-        self._is_open = self._spinning = self._is_blind = False
+        self._is_open = False
+        self._obstacle: str | None = None  # to a window, as of the last sample
         self._windows = 0
         self._trace_graphs, self._is_check_due = trace_graphs, is_check_due and functools.cache(is_check_due)
 
@@ -83,9 +92,7 @@ class Watch:
                     self._close_window()
             elif self._has_seen_enough(statuses):
                 self._analyse = None
-            elif now >= self._due(self._cuda_since) and not (
-                self._spinning or self._is_blind or spool.open_window_id(self.folder)
-            ):
+            elif now >= self._due(self._cuda_since) and not (self._obstacle or spool.open_window_id(self.folder)):
                 self._windows, self._opened, self._is_open = self._windows + 1, now, True
                 spool.open_window(self.folder, spool.Window(self._windows, WINDOW_S, graphs=self._trace_graphs))
 
@@ -113,18 +120,31 @@ class Watch:
         # In a slice, CUDA announces the whole card.
         self._uuids = announced & {gpu.uuid for gpu in self._telemetry.gpus if not gpu.is_shared} or self._uuids
         readings = {uuid: self._telemetry.read(uuid) for uuid in self._uuids}
+        shared = {uuid for uuid, reading in readings.items() if self._sees_neighbour(reading) or is_part}
         with self._lock:
             self._usage = {uuid: self._usage.get(uuid) or Usage() for uuid in readings}
             for uuid, reading in readings.items():
-                if self._sees_neighbour(reading) or is_part:
+                if uuid in shared:
                     self._usage[uuid].skip(reading.memory_bytes if uuid.startswith("MIG-") else None)
                 else:
                     self._usage[uuid].add(reading)
-        self._spinning = any(map(may_wait_for_the_host, readings.values()))
-        self._is_blind = any(reading.is_lost for reading in readings.values())
+        self._obstacle = self._find_obstacle(readings.values(), bool(shared), announced <= self._uuids)
         busy = [reading.busy_percent for reading in readings.values() if reading.busy_percent is not None]
         if self._cuda_since is not None and self._busy_since is None and max(busy, default=100) >= BUSY_PERCENT:
             self._busy_since = now
+
+    def _find_obstacle(self, readings: Collection[Reading], is_shared: bool, reads_all: bool) -> str | None:
+        if any(reading.is_lost for reading in readings):
+            return _LOST
+        if any(map(may_wait_for_the_host, readings)):
+            return _SPINNING
+        if self._is_asked:
+            return None
+        if is_shared:
+            return _BLIND.format("the GPU is shared, and its utilization is not this job's alone")
+        if not (readings and reads_all) or any(reading.busy_percent is None for reading in readings):
+            return _BLIND.format("the GPU's utilization is unknown")
+        return None
 
     def _sees_neighbour(self, reading: Reading) -> bool:
         run = self._run
@@ -154,14 +174,8 @@ class Watch:
             if self._is_open:
                 self._close_window()
             elif self._analyse and not self._windows and not self._is_check_due:
-                excuse = "The job ended before a window was due."
-                if self._spinning:
-                    excuse = (
-                        "Not traced: the GPU was always busy and its memory idle, as under a kernel that never ends."
-                    )
-                elif self._is_blind:
-                    excuse = "Not traced: the GPU could not be read."
-                elif not spool.read_statuses(self.folder):
+                excuse = self._obstacle or "The job ended before a window was due."
+                if excuse != _LOST and not spool.read_statuses(self.folder):
                     gpus, absence = self._telemetry.gpus, self._telemetry.absence
                     excuse = "No process of the job started CUDA." if gpus else f"This node has no GPU ({absence})."
             self._analyse = None

@@ -18,8 +18,8 @@ while os.path.exists(os.environ["GITM_SPOOL"] + "/window"):
 def test_a_window_is_opened_analysed_and_remembered(standin, user):
     user.write("gpu.py", PROGRAM)
     paths = (f"LD_PRELOAD={standin}/driver/libcuda.so.1", f"LD_LIBRARY_PATH={standin}/13", "STANDIN_DRIVER=13000")
-    command = ("gitm", "run", "env", *paths, f"PYTHONPATH={Path(__file__).with_name('standin')}", "python", "gpu.py")
-    done = user.run(*command, env={"CUDA_VISIBLE_DEVICES": ""})
+    command = ("env", *paths, f"PYTHONPATH={Path(__file__).with_name('standin')}", "python", "gpu.py")
+    done = user.run("gitm", "run", "--mode", "profile", *command, env={"CUDA_VISIBLE_DEVICES": ""})
     [run] = user.json("ledger", "runs")
     assert run["profile"]["kernels"] > 0
     assert f"bottleneck {run['profile']['bottleneck']}" in done.stderr

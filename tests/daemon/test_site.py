@@ -138,8 +138,9 @@ def test_a_reload_takes_from_a_running_job_only_the_levers_that_it_forbids(site)
 
 
 def test_the_switch_stops_launches_live_levers_and_windows_until_it_is_removed(site):
-    before = set((site.state / "spool").iterdir())
     token, line = live_run(site, "name: switch\nlevers: {allow: [scans]}")
+    before = set((site.state / "spool").iterdir())
+    start(site, ["SLURM_GITM_MODE=profile"], mode="profile")
     [spool] = set((site.state / "spool").iterdir()) - before
     (spool / "status-7").write_text("gitm-status 1\npid=7\nstate=clean\ngraphs=0\nfinished_window=0\ngpus=\nreason=\n")
     wait_for((spool / "window").exists, "a window")

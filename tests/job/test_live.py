@@ -14,31 +14,61 @@ from gitmd.job.node import Node
 from gitmd.job.wire import run_id
 from gitmd.ledger.records import Run
 from gitmd.ledger.store import Ledger
+from gitmd.telemetry.devices import Gpu, Reading
 
 
-class NoGpus:
-    gpus, absence = (), "none"
+class Card:
+    gpus, absence = (Gpu("GPU-0", 0, "model", "1"),), ""
+
+    def __init__(self, busy):
+        self.read = lambda uuid: Reading(busy, 1, None, busy)
+
+
+@pytest.fixture
+def node_with(tmp_path, monkeypatch):
+    def make(bottleneck, busy):
+        monkeypatch.setattr(analysis, "analyse", lambda *_: Diagnosis(bottleneck, "as the test says"))
+        nodes.append(Node(tmp_path, Ledger(f"sqlite:///{tmp_path}/ledger.db"), Card(busy), shared=False))
+        return nodes[0]
+
+    nodes = []
+    monkeypatch.setattr(watch, "SETTLE_S", 0)
+    yield make
+    nodes[0].stop()
+
+
+def start(node, mode="on", env=()):
+    fields = {"token": secrets.token_hex(16), "door": "step", "stage": "launcher", "mode": mode, "arg": "./job"}
+    request = {key: [value] for key, value in fields.items()} | {"cpus": ["1"]}
+    answer = node.start(Caller(os.getuid(), 0), request, lambda **_: {"readable": ["1"], "env": env})
+    own = dict(entry.split("=", 1) for entry in answer["own"])
+    return run_id(fields["token"]), Path(own["GITM_SPOOL"]), "GITM_RUN_LIVE" in own
+
+
+def start_cuda(spool):
+    (spool / "status-1").write_text("gitm-status 1\npid=1\nstate=clean\ngraphs=0\nfinished_window=1\ngpus=\nreason=\n")
 
 
 @pytest.mark.parametrize(("bottleneck", "ordered"), [("serialized", True), ("collective-bound", False)])
-def test_only_a_bottleneck_that_a_lever_treats_orders_it(tmp_path, monkeypatch, bottleneck, ordered):
-    monkeypatch.setattr(analysis, "analyse", lambda *_: Diagnosis(bottleneck, "as the test says"))
-    monkeypatch.setattr(watch, "SETTLE_S", 0)
-    node = Node(tmp_path, Ledger(f"sqlite:///{tmp_path}/ledger.db"), NoGpus(), shared=False)
-
-    def start():
-        fields = {"token": secrets.token_hex(16), "door": "step", "stage": "shim", "mode": "on", "arg": "./job"}
-        request = {key: [value] for key, value in fields.items()} | {"cpus": ["1"]}
-        answer = node.start(Caller(os.getuid(), 0), request, lambda **_: {"readable": ["1"]})
-        own = dict(entry.split("=", 1) for entry in answer["own"])
-        return run_id(fields["token"]), Path(own["GITM_SPOOL"]), "GITM_RUN_LIVE" in own
-
-    first, spool, has_runtime = start()
+def test_only_a_bottleneck_that_a_lever_treats_orders_it(node_with, bottleneck, ordered):
+    node = node_with(bottleneck, 50)
+    first, spool, has_runtime = start(node)
     assert has_runtime and not (spool / "try.scans").exists()
-    (spool / "status-1").write_text("gitm-status 1\npid=1\nstate=clean\ngraphs=0\nfinished_window=1\ngpus=\nreason=\n")
+    start_cuda(spool)
     wait_for(lambda: node.ledger.latest(Run, id=first).profile, "the window's diagnosis")
     if ordered:
         wait_for((spool / "try.scans").exists, "the order")
-    _, spool, has_runtime = start()
+    _, spool, has_runtime = start(node)
     assert has_runtime == (spool / "try.scans").exists() == ordered
-    node.stop()
+
+
+def test_with_no_utilization_only_the_users_own_profile_traces_and_later_runs_use_it(node_with):
+    node = node_with("serialized", None)
+    unasked = [start(node), start(node, "profile")]  # the second is a site's default
+    asked = start(node, "profile", ["SLURM_GITM_MODE=profile"])
+    for _, spool, _ in (*unasked, asked):
+        start_cuda(spool)
+    wait_for(lambda: node.ledger.latest(Run, id=asked[0]).profile, "the window's diagnosis")
+    for identifier, *_ in unasked:
+        assert "run it once with --gitm=profile" in node.closer.close(identifier, 0).profile.reason
+    assert (start(node)[1] / "try.scans").exists()

@@ -104,6 +104,19 @@ def test_no_window_opens_while_a_kernel_may_be_waiting_for_the_host(job):
     assert "never ends" in job.watch.finish()[1].reason
 
 
+@pytest.mark.parametrize("is_asked", [False, True])
+@pytest.mark.parametrize(
+    ("busy", "share", "gpus", "why"),
+    [(None, 1, GPUS, "is unknown"), (60, 0.25, GPUS, "is shared"), (60, 1, GPUS[:1], "is unknown")],
+)
+def test_where_such_a_kernel_would_not_show_a_window_must_be_asked_for(tmp_path, busy, share, gpus, why, is_asked):
+    job = Job(tmp_path, is_asked=is_asked, run=SimpleNamespace(door="step", context=SimpleNamespace(gpu_share=share)))
+    job.reading, job.gpus = Reading(busy, 30, None, busy), gpus
+    job.publish()
+    assert job.opens_within(100) == is_asked
+    assert is_asked or why in job.watch.finish()[1].reason
+
+
 @pytest.mark.parametrize(
     ("environment", "indices"),
     [

@@ -20,6 +20,7 @@ sleep 3
 
 def test_the_summary_report_and_page_of_a_sync_bound_job(user, card, tmp_path):
     user.write("job.sh", JOB)
+    card.set("busy", 50)
     (user.folder / "trace").write_bytes(repeat(lambda p, _: p.launch("sgemm", 10).sync().think(28)).data())
     (tmp_path / "home").mkdir()
     PeakFile(tmp_path / "home").put(MODEL, Peaks(driver="1", measured=1, rates={}, reached_percent={"tensor": 95}))

@@ -63,6 +63,10 @@ int nvmlDeviceGetMigDeviceHandleByIndex(void *card, unsigned i, void **device) {
 int nvmlDeviceGetGpuInstanceId(void *device, unsigned *id) { return *id = 3, 0; }
 int nvmlDeviceGetComputeInstanceId(void *device, unsigned *id) { return *id = 0, 0; }
 int nvmlDeviceGetPowerUsage(void *device, unsigned *milliwatts) { return *milliwatts = 300000, 0; }
+int nvmlDeviceGetUtilizationRates(void *device, unsigned rates[2])
+{
+    return rates[0] = rates[1] = state("busy", 0), state("busy", 0) ? 0 : NOT_SUPPORTED;
+}
 int nvmlDeviceGetMemoryInfo(void *device, u64 bytes[3])
 {
     while (state("stuck", 0)) usleep(10000);
