@@ -33,7 +33,7 @@ allocations = _records(
     Column("partition", String),
     Column("started", Double, nullable=False),
     Column("ended", Double),
-    _partial("allocations_open", "ended IS NULL", "uid"),
+    _partial("allocations_open", "ended IS NULL", "uid", "partition", "account", "ended"),
 )
 shapes = _records(
     "shapes",

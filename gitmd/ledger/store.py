@@ -28,6 +28,7 @@ from gitmd.ledger.records import Kept, Record, Run, Search
 __all__ = ["Ledger", "LedgerError"]
 MAX_CHECKED_BYTES = 64 << 20
 R = TypeVar("R", bound=Record)
+_JSON = json.JSONEncoder(ensure_ascii=False, check_circular=False)
 _Query = tuple[str, dict[str, Any]]
 
 
@@ -77,7 +78,9 @@ def _update(table_name: str, names: tuple[str, ...]) -> str:
 
 def _json(value: object) -> str:
     """Half a surrogate pair, which is how Python holds a byte that is no UTF-8, would break every later listing."""
-    return json.dumps(value, ensure_ascii=False).encode(errors="replace").decode()
+    if value in ({}, []):
+        return repr(value)
+    return _JSON.encode(value).encode(errors="replace").decode()
 
 
 def _encoded(table_name: str, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -244,7 +247,8 @@ class Ledger:
                 raise
 
     def _read(self, kind: type[R], query: _Query, values: dict[str, Any]) -> list[R]:
-        rows = self._rows(query[0], query[1] | values)
+        if not (rows := self._rows(query[0], query[1] | values)):
+            return []
         try:
             decoded = _decoded(kind.table, rows, from_json)
         except ValueError:

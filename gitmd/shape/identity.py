@@ -63,8 +63,14 @@ def parse_terms(terms: str) -> dict[str, str]:
 class Hasher:
     key: bytes
 
+    @functools.cached_property
+    def _keyed(self) -> hmac.HMAC:
+        return hmac.new(self.key, digestmod="sha256")
+
     def __call__(self, *parts: object) -> str:
-        return hmac.digest(self.key, _JSON.encode(parts).encode(), "sha256")[:8].hex()
+        digest = self._keyed.copy()
+        digest.update(_JSON.encode(parts).encode())
+        return digest.hexdigest()[:16]
 
     def terms(self, uid: int, names: Sequence[str], pairs: Sequence[Pair]) -> str:
         """Salted with the user, so that nobody can test a guess at another's value by submitting it."""

@@ -172,7 +172,7 @@ CREATE INDEX kept_by_shape ON kept (shape, started);
 CREATE INDEX runs_by_job ON runs (job_id);
 CREATE INDEX runs_by_profile ON runs (shape, context_id, profile_source, started) WHERE profile_source IS NOT NULL;
 CREATE INDEX runs_by_any_profile ON runs (shape, profile_source, started) WHERE profile_source IS NOT NULL;
-CREATE INDEX allocations_open ON allocations (uid) WHERE ended IS NULL;
+CREATE INDEX allocations_open ON allocations (uid, "partition", account, ended) WHERE ended IS NULL;
 CREATE INDEX runs_open ON runs (started) WHERE ended IS NULL;
 CREATE INDEX runs_by_time ON runs (started);
 CREATE INDEX runs_by_shape ON runs (shape, started);

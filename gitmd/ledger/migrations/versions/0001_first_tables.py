@@ -151,7 +151,7 @@ def upgrade() -> None:
         "runs_by_profile", "runs", "profile_source IS NOT NULL", "shape", "context_id", "profile_source", "started"
     )
     _partial("runs_by_any_profile", "runs", "profile_source IS NOT NULL", "shape", "profile_source", "started")
-    _partial("allocations_open", "allocations", "ended IS NULL", "uid")
+    _partial("allocations_open", "allocations", "ended IS NULL", "uid", "partition", "account", "ended")
     _partial("runs_open", "runs", "ended IS NULL", "started")
     op.create_index("runs_by_time", "runs", ["started"], unique=False)
     op.create_index("runs_by_shape", "runs", ["shape", "started"], unique=False)
