@@ -16,6 +16,7 @@ from gitmd.cli.common import fail, json_option, print_json, print_lines
 
 if TYPE_CHECKING:
     from gitmd.serving.session import Taken
+    from gitmd.serving.target import Target
 
 MAX_SECONDS = 86_400
 
@@ -58,6 +59,21 @@ def _errors() -> Iterator[None]:
         fail(error)
     except KeyboardInterrupt:
         fail("interrupted", 130)
+
+
+def _ask_site(target: "Target | None") -> None:
+    """A capture counts as mode `profile` for the target's job, or else for this process's."""
+    from gitmd.cli import place
+    from gitmd.load.processes import environment_of
+    from gitmd.policy.document import DocumentError
+
+    environments = map(environment_of, target.members) if target else [dict(os.environ)]
+    try:
+        modes = place.allowed_modes(next(filter(None, (each.get("SLURM_JOB_ID") for each in environments)), None))
+    except DocumentError as error:
+        fail(error)
+    if "profile" not in modes:
+        fail("the site does not allow mode profile here, and a capture counts as that")
 
 
 def _folder(out: Path | None) -> Path:
@@ -144,6 +160,7 @@ def serve(
     from gitmd.serving import session
 
     with _errors():
+        _ask_site(None)
         plan = session.Serve(command, mix, model, port, ttft_slo, tpot_slo, startup_timeout, keep)
         _show(session.serve(plan, _folder(out), is_dry), as_json, is_dry)
 
@@ -198,6 +215,7 @@ def attach_to_server(
 
     with _errors():
         folder, server = _folder(out), discovery.choose(pid, port)
+        _ask_site(server.target)
         description = {"pid": server.root.pid, "processes": len(server.target.members)}
         _show(
             session.attach(server.target, description, server, duration, not no_graphs, folder, is_dry), as_json, is_dry
@@ -239,5 +257,6 @@ def attach(
             fail(f"job {job} has no process on {step_node}")
         else:
             jobs.run_on_its_node(job or "", node, [*sys.argv[1:], "--here"])
+        _ask_site(target)
         description = {"job_id": job, "node": jobs.node_of(target)} if job else {"pid": pid}
         _show(session.attach(target, description, None, duration, not no_graphs, folder), as_json)

@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
-from gitmd.job.wire import WireError
+from gitmd.job.wire import WireError, call
 
 DEFAULT_SOCKET = "/run/gitm/gitmd.sock"
 DEFAULT_KILL_SWITCH = "/etc/gitm/off"
@@ -49,6 +49,16 @@ def daemon_socket() -> str | None:
     if os.environ.get("GITM_SOCKET"):
         return os.environ["GITM_SOCKET"]
     return site_socket() if not os.environ.get("GITM_HOME") and os.path.exists(site_socket()) else None
+
+
+def allowed_modes(job_id: str | None) -> list[str]:
+    """For this user's job on this node. Where no gitmd answers, the site's file is read here."""
+    with contextlib.suppress(WireError):
+        if path := daemon_socket():
+            return list(call(path, "modes", 5, job=job_id))
+    from gitmd.job.site import load_policy
+
+    return list(load_policy(None).terms(os.getuid(), None).modes)
 
 
 def home() -> Path:

@@ -40,6 +40,8 @@ def wants_trials(arrival: Arrival, search: Search | None) -> tuple[bool, str | N
         return False, None
     if not arrival.site.trials:
         return False, "no trials: the site allows none here"
+    if arrival.context.tasks > 1 and not arrival.site.network:
+        return False, "no trials: the step has several tasks, whose trials need a network, and the site allows none"
     if arrival.context.tasks > 1 and arrival.ballot != "open":
         return False, None if arrival.ballot else f"no trials: {agreement.NO_BALLOT}"
     if arrival.door == "tune":

@@ -93,6 +93,8 @@ def _call(node: Node, peaks: PeakFile, caller: Caller, op: str, arguments: dict[
             "state_dir": str(node.spools.parent),
             "peaks": {each: peaks.get(each) for each in models},
         }
+    if op == "modes":  # of the job that is named, whichever the caller is in
+        return node.site.terms(node.ledger, Caller(caller.uid, 0), str(arguments.get("job"))).modes
     if op not in ("claim", "plan", "profile", "advice", "trial", "end"):
         raise WireError(f"unknown operation {op[:40]!r}")
     searches = Searches(node, caller, str(arguments.get("token")))

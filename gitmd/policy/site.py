@@ -83,6 +83,7 @@ class Defaults(Section):
 class Limits(Section):
     modes: Annotated[tuple[Mode, ...], BeforeValidator(_listed)] = MODES  # type: ignore[assignment]
     trials: bool = True
+    network: bool = True
     numerics: Annotated[Literal["exact", "tolerant"], BeforeValidator(_lower)] = "tolerant"
     budget: Budget | None = None
     levers: LeverLimits = LeverLimits()
@@ -172,6 +173,7 @@ class SitePolicy:
             default_denied=tuple(sorted(defaults.levers.denied)) if defaults.levers else (),
             modes=tuple(mode for mode in MODES if all(mode in each.modes for each in limits)),
             trials=all(each.trials for each in limits),
+            network=all(each.network for each in limits),
             is_exact=is_exact,
             budget_s=min((each.seconds for each in budgets if each.seconds), default=None),
             budget_share=min((each.share for each in budgets if each.share), default=None),

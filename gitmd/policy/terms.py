@@ -37,6 +37,7 @@ class Terms:
     default_denied: tuple[str, ...] = ()
     modes: tuple[str, ...] = MODES
     trials: bool = True
+    network: bool = True  # for trials
     is_exact: bool = False
     budget_s: float | None = None
     budget_share: float | None = None

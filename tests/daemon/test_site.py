@@ -116,6 +116,22 @@ def test_partition_and_account_are_the_prologs_and_a_false_job_id_gains_nothing(
     assert "the site" not in said(1)
 
 
+def test_a_capture_needs_mode_profile_where_its_job_runs(site, user):
+    site.rules("{partition: strict, limits: {modes: [replay, on]}}")
+    refused = "the site does not allow mode profile here"
+    with user.start("sleep", "60", env={"SLURM_JOB_ID": "3"}) as job:
+        try:
+            for partition in ("strict", "main"):
+                converse(site, "prolog", job_id="3", uid=str(os.getuid()), partition=partition, account="lab")
+                said = user.run("gitm", "attach", "--pid", str(job.pid), "--duration=10ms", status=None).stderr
+                assert (refused in said) == (partition == "strict"), said
+        finally:
+            job.kill()
+            converse(site, "epilog", job_id="3", uid=str(os.getuid()))
+    assert refused in user.run("gitm", "capture", "serve", "touch", "started", status=1).stderr
+    assert not (user.folder / "started").exists()
+
+
 def test_a_bad_file_keeps_the_old_policy_and_the_check_names_its_line(site, user):
     site.rules("limits: {trials: false}")
     site.policy.write_text("version: 1\nrules:\n  - limits: {trails: true}")
