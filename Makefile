@@ -38,7 +38,7 @@ packages:
 include collector/build.mk pool/build.mk pod/build.mk deploy/glibc/build.mk deploy/package/build.mk
 $(NATIVE)/libgitm-collector.so: | $(SETUP)
 
-$(NATIVE)/gitm-launch: spank/launcher.c $(CLIENT) $(HEADERS)
+$(NATIVE)/gitm-launch: spank/launcher.c spank/ports.c $(CLIENT) $(HEADERS)
 	$(LINK) -pie
 $(NATIVE)/libgitm-preload.so: $(wildcard preload/*.[ch]) $(HEADERS)
 	$(LINK) -shared

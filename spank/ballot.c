@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <netdb.h>
+#include <netinet/tcp.h>
 #include <poll.h>
 #include <stdio.h>
 #include <string.h>
@@ -12,6 +13,8 @@
 
 #define CONNECT_MS 2000
 #define ABSTAIN_MS 100
+#define PROBE_EVERY_S 15
+#define SILENCE_MS 120000
 /* Far beyond srun's own patience: a task that guessed might differ from the others. */
 #define RESULT_MS (6 * BALLOT_PATIENCE_MS)
 
@@ -29,6 +32,13 @@ void ballot_join(const char *address) {
 
 const char *ballot_state(void) { return !*port ? "" : lost ? "lost" : "open"; }
 
+void ballot_keep_alive(int fd) {
+    setsockopt(fd, SOL_SOCKET, SO_KEEPALIVE, &(int){1}, sizeof(int));
+    setsockopt(fd, IPPROTO_TCP, TCP_KEEPIDLE, &(int){PROBE_EVERY_S}, sizeof(int));
+    setsockopt(fd, IPPROTO_TCP, TCP_KEEPINTVL, &(int){PROBE_EVERY_S}, sizeof(int));
+    setsockopt(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, &(int){SILENCE_MS}, sizeof(int));
+}
+
 static bool ready(short event, int timeout_ms) {
     int count;
     while ((count = poll(&(struct pollfd){line, event, 0}, 1, timeout_ms)) < 0 && errno == EINTR) continue;
@@ -41,7 +51,7 @@ static bool cast(enum round round, const char *offer, int connect_ms) {
     if (!*port || lost) return false;
     if (line < 0 && host && !getaddrinfo(host, port, &numeric, &srun)) {
         line = socket(srun->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-        setsockopt(line, SOL_SOCKET, SO_KEEPALIVE, &(int){1}, sizeof(int));
+        ballot_keep_alive(line);
         if (connect(line, srun->ai_addr, srun->ai_addrlen) && errno == EINPROGRESS) ready(POLLOUT, connect_ms);
         freeaddrinfo(srun);
     }

@@ -14,6 +14,9 @@ struct vote {
     char secret[TOKEN_LENGTH], round, offer[OFFER_LENGTH];
 };
 
+/* For both sides. A connection is idle for as long as trials last, and a firewall may forget one without a word. */
+void ballot_keep_alive(int fd);
+
 /* A task's side. `address` is the variable's value, or NULL. It is ignored unless srun counts all of the step's tasks,
  * as it does not for one part of a heterogeneous step. */
 void ballot_join(const char *address);

@@ -13,6 +13,7 @@
 
 #include "ballot.h"
 #include "env.h"
+#include "ports.h"
 
 #define TUNED_TIMEOUT_MS 5000
 #define ORPHANS_MS 10000
@@ -69,7 +70,7 @@ static void run_tuner(char *const command[], const struct ticket *t) {
 
 /* The first task tunes for all, while the others wait. A tuner that was killed leaves an srun, whose step must have
  * given up its ports and GPUs before the job starts. */
-static void tune_together(char *const command[], const struct ticket *t, const char *offer) {
+static void tune_together(char *const command[], char *const job[], const struct ticket *t, const char *offer) {
     bool is_first = !strcmp(getenv("SLURM_PROCID") ?: "", "0");
     sigset_t checkpoint, before;
     sigemptyset(&checkpoint);
@@ -84,6 +85,8 @@ static void tune_together(char *const command[], const struct ticket *t, const c
                 usleep(10000);
             prctl(PR_SET_CHILD_SUBREAPER, 0);
         }
+        bool is_together = ballot_vote(ROUND_TRIALS_OVER, "");
+        if (!is_together || !strcmp(getenv("SLURM_LOCALID") ?: "", "0")) ports_await(job);
         ballot_vote(ROUND_TRIALS_OVER, "");
     } else if (is_first) {
         say("no trials: they need every node's gitmd, one shared ledger, and nodes that are alike");
@@ -118,7 +121,7 @@ int main(int argc, char *argv[]) {
     char **tuner = vector(&answer, "tuner", command);
     if (tuner) {
         const char *offer = message_next(&answer, "offer", NULL);
-        if (offer) tune_together(tuner, &t, offer);
+        if (offer) tune_together(tuner, command, &t, offer);
         else run_tuner(tuner, &t);
         free(tuner);
         message_free(&answer);

@@ -18,6 +18,8 @@
 #define MAX_TASKS 8192
 #define SPARE_SEATS 16 /* for connections that are no task's */
 #define SRUN_FILES 256 /* descriptors left to srun, besides one a task */
+#define SRUN_PORTS 32  /* left to this srun and to others that start meanwhile */
+#define NODES_A_PORT 24
 
 struct seat {
     struct vote vote;
@@ -107,28 +109,44 @@ static void *count(void *argument) {
     return NULL;
 }
 
-/* As srun's own ports: on every address, and within SrunPortRange, which firewalls leave open. Returns the port. */
-static int listen_on(int *fd) {
+/* On every address, as srun's own ports. Without SO_REUSEADDR, later sruns could not have this one for a minute. */
+static int bound(int port) {
+    struct sockaddr_in6 address = {.sin6_family = AF_INET6, .sin6_port = htons(port)}; /* or a sockaddr_in */
+    int fd = socket(AF_INET6, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (fd < 0) fd = socket(address.sin6_family = AF_INET, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    else setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &(int){0}, sizeof(int));
+    if (fd < 0) return -1;
+    setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
+    if (!bind(fd, (struct sockaddr *)&address, sizeof address)) return fd;
+    close(fd);
+    return -1;
+}
+
+/* Within SrunPortRange, which firewalls leave open. srun has yet to take its own ports there, and fails without. */
+static int bound_for(size_t tasks) {
     uint16_t *(*port_range)(void) = dlsym(RTLD_DEFAULT, "slurm_get_srun_port_range");
     const uint16_t *range = port_range ? port_range() : NULL;
-    int low = range ? range[0] : 0, ports = range ? range[1] - low + 1 : 1;
-    struct sockaddr_in6 address = {.sin6_family = AF_INET6}; /* a sockaddr_in has its port in the same place */
-    socklen_t size = sizeof address;
-    if ((*fd = socket(AF_INET6, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0)) < 0)
-        *fd = socket(address.sin6_family = AF_INET, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    else setsockopt(*fd, IPPROTO_IPV6, IPV6_V6ONLY, &(int){0}, sizeof(int));
-    for (int i = 0, start = getpid(); *fd >= 0 && i < ports; i++) {
-        address.sin6_port = htons(low + (start + i) % ports);
-        if (bind(*fd, (struct sockaddr *)&address, size)) continue;
-        if (listen(*fd, MAX_TASKS) || getsockname(*fd, (struct sockaddr *)&address, &size)) break;
-        return ntohs(address.sin6_port);
+    if (!range) return bound(0);
+    size_t to_leave = SRUN_PORTS + tasks / NODES_A_PORT;
+    for (int i = 0, start = getpid(), ports = range[1] - range[0] + 1; i < ports; i++) {
+        int fd = bound(range[0] + (start + i) % ports);
+        if (fd >= 0 && !to_leave--) return fd;
+        if (fd >= 0) close(fd);
     }
-    return 0;
+    return -1;
+}
+
+/* Returns the port, or 0. */
+static int listen_on(int fd) {
+    struct sockaddr_in6 address;
+    socklen_t size = sizeof address;
+    ballot_keep_alive(fd); /* each connection inherits it */
+    return listen(fd, MAX_TASKS) || getsockname(fd, (struct sockaddr *)&address, &size) ? 0 : ntohs(address.sin6_port);
 }
 
 static bool may_apply_settings(void) {
     const char *mode = getenv("SLURM_GITM_MODE") ?: getenv("SLURM_GITM_POLICY") ? "on" : shim.default_mode ?: "off";
-    return strcmp(mode, "off") && strcmp(mode, "profile");
+    return strcmp(mode, "off") && strcmp(mode, "profile") && access(shim.kill_switch, F_OK);
 }
 
 static bool start(struct teller *t) {
@@ -155,7 +173,7 @@ void teller_open(spank_t sp) {
     if (!may_apply_settings() || !token_make(t.secret)) return;
     t.tasks = tasks, t.capacity = 1 + tasks + SPARE_SEATS, t.used = 1;
     t.lines = calloc(t.capacity, sizeof *t.lines), t.seats = calloc(t.capacity, sizeof *t.seats);
-    if (t.lines && t.seats && (port = listen_on(&listener))) {
+    if (t.lines && t.seats && (listener = bound_for(tasks)) >= 0 && (port = listen_on(listener))) {
         t.lines[0] = (struct pollfd){listener, POLLIN, 0};
         snprintf(address, sizeof address, "%s:%hu:%hu", t.secret, (uint16_t)port, (uint16_t)tasks);
         if (start(&t)) return (void)setenv(BALLOT_VARIABLE, address, 1);

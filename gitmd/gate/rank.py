@@ -17,7 +17,7 @@ import stat
 import sys
 import tarfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from gitmd.gate import confine
 from gitmd.gate.sandbox import Sandbox, Unavailable
 
 PREFIX = "gitm-trial"
+HALT_EVERY_S = 0.25
 CHUNK_BYTES = 720  # Slurm keeps lines whole up to 1,024 characters
 _OF_THE_STEP = ("PMI_", "PMIX_", "SLURM_PMI", "SLURM_STEP", "SLURM_SRUN_", "SLURM_TASK_PID", "PALS_", "SLINGSHOT_")
 _GPUS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "SLURM_STEP_GPUS")
@@ -101,8 +102,12 @@ def _away(request: Mapping[str, Any]) -> Iterator[tuple[Path, Path]]:
         shutil.rmtree(work / "run", ignore_errors=True)
 
 
-def _watch(real_task: int) -> None:
-    select.select([0, real_task], [], [])
+def _watch(real_task: int, halts: Sequence[str]) -> None:
+    """The tuner sees the site's word only on its own node."""
+    while not select.select([0, real_task], [], [], HALT_EVERY_S)[0]:
+        if any(map(os.path.exists, halts)):
+            _tell("halted")
+            break
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
 
@@ -135,7 +140,8 @@ def _serve(request: Mapping[str, Any]) -> None:
     pid, real = _real_task(request["step"])
     environment, meeting = _stand_in(pid, real), f"\0gitm-{request['meeting']}-{os.environ['SLURM_NODEID']}"
     if is_first:
-        threading.Thread(target=_watch, args=(os.pidfd_open(pid),), daemon=True).start()
+        halts = json.loads(real.get("GITM_RUN_HALTS", "[]"))
+        threading.Thread(target=_watch, args=(os.pidfd_open(pid), halts), daemon=True).start()
         _host(request, environment, meeting)
     else:
         spec = {"argv": request["argv"], "env": environment | request["variables"], "cwd": request["sandbox"]["cwd"]}
@@ -143,8 +149,9 @@ def _serve(request: Mapping[str, Any]) -> None:
 
 
 def main() -> None:
+    """Its lines tell how it went. Slurm would take any status but 0 into the job's derived exit code."""
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, lambda *_: sys.exit(1))
+        signal.signal(number, lambda *_: sys.exit(0))
     try:
         _serve(json.loads(sys.stdin.buffer.readline()))
     except Exception as error:

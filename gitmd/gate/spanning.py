@@ -27,6 +27,10 @@ STOP_S = 5.0
 _FOR_SRUN = ("LD_LIBRARY_PATH", "SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_DISTRIBUTION", "SLURM_NETWORK")
 
 
+class Halted(Exception):
+    """It is no verdict: the search goes on at a later run."""
+
+
 def layout(environment: Mapping[str, str]) -> list[str]:
     """srun's options for a step like the one that this task is in. Each task checks its own place."""
     env = environment
@@ -149,6 +153,8 @@ class Spanning:
                     with theirs.with_suffix(".tar").open("ab") as archive:
                         archive.write(base64.b64decode(text))
                     continue
+                if kind == "halted":
+                    raise Halted("the site has stopped them on one of the step's nodes")
                 if kind == "unavailable":
                     if (wall_s := time.monotonic() - began) < timeout_s:
                         raise Unavailable(text)

@@ -11,7 +11,7 @@ from gitmd.ledger import portable
 from gitmd.ledger.records import Kept, Run
 from gitmd.ledger.store import Ledger
 from gitmd.levers.catalogue import LEVERS
-from gitmd.levers.live import IN_JOB, LIVE_LEVERS
+from gitmd.levers.live import IN_JOB, LIVE_LEVERS, among
 from gitmd.shape.identity import Hasher
 
 NO_BALLOT = "the step has several tasks, which can agree only in a plain srun step with --gitm"
@@ -31,6 +31,8 @@ def settled(ledger: Ledger, arrival: Arrival) -> Arrival:
     with ledger.transaction():
         run = ledger.latest(Run, id=run_id(arrival.token), ended=None)
         if run and _NOTE in run.notes:
+            if run.spool:  # a task that was being answered meanwhile may have ordered these again
+                live.withdraw(Path(run.spool), among(run.settings))
             return replace(arrival, ballot="lost")
         if run and run.spool and arrival.ballot == "lost":
             live.withdraw(Path(run.spool), list(IN_JOB))
@@ -50,7 +52,8 @@ def on_trials(arrival: Arrival) -> Message:
 def on_settings(
     arrival: Arrival, kept: Kept | None, orders: live.Orders | None, hasher: Hasher, caches: Path
 ) -> Message:
-    """Nothing, where each rank may go its own way. Live levers count if they may change bytes."""
+    """Nothing, where each rank may go its own way. Live levers count if they may change bytes. Some settings act only
+    through the preload library, which one node may lack."""
     if arrival.ballot != "open":
         return {}
     start_up, in_job = None, None
@@ -59,4 +62,4 @@ def on_settings(
     if orders and orders.run.tolerance is not None:
         loose = [name for name, lever in LIVE_LEVERS.items() if lever.numerics != "exact"]
         in_job = [(name, name in orders.used) for name in loose if name in (*orders.used, *orders.open)]
-    return _offer(start_up, in_job) if start_up or in_job else {}
+    return _offer(start_up, in_job, arrival.can_preload) if start_up or in_job else {}

@@ -1,6 +1,7 @@
 """What a workload gets as it starts on this node."""
 
 import collections
+import json
 import socket
 import threading
 from collections.abc import Sequence
@@ -140,6 +141,7 @@ class Node:
         ticket = {f"GITM_RUN_{key.upper()}": field(request, key) for key in ("socket", "timeout_ms", "mode", "policy")}
         if defers:
             ticket |= {"GITM_RUN_TOKEN": arrival.token, "GITM_RUN_DOOR": arrival.door}
+            ticket["GITM_RUN_HALTS"] = json.dumps(self.site.halts(run))  # for a trial's task on this node
             return {"launcher": [install.LAUNCHER], "own": _assignments(ticket)}
         if tunes:
             self.tuning[run.id] = arrival

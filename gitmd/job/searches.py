@@ -6,7 +6,7 @@ from typing import Any
 
 from gitmd.diagnosis.result import Bottleneck, Diagnosis
 from gitmd.gate.evidence import MAX_REASON, Evidence, assess
-from gitmd.job import install, live, precedent, recurrence, site, spools, verdicts
+from gitmd.job import install, live, precedent, recurrence, site, verdicts
 from gitmd.job.arrival import Arrival
 from gitmd.job.caller import Caller
 from gitmd.job.node import Node
@@ -143,7 +143,7 @@ class Searches:
                 favoured=favoured,
                 site=self._arrival.site,
                 cache_bytes=self._cache_bytes,
-                halts=(self._node.site.kill_switch, f"{run.spool}/{spools.HALT}"),
+                halts=self._node.site.halts(run),
                 advice_s=self._node.advisor.timeout_s if self._advised else None,
             )
 

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Callable
 
+from gitmd.job import spools
 from gitmd.job.arrival import Arrival
 from gitmd.job.caller import Caller
 from gitmd.job.wire import WireError
@@ -64,6 +65,10 @@ class Site:
     @property
     def is_off(self) -> bool:
         return os.access(self.kill_switch, os.F_OK)
+
+    def halts(self, run: Run) -> tuple[str, ...]:
+        """The run's trials stop once one of these files exists."""
+        return self.kill_switch, f"{run.spool}/{spools.HALT}"
 
     @functools.cached_property
     def _terms(self) -> Callable[[int, Place | None, frozenset[Place]], Terms]:

@@ -205,6 +205,73 @@ def test_trials_need_consent_to_a_network(user):
     assert chunks == [1024] * 2 and said.count("network: true") == 1
 
 
+def test_a_site_that_forbids_the_network_on_one_node_gets_no_trial(site, user):
+    policy(user, CHUNK)
+    user.write("site.yaml", "version: 1\nrules: [limits: {network: false}]")
+    site.start("n1", site_policy=user.folder / "site.yaml")
+    try:
+        chunks, said = ring(user)
+    finally:
+        site.start("n1")
+    assert chunks == [1024] * 2 and "need a network, and the site allows none" in said and "trying" not in said
+
+
+def test_the_kill_switch_of_the_second_node_ends_a_trial(site, user):
+    policy(user, CHUNK)
+    user.write("hang", "")
+    site.start("n2", kill_switch=user.folder / "off")
+    try:
+        srun = user.start("srun", "-N2", "-c1", POLICY, "python", "-S", "ring.py")
+        wait_for(lambda: user.is_running("sleep", "986"), "the trial")
+        (user.folder / "hang").unlink()
+        user.write("off", "")
+        out, said = srun.communicate(timeout=60)
+    finally:
+        site.start("n2")
+    assert out.count("chunk=1024") == 2 and "the site has stopped them" in said, said
+
+
+def narrow_site(site, user, ports, arguments=""):
+    """Variables for an srun whose SrunPortRange has this many ports, and the range."""
+    low = 12000 + secrets.randbelow(8000)
+    conf = (site.cluster.folder / "slurm.conf").read_text().rpartition("PlugStackConfig")[0]
+    user.write("plugstack.conf", f"optional {ROOT}/build/gitm.so {arguments}\n")
+    user.write(
+        "slurm.conf", f"{conf}PlugStackConfig={user.folder}/plugstack.conf\nSrunPortRange={low}-{low + ports - 1}\n"
+    )
+    return {"SLURM_CONF": str(user.folder / "slurm.conf")}, range(low, low + ports)
+
+
+def test_the_vote_leaves_srun_the_ports_that_it_needs(site, tuned, user):
+    env, ports = narrow_site(site, user, 64)
+    assert ring(tuned, env=env)[0] == [65536] * 2
+    for port in ports:  # as the next srun would
+        socket.create_server(("", port)).close()
+    with contextlib.ExitStack() as stack:
+        while len(ports) > 1 and not user.run("srun", "-N2", "--gitm=off", "true", env=env, status=None).returncode:
+            taken, ports = (ports[:58], ports[58:]) if len(ports) == 64 else (ports[:1], ports[1:])
+            held = [stack.enter_context(socket.create_server(("", port))) for port in taken]
+        held[-1].close()  # now there are just enough
+        assert ring(tuned, env=env)[0] == [1024] * 2
+
+
+def test_with_the_kill_switch_srun_holds_no_vote(site, user):
+    env, _ = narrow_site(site, user, 64, f"kill_switch={user.folder / user.write('off', '')}")
+    shown = ("sh", "-c", "echo ${SLURM_GITM_BALLOT:-none}")
+    with site.without_plugin("n1"), site.without_plugin("n2"):
+        assert user.run("srun", "-N2", "--gitm=on", *shown, env=env).stdout == "none\n" * 2
+
+
+@pytest.mark.heavy
+def test_a_job_can_bind_the_port_that_its_trial_used(user):
+    policy(user, CHUNK)
+    plain = "def serve(at):\n s = socket.socket(); s.bind(at); s.listen(); return s\nsocket.create_server = serve\n"
+    text = (user.folder / "ring.py").read_text().replace("BLOCK = ", f"{plain}BLOCK = ", 1)
+    user.write("ring.py", text.replace("    seconds = ", "    peer.recv(1) if rank else peer.close()\n    seconds = "))
+    done = user.run("srun", "-N2", "-c1", "-K", POLICY, "python", "-S", "ring.py", timeout=180)
+    assert done.stdout.count("chunk=1024") == 2 and "waiting for port" in done.stderr
+
+
 @pytest.mark.parametrize("end", ["budget", pytest.param("tuner", marks=pytest.mark.heavy), "step"])
 def test_a_trial_that_is_cut_off_leaves_no_step(site, user, end):
     policy(user, CHUNK, more=["budget: 7s"] if end == "budget" else [])
@@ -224,6 +291,7 @@ def test_a_trial_that_is_cut_off_leaves_no_step(site, user, end):
         wait_for(lambda: "over" in log.read_text(), "the step")
         wait_for(lambda: site.steps() == ["batch"] and not user.is_running("sleep", "986"), "the trial to go", 10)
         assert log.read_text().count("chunk=1024") == (0 if end == "step" else 2)
+        assert end == "step" or "DerivedExitCode=0:0" in user.run("scontrol", "-d", "show", "job", job).stdout
     finally:
         user.run("scancel", job)
     assert not list(site.folder.glob("*/state/cache/*/*.1.trials")) or end == "step"
