@@ -57,6 +57,8 @@ def _copy(tree):
         (tree / ".venv/bin" / name).write_text(f"#!{tree}/.venv/bin/python\n{body}")
         (tree / ".venv/bin" / name).chmod(0o755)
     (tree / ".venv/.installed").touch()
+    shutil.copy(ROOT / ".gitignore", tree)
+    subprocess.run(["git", "init", "-q", tree], check=True)  # some tests install what git lists
 
 
 def _with_asan(folder, defaults):

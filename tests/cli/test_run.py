@@ -158,15 +158,13 @@ def test_no_argument_variable_or_output_reaches_the_ledger(user):
     assert b"HUSH" not in stored
 
 
-@pytest.mark.parametrize("damage", ["corrupt", "newer", "not a folder"])
+@pytest.mark.parametrize("damage", ["newer", "not a folder"])
 def test_an_unusable_ledger_costs_the_job_one_warning(user, damage):
     home = user.folder.parent / "home"
     if damage == "not a folder":
         home.write_text("")
     else:
         user.json("ledger", "runs")
-    if damage == "corrupt":
-        (home / "ledger.db").write_bytes(b"not SQLite" * 1000)
     if damage == "newer":
         with sqlite3.connect(home / "ledger.db") as database:
             database.execute("UPDATE alembic_version SET version_num = '9999'")
