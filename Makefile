@@ -63,6 +63,7 @@ packages-slurm:
 demo:
 	@$(PYTHON) -m demo.weeks
 test: .venv/.torch
+	@$(PYTHON) -m compileall -q gitmd
 	$(PYTHON) -m pytest -n 2 --dist loadscope
 test-heavy: packages-slurm
 	$(PYTHON) -m pytest -m heavy

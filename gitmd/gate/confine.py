@@ -31,7 +31,7 @@ RESOLVER = "/etc/resolv.conf"
 
 NEW_MOUNTS, NEW_IPC, NEW_USER, NEW_PIDS, NEW_NET = 0x20000, 0x8000000, 0x10000000, 0x20000000, 0x40000000
 NO_SUID_DEV_EXEC, BIND, RECURSIVE, PRIVATE = 0xE, 0x1000, 0x4000, 0x40000
-SYS_MOUNT_SETATTR, AT_FDCWD, AT_RECURSIVE, READ_ONLY = 442, -100, 0x8000, 1
+SYS_PIDFD_OPEN, SYS_MOUNT_SETATTR, AT_FDCWD, AT_RECURSIVE, READ_ONLY = 434, 442, -100, 0x8000, 1
 PR_SET_PDEATHSIG, SIOCSIFFLAGS, IFF_UP_LOOPBACK_RUNNING = 1, 0x8914, 0x49
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -54,6 +54,13 @@ def set_read_only(path: str, read_only: bool) -> None:
     flags = AT_RECURSIVE if read_only else 0
     result = libc.syscall(SYS_MOUNT_SETATTR, AT_FDCWD, os.fsencode(path), flags, attributes, ctypes.c_size_t(32))
     call("mount_setattr (Linux 5.12)", result)
+
+
+def pidfd(pid: int) -> int:
+    """conda's Python has no `os.pidfd_open`."""
+    found = int(libc.syscall(SYS_PIDFD_OPEN, pid, 0))
+    call("pidfd_open", found < 0)
+    return found
 
 
 def hold(path: str) -> str:
@@ -274,7 +281,7 @@ def run(spec: dict[str, Any]) -> dict[str, Any]:
     pid = os.fork()
     if not pid:
         execute(spec)
-    running, stopped, status = {os.pidfd_open(pid), *guests}, None, 0
+    running, stopped, status = {pidfd(pid), *guests}, None, 0
     while running and not (stopped or status):
         if ended := select.select(running, [], [], 0.05)[0]:
             running.remove(ended[0])

@@ -141,7 +141,7 @@ def _serve(request: Mapping[str, Any]) -> None:
     environment, meeting = _stand_in(pid, real), f"\0gitm-{request['meeting']}-{os.environ['SLURM_NODEID']}"
     if is_first:
         halts = json.loads(real.get("GITM_RUN_HALTS", "[]"))
-        threading.Thread(target=_watch, args=(os.pidfd_open(pid), halts), daemon=True).start()
+        threading.Thread(target=_watch, args=(confine.pidfd(pid), halts), daemon=True).start()
         _host(request, environment, meeting)
     else:
         spec = {"argv": request["argv"], "env": environment | request["variables"], "cwd": request["sandbox"]["cwd"]}

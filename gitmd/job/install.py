@@ -14,7 +14,8 @@ BOOTSTRAP = str(_PACKAGE / "injob" / "bootstrap")
 def python_command(module: str) -> list[str]:
     """Runs `module.main()` on this installation, whatever PYTHONPATH and the working directory hold."""
     path = [str(_PACKAGE.parent), *(entry for entry in sys.path if os.path.isabs(entry))]
-    return [sys.executable, "-I", "-S", "-c", f"import sys; sys.path[:] = {path!r}; import {module} as m; m.main()"]
+    importing = f"gc.disable(); import {module} as m; gc.freeze(); gc.enable()"
+    return [sys.executable, "-I", "-S", "-c", f"import gc, sys; sys.path[:] = {path!r}; {importing}; m.main()"]
 
 
 def original_environment() -> dict[str, str]:

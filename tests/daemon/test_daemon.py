@@ -185,8 +185,8 @@ def test_a_promising_screen_carries_over_to_the_next_run(daemon):
 
 
 def test_a_tolerant_proof_holds_only_at_its_tolerance(daemon):
-    def policy(numerics, tolerance="1%", more=""):
-        return f"numerics: {numerics}\nlevers: {{allow: [graphs, bf16], tolerance: {tolerance}}}\n{more}"
+    def policy(numerics, tolerance="1%"):
+        return f"numerics: {numerics}\nlevers: {{allow: [graphs, bf16], tolerance: {tolerance}}}\n"
 
     token, line = live_run(daemon, policy("tolerant"))
     for name in ("graphs", "bf16"):
@@ -195,7 +195,7 @@ def test_a_tolerant_proof_holds_only_at_its_tolerance(daemon):
     assert "within the policy's tolerance" in converse(daemon, "exit", token=token, wait_status="0")["say"][1]
     assert live_run(daemon, policy("tolerant"))[1].order("bf16") == link.Order(tolerance=0.01, speedup=2)
     assert live_run(daemon, policy("tolerant", "0.1%"))[1].order("bf16") == link.Order(False, tolerance=0.001)
-    for other in (policy("exact"), policy("tolerant", more="outputs: [out.json]")):
+    for other in (policy("exact"), "numerics: tolerant\nlevers: {allow: [graphs, bf16]}\noutputs: [out.json]"):
         _, line = live_run(daemon, other)
         assert (line.order("bf16"), line.order("graphs")) == (None, link.Order(proved=False))
 

@@ -40,7 +40,7 @@ def test_live_levers_get_trials_only_where_the_job_cannot_prove_them():
     assert tried("launch-bound", job_follows=False, levers={"live": False}) == tried("launch-bound")
     assert tried("compute-bound", levers={"allow": ["graphs"]}) == {"graphs"}
     checked = tried("launch-bound", "tolerant", outputs=["out.json"]) - tried("launch-bound", "tolerant")
-    assert checked == {"fused-optimizer", "bf16", "channels-last"}
+    assert checked == {"fused-optimizer", "fused-attention", "bf16", "channels-last"}
 
 
 @pytest.mark.parametrize("name", [name for name in LEVERS if name not in servers.NAMES])
