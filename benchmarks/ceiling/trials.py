@@ -10,9 +10,10 @@ from typing import Any
 
 from benchmarks.ceiling.programs import build
 from gitmd.gate.bench import SandboxBench
-from gitmd.gate.evidence import Candidate, Evidence, assess
+from gitmd.gate.evidence import Candidate, Evidence
 from gitmd.gate.pairs import Gate
 from gitmd.gate.sandbox import Sandbox
+from gitmd.gate.verdict import assess
 from gitmd.job import install
 from gitmd.policy.model import Policy, Trial
 

@@ -1,10 +1,9 @@
-"""What trials produce, and the one function that turns it into a verdict. gitmd calls it again on the same samples."""
+"""What trials produce."""
 
 import json
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
@@ -16,7 +15,7 @@ MAX_BASELINE_RUNS = 256
 MAX_REASON = 600
 MAX_REPEATED = 64
 MAX_MOVED = 8
-SERVER_LIFE_S = 3600.0  # until the ledger shows how long a server runs
+
 
 RefusedVerdict = Literal["rolled-back", "invalid", "oom", "failed", "skipped"]
 Verdict = Literal["kept", "not-faster", "inconclusive"] | RefusedVerdict
@@ -140,7 +139,7 @@ class Sample(Frozen):
         return {"goodput_rps": self.served.goodput_rps, **known}
 
 
-def _medians(samples: Sequence[Sample]) -> dict[str, float]:
+def medians(samples: Sequence[Sample]) -> dict[str, float]:
     rows = [sample.figures() for sample in samples]
     return {name: statistics.median(row[name] for row in rows if name in row) for row in rows[:1] for name in row}
 
@@ -214,7 +213,7 @@ class Evidence(Frozen):
         for arm, samples in zip(("baseline", "candidate"), zip(*self.pairs, strict=True), strict=False):
             times = [sample.seconds for sample in samples]
             spread = {"median_s": statistics.median(times), "best_s": min(times), "spread_s": max(times) - min(times)}
-            found[arm] = spread | _medians(samples)
+            found[arm] = spread | medians(samples)
         return found
 
 
@@ -240,90 +239,3 @@ class Unseated(Exception):
 
 class OutOfBudget(Exception):
     pass
-
-
-@dataclass(frozen=True)
-class Assessment:
-    verdict: Verdict
-    reason: str
-    speedup: float | None = None
-    interval: tuple[float, float] | None = None
-    promising: bool = False
-    beats_winner: bool = False
-
-
-def _start_up_cost_s(evidence: Evidence) -> float:
-    """What the candidate surely adds outside the timed part of a trial."""
-    return stats.paired([c.untimed_s - b.untimed_s for b, c in evidence.pairs]).low
-
-
-def assess(evidence: Evidence, min_gain: float, job_s: float | None = None) -> Assessment:
-    """`job_s` is the real job's length, against which one-off costs are set; the trial's own if unknown.
-
-    Only wall time decides the verdict: a faster kernel does not prove a faster job."""
-    judged, census = _by_wall_time(evidence, min_gain, job_s), evidence.census
-    if not evidence.refusal and (broken := evidence.breach):
-        gained = f"{judged.speedup:.2f}x, but " if judged.speedup and judged.speedup > 1 else ""
-        judged = Assessment("rolled-back", f"{gained}{broken}")
-    if evidence.against.settings and judged.verdict == "kept":
-        reason = f"faster in {len(evidence.pairs)} fresh pairs; not yet measured against the baseline"
-        judged = replace(judged, verdict="inconclusive", reason=reason, beats_winner=True)
-    said = [f"against the winner so far: {judged.reason}" if evidence.against.settings else judged.reason]
-    if census and census.moved:
-        more = f", and {len(census.moved) - 1} more moved" if len(census.moved) > 1 else ""
-        said = [f"wall time: {judged.reason}", f"census: {census.moved[0]}{more}"]
-    elif census:
-        said.append(
-            f"no census: {census.failure}" if census.failure else f"census: none of {census.kernels} kernels moved"
-        )
-    said += _latencies(evidence)
-    if evidence.repeated:
-        said.append(f"disturbed runs repeated: {len(evidence.repeated)}")
-    if marks := [sample.disturbed for pair in evidence.pairs for sample in pair if sample.disturbed]:
-        said.append(f"{len(marks)} of {2 * len(evidence.pairs)} runs were disturbed ({marks[0]})")
-    return judged if evidence.refusal else replace(judged, reason="; ".join(said))
-
-
-def _latencies(evidence: Evidence) -> list[str]:
-    if not any(sample.delays for pair in evidence.pairs for sample in pair):
-        return []
-    firsts, samples = zip(*evidence.pairs, strict=True)
-    before, after, said = _medians(firsts), _medians(samples), []
-    if "goodput_rps" in before.keys() & after.keys():
-        said.append(f"goodput {before['goodput_rps']:.4g} to {after['goodput_rps']:.4g} requests/s")
-    if "bandwidth_utilization" in after:
-        said.append(f"bandwidth utilization {after['bandwidth_utilization']:.0%}")
-    for runs in () if evidence.breach else zip(*(sample.delays for sample in samples), strict=False):
-        said.append(str(sorted(runs, key=lambda each: each.seconds)[(len(runs) - 1) // 2]))
-    if not evidence.against.settings and (broken := breach(firsts)):
-        said.append(f"the baseline has {broken}")
-    return said
-
-
-def _by_wall_time(evidence: Evidence, min_gain: float, job_s: float | None) -> Assessment:
-    gain, floor = evidence.gain, math.log1p(min_gain)
-    if evidence.refusal:
-        return Assessment(*evidence.refusal)
-    if gain is None:
-        return Assessment("inconclusive", "too few pairs")
-    speedup, low, high = (math.exp(max(-60, min(60, value))) for value in (gain.mean, gain.low, gain.high))
-
-    def result(verdict: Verdict, reason: str, promising: bool = False) -> Assessment:
-        return Assessment(verdict, reason, speedup, (low, high), promising)
-
-    if gain.high <= floor:
-        return result("not-faster", f"gains less than {min_gain * 100:g}%")
-    if evidence.stage != "confirm" and gain.mean > floor:
-        return result("inconclusive", "looked faster when screened; not confirmed", promising=True)
-    if gain.low > floor and not stats.proves_gain(gain, min_gain):
-        return result("inconclusive", "looks faster, but too few pairs rule out chance", promising=True)
-    if evidence.stage != "confirm" or not stats.proves_gain(gain, min_gain):
-        return result("inconclusive", f"no gain of {min_gain * 100:g}% stands out from the noise", gain.mean > floor)
-    trial_s = statistics.median(baseline.seconds for baseline, _ in evidence.pairs)
-    length_s = job_s or (SERVER_LIFE_S if evidence.pairs[0][0].served else trial_s)
-    if (cost_s := _start_up_cost_s(evidence)) > length_s * (1 - 1 / speedup):
-        return result(
-            "not-faster", f"adds {cost_s:.1f} s outside the timed part, more than a {length_s:.1f} s job saves"
-        )
-    outputs = "identical bytes" if evidence.identical else "equivalent output"
-    return result("kept", f"{outputs} in {len(evidence.pairs)} fresh pairs")

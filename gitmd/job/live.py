@@ -13,7 +13,8 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from gitmd.gate.evidence import Candidate, Conditions, Evidence, assess
+from gitmd.gate.evidence import Candidate, Conditions, Evidence
+from gitmd.gate.verdict import assess
 from gitmd.injob import link, runtime
 from gitmd.injob.statistics import MAX_CONFIRMATIONS
 from gitmd.job import verdicts

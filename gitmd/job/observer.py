@@ -5,7 +5,6 @@ import concurrent.futures
 import functools
 import logging
 import sqlite3
-import threading
 import time
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -16,6 +15,7 @@ from gitmd.job import ageing, analysis, live, spools
 from gitmd.job.ageing import Check
 from gitmd.job.arrival import Arrival
 from gitmd.job.tethers import is_gone
+from gitmd.job.ticker import Ticker
 from gitmd.job.watch import Watch, has_detached
 from gitmd.ledger.records import Run
 from gitmd.ledger.store import Ledger
@@ -51,33 +51,29 @@ class Observer:
         self._analyses: dict[str, concurrent.futures.Future[None]] = {}
         self._spent = collections.deque[tuple[Path, concurrent.futures.Future[Any] | None]]()
         self._pool = concurrent.futures.ThreadPoolExecutor(1)
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._loop, daemon=True)
-        self._thread.start()
+        self._ticker = Ticker(TICK_S, self._tick, "running jobs are not watched")
 
     def stop(self) -> None:
-        self._stopping.set()
-        self._thread.join(5)
+        self._ticker.stop()
         self._pool.shutdown()
         self._sweep()
 
-    def _loop(self) -> None:
-        while not self._stopping.wait(TICK_S):
-            self._sweep()
-            if self._watches:
-                self._on_tick()
-            for run_id, watch in list(self._watches.items()):
-                try:
-                    watch.tick(time.monotonic())
-                    if orders := self._orders.get(run_id):
-                        live.collect(self._ledger, orders.run)
-                    if watch.pid and is_gone(watch.pid):
-                        self._on_gone(run_id)
-                except sqlite3.Error as error:  # locked, full or being replaced: the spool keeps what is to be stored
-                    log.debug("run %s waits for the ledger: %s", run_id, error)
-                except Exception:
-                    log.exception("run %s is no longer watched", run_id)
-                    self._watches.pop(run_id, None)
+    def _tick(self) -> None:
+        self._sweep()
+        if self._watches:
+            self._on_tick()
+        for run_id, watch in list(self._watches.items()):
+            try:
+                watch.tick(time.monotonic())
+                if orders := self._orders.get(run_id):
+                    live.collect(self._ledger, orders.run)
+                if watch.pid and is_gone(watch.pid):
+                    self._on_gone(run_id)
+            except sqlite3.Error as error:  # locked, full or being replaced: the spool keeps what is to be stored
+                log.debug("run %s waits for the ledger: %s", run_id, error)
+            except Exception:
+                log.exception("run %s is no longer watched", run_id)
+                self._watches.pop(run_id, None)
 
     def watch(
         self, run: Run, arrival: Arrival, windows: bool, pid: int, orders: live.Orders | None, may_check: bool

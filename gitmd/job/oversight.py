@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import logging
-import threading
 import time
 from collections.abc import Collection
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING
 from gitmd.job import live, spools
 from gitmd.job.caller import Caller
 from gitmd.job.site import SWITCHED_OFF, Site
+from gitmd.job.ticker import Ticker
 from gitmd.ledger.records import Run
 from gitmd.levers.live import IN_JOB
 from gitmd.policy.terms import Terms
@@ -43,25 +43,13 @@ class Oversight:
         self._earlier: list[Site] = []
         self._repeat_until = self._measured = 0.0
         self.crowded: frozenset[int] = frozenset()  # users who may open no further run
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._loop, daemon=True)
-        self._thread.start()
+        self._ticker = Ticker(TICK_S, self._tick, "running jobs are not held to the site's limits")
 
     def stop(self) -> None:
-        self._stopping.set()
-        self._thread.join(5)
+        self._ticker.stop()
 
-    def _loop(self) -> None:
-        said = None
-        while not self._stopping.wait(TICK_S):
-            try:
-                self._tick(time.monotonic())
-                said = None
-            except Exception as error:
-                if said is not type(error):
-                    log.error("running jobs are not held to the site's limits: %s", (said := type(error)).__name__)
-
-    def _tick(self, now: float) -> None:
+    def _tick(self) -> None:
+        now = time.monotonic()
         site = self._node.site
         is_off = site.is_off
         if is_off != self._was_off:

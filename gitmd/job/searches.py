@@ -5,7 +5,8 @@ import json
 from typing import Any
 
 from gitmd.diagnosis.result import Bottleneck, Diagnosis
-from gitmd.gate.evidence import MAX_REASON, Evidence, assess
+from gitmd.gate.evidence import MAX_REASON, Evidence
+from gitmd.gate.verdict import assess
 from gitmd.job import install, live, precedent, recurrence, site, verdicts
 from gitmd.job.arrival import Arrival
 from gitmd.job.caller import Caller

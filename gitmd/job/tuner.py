@@ -23,11 +23,12 @@ from typing import Any
 from gitmd.diagnosis.result import Bottleneck
 from gitmd.gate import confine
 from gitmd.gate.bench import SandboxBench
-from gitmd.gate.evidence import Blocked, Candidate, Evidence, OutOfBudget, assess
+from gitmd.gate.evidence import Blocked, Candidate, Evidence, OutOfBudget
 from gitmd.gate.pairs import Gate
 from gitmd.gate.sandbox import Sandbox
 from gitmd.gate.serving import ServerBench
 from gitmd.gate.spanning import CLOSING_S, Spanning
+from gitmd.gate.verdict import assess
 from gitmd.injob import link
 from gitmd.job import containers, decide, install, spools, wire
 from gitmd.job.plan import Advice, Ending, Plan

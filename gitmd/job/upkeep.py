@@ -3,11 +3,11 @@
 import contextlib
 import logging
 import math
-import threading
 import time
 from typing import TYPE_CHECKING
 
 from gitmd.job import spools, tethers
+from gitmd.job.ticker import Ticker
 from gitmd.ledger.records import Allocation, Run
 
 if TYPE_CHECKING:
@@ -22,29 +22,19 @@ log = logging.getLogger("gitmd")
 class Upkeep:
     def __init__(self, node: "Node") -> None:
         self._node, self._over, self._tidied = node, set[str](), -math.inf
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._loop, daemon=True)
-        self._thread.start()
+        self._ticker = Ticker(EVERY_S, self._tick, "cannot clear up yet")
 
     def stop(self) -> None:
-        self._stopping.set()
-        self._thread.join()
+        self._ticker.stop(None)
         with contextlib.suppress(Exception):  # `gitm run` may not have lived to the next round
             self._node.ledger.mend()
 
-    def _loop(self) -> None:
-        said = None
-        while not self._stopping.wait(EVERY_S):
-            try:
-                self._node.ledger.mend()
-                self._close_runs()
-                if time.monotonic() - self._tidied > STRAY_S:
-                    self._tidy()
-                    self._tidied = time.monotonic()
-                said = None
-            except Exception as error:
-                if (why := str(getattr(error, "orig", error)).partition("\n")[0]) != said:
-                    log.warning("cannot clear up yet: %s", said := why)
+    def _tick(self) -> None:
+        self._node.ledger.mend()
+        self._close_runs()
+        if time.monotonic() - self._tidied > STRAY_S:
+            self._tidy()
+            self._tidied = time.monotonic()
 
     def _close_runs(self) -> None:
         """Newest first, so a script's steps before the script."""
@@ -53,7 +43,7 @@ class Upkeep:
             with contextlib.suppress(FileNotFoundError):  # it has just been closed
                 if (ended := node.closer.tethers.ended(run_id, started)) is not None:
                     over.add(run_id)
-                    if run_id in self._over and not self._stopping.is_set():
+                    if run_id in self._over and not self._ticker.stopping.is_set():
                         node.closer.close(run_id, is_late=True, last_seen=ended)
         self._over = over
 

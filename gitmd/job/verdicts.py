@@ -1,6 +1,7 @@
 """Stores samples with the verdict that gitmd computes from them, whether they come from trials or a live gate."""
 
-from gitmd.gate.evidence import Assessment, Evidence, assess
+from gitmd.gate.evidence import Evidence
+from gitmd.gate.verdict import Assessment, assess
 from gitmd.ledger.records import Kept, Run, Search, Trial
 from gitmd.ledger.store import Ledger
 

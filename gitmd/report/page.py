@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import jinja2
-
 from gitmd.diagnosis import sketch
 from gitmd.diagnosis.diagnose import Analysis
 from gitmd.diagnosis.result import Diagnosis
 from gitmd.diagnosis.roofline import UNWATCHED, Roofline
-from gitmd.report import advice, amounts, limits, screen, timeline, words
+from gitmd.report import advice, amounts, html, limits, screen, timeline, words
 from gitmd.report.findings import top_kernels
 
 if TYPE_CHECKING:
@@ -34,14 +32,7 @@ def render(
         kernels = top_kernels(subject)
         content = {"steady": subject.steady, "whole": subject.whole, "advice": advice.advice(subject, kernels)}
         content |= {"kernels": kernels, "warnings": subject.warnings, "roofline": subject.roofline, **_devices(subject)}
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda value: words.plain(value) if type(value) is str else value,
-    )
-    return environment.get_template("page.html").render(
+    return html.template(Path(__file__).with_name("page.html")).render(
         content, title=title, trials=trials, capture=capture, amounts=amounts, limits=limits, screen=screen, words=words
     )
 

@@ -5,9 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
-from gitmd.report.words import plain
+from gitmd.report import html
 from gitmd.review import text
 
 WEEK_S = 7 * 86400
@@ -18,14 +16,7 @@ def render(fleet: Mapping[str, Any], scope: str) -> str:
     known = {week["started"]: week for week in fleet["weeks"]}
     starts = range(min(known), max(known) + 1, WEEK_S)[-MAX_WEEKS:] if known else range(0)
     weeks = [known.get(start, {"started": start, "saved_gpu_hours": 0, "tuning_gpu_hours": 0}) for start in starts]
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda value: plain(value) if type(value) is str else value,
-    )
-    return environment.get_template("fleet.html").render(
+    return html.template(Path(__file__).with_name("fleet.html")).render(
         fleet,
         weeks=weeks,
         scope=scope,

@@ -5,7 +5,8 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 
 from gitmd.diagnosis.result import Bottleneck, Diagnosis
-from gitmd.gate.evidence import Candidate, Evidence, assess
+from gitmd.gate.evidence import Candidate, Evidence
+from gitmd.gate.verdict import assess
 from gitmd.levers.catalogue import LEVERS
 from gitmd.policy.agent import Agent
 from gitmd.policy.model import Policy

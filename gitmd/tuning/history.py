@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from gitmd.gate.evidence import BASELINE, Assessment, Candidate, Evidence, assess
+from gitmd.gate.evidence import BASELINE, Candidate, Evidence
+from gitmd.gate.verdict import Assessment, assess
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 import pytest
 
-from gitmd.gate.evidence import Candidate, Evidence, Sample, assess
+from gitmd.gate.evidence import Candidate, Evidence, Sample
+from gitmd.gate.verdict import assess
 
 
 def evidence(times, stage="confirm", start_up_s=0):

@@ -5,8 +5,9 @@ import random
 import pytest
 
 from gitmd.gate.completions import Completions
-from gitmd.gate.evidence import Candidate, Evidence, Refused, Sample, Served, assess
+from gitmd.gate.evidence import Candidate, Evidence, Refused, Sample, Served
 from gitmd.gate.latency import delay
+from gitmd.gate.verdict import assess
 from gitmd.policy import document
 from gitmd.policy.model import Policy
 from tests.support import TRIAL, verdicts

@@ -7,7 +7,8 @@ import random
 
 import pytest
 
-from gitmd.gate.evidence import Evidence, assess
+from gitmd.gate.evidence import Evidence
+from gitmd.gate.verdict import assess
 from gitmd.injob import iteration, link, live
 from gitmd.injob.live import LiveGate
 from gitmd.injob.ranks import Ranks

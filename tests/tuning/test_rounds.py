@@ -7,8 +7,9 @@ import sys
 import pytest
 
 from benchmarks.gate import Terrain, compound, listed
-from gitmd.gate.evidence import BASELINE, Candidate, OutOfBudget, Refused, assess
+from gitmd.gate.evidence import BASELINE, Candidate, OutOfBudget, Refused
 from gitmd.gate.pairs import Gate
+from gitmd.gate.verdict import assess
 from gitmd.policy.model import Knob
 from gitmd.tuning.sampler import Sampler
 from gitmd.tuning.search import Space, search

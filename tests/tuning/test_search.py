@@ -6,8 +6,9 @@ import pytest
 
 from benchmarks.gate import SimulatedBench, simulate
 from gitmd.gate import pairs
-from gitmd.gate.evidence import Candidate, Census, Conditions, Moved, OutOfBudget, assess
+from gitmd.gate.evidence import Candidate, Census, Conditions, Moved, OutOfBudget
 from gitmd.gate.pairs import Gate
+from gitmd.gate.verdict import assess
 from gitmd.tuning.search import search
 
 
