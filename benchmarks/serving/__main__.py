@@ -1,33 +1,40 @@
 """What the collector costs a decode server before, during and after windows, and whether two captures agree.
 
-`python -m benchmarks.serving [--pairs N] [--rounds N] [cost] [captures]`. Each figure is saved as it is found.
+`python -m benchmarks.serving [--pairs N] [--rounds N] [cost] [captures]`. Each part is saved as it ends, and one
+that fails is saved as its error.
 """
 
 import argparse
 import contextlib
+import functools
 import importlib.util
 import json
 import math
 import os
 import random
-import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import threading
 import time
+import traceback
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+
+import msgspec
+import psutil
 
 from benchmarks import record
 from demo.cluster import BIN
 from gitmd.injob.statistics import t_quantile
 from gitmd.job import install
 from gitmd.load.driver import Dialect, drive
-from gitmd.load.endpoint import Endpoint
+from gitmd.load.endpoint import Endpoint, ServerError
 from gitmd.load.mix import Mix
+from gitmd.load.processes import environment_of
 from gitmd.load.server import Server
 from gitmd.serving.target import Target
 from gitmd.serving.tracing import Tracing
@@ -41,6 +48,7 @@ SLICES = {"eager": Mix(4, 4, None, 2, 56), "graphs": Mix(4, 4, None, 2, 128)}  #
 TOUCH = Mix(4, 4, None, 2, 4)
 TARGET = 0.01
 WINDOWS = 10
+START_S = 120
 
 
 class Subject:
@@ -50,17 +58,30 @@ class Subject:
         self.spool = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         collector = {"CUDA_INJECTION64_PATH": install.COLLECTOR, "GITM_SPOOL": str(self.spool)}
         self.server = Server(SERVER, PLAIN | (collector if has_collector else {}))
-        stack.callback(self.server.stop, 0)
         self.endpoint, self.digests = None, set()
 
+    def is_up(self, deadline):
+        try:
+            self.endpoint = self.server.wait_until_healthy(deadline - time.monotonic())
+        except ServerError as error:
+            print(f"a server is left out: {error}", file=sys.stderr)
+        return bool(self.endpoint)
+
     def rate(self, mode, mix=None):
-        self.endpoint = self.endpoint or self.server.wait_until_healthy(120)
         result = drive(self.endpoint, Dialect(mode), mix or SLICES[mode], stall_s=15)
         if len(result.finished) != len(result.replies):
             raise RuntimeError(f"requests failed; the server {self.server.ending() or 'still runs'}")
         if not mix:
             self.digests.add((mode, *(reply.digest for reply in result.replies)))
         return result.output_tokens / result.window_s
+
+
+def attempt(part):
+    try:
+        return part()
+    except Exception as error:
+        traceback.print_exc()
+        return {"error": f"{type(error).__name__}: {error}"}
 
 
 def dormant_cost(mode, plain, dormant, rounds):
@@ -79,6 +100,7 @@ def dormant_cost(mode, plain, dormant, rounds):
     margin = t_quantile(0.975, 2 * len(plain) - 2) * error
     low, cost, high = (round(1 - math.exp(-each), 4) for each in (loss - margin, loss, loss + margin))
     return {
+        "pairs": len(plain),
         "tokens_per_s": round(math.exp(statistics.mean(without))),
         "cost": cost,
         "interval": [low, high],
@@ -89,9 +111,12 @@ def dormant_cost(mode, plain, dormant, rounds):
 
 def window_costs(mode, subject, control):
     """Each slice is set against one of a server with no collector, and that ratio against its value beforehand."""
+    for each in (subject, control):
+        each.rate(mode, TOUCH)
     before = [subject.rate(mode) / control.rate(mode) for _ in range(4)]
     during, after, kernels, states, warnings = [], [], [], [], set()
-    for _ in range(WINDOWS):
+
+    def window():
         with Tracing(Target(subject.server.processes()), 60, graphs=True) as tracing:
             subject.rate(mode, TOUCH)
             traced = subject.rate(mode)
@@ -101,12 +126,14 @@ def window_costs(mode, subject, control):
         during.append(traced / reference)
         after.append(subject.rate(mode) / reference)
         kernels.append(int((trace.activities.kind == Kind.KERNEL).sum()) if trace else 0)
-        states += [status.state for status in spool.read_statuses(subject.spool)]
+        states.extend(status.state for status in spool.read_statuses(subject.spool))
         warnings.update(trace.warnings if trace else causes)
+
+    failure = next(filter(None, (attempt(window) for _ in range(WINDOWS))), {})
 
     def cost(ratios):
         costs = [round(1 - ratio / statistics.median(before), 4) for ratio in ratios]
-        return {"cost": round(statistics.median(costs), 4), "samples": costs}
+        return {"cost": round(statistics.median(costs), 4) if costs else None, "samples": costs}
 
     return {
         "scatter_before": cost(before)["samples"],
@@ -117,25 +144,49 @@ def window_costs(mode, subject, control):
         "states": states,
         "warnings": sorted(warnings),
         "outputs_unchanged": len({each for each in subject.digests if each[0] == mode}) == 1,
+        **failure,
     }
 
 
 def costs(pairs, rounds):
     with contextlib.ExitStack() as stack:
-        plain, dormant = zip(*[(Subject(stack, False), Subject(stack, True)) for _ in range(pairs)], strict=True)
-        untouched = Subject(stack, True)  # by graphs
-        for subject in (*plain, *dormant, untouched):
-            subject.rate("eager", TOUCH)
-        yield "dormant eager", dormant_cost("eager", plain, dormant, rounds)
-        yield "windows eager", window_costs("eager", untouched, plain[0])
-        yield "dormant graphs", dormant_cost("graphs", plain, dormant, rounds)
-        yield "windows graphs", window_costs("graphs", dormant[0], plain[0])
-        with ThreadPoolExecutor(8) as pool:
-            list(pool.map(lambda subject: subject.server.stop(0), (*plain, *dormant, untouched)))
+        started, deadline = [], time.monotonic() + START_S
+        try:
+            started.extend(Subject(stack, number % 2 == 0) for number in range(2 * pairs + 1))
+            dormant, plain = ([each for each in started[first::2] if each.is_up(deadline)] for first in (0, 1))
+            pairs = min(len(plain), len(dormant) - 1)  # the last one never touches a graph
+            arms = plain[:pairs], dormant[:pairs]
+            yield "dormant eager", attempt(lambda: dormant_cost("eager", *arms, rounds))
+            yield "windows eager", attempt(lambda: window_costs("eager", dormant[-1], plain[0]))
+            yield "dormant graphs", attempt(lambda: dormant_cost("graphs", *arms, rounds))
+            yield "windows graphs", attempt(lambda: window_costs("graphs", dormant[0], plain[0]))
+        finally:
+            with ThreadPoolExecutor(8) as pool:
+                list(pool.map(lambda subject: subject.server.stop(0), started))
 
 
 def gitm(*arguments):
-    return json.loads(subprocess.run([BIN / "gitm", *arguments], env=PLAIN, stdout=subprocess.PIPE, check=True).stdout)
+    done = subprocess.run([BIN / "gitm", *arguments], env=PLAIN, stdout=subprocess.PIPE, timeout=START_S)
+    if done.returncode:
+        raise RuntimeError(f"gitm {arguments[0]} exited with status {done.returncode}")
+    return json.loads(done.stdout)
+
+
+def stop_kept(folder):
+    """Known by its TMPDIR, since a capture that failed may have said nothing of it."""
+    for process in psutil.process_iter():
+        if environment_of(process).get("TMPDIR") == folder:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+
+def kernel_shares(folder):
+    spent = Counter()
+    with (folder / "trace.jsonl").open("rb") as file:
+        for event in map(msgspec.json.decode, file):
+            if event.get("kind") == "kernel":
+                spent[event["name"]] += event["end_ns"] - event["start_ns"]
+    return {name: time_ns / spent.total() for name, time_ns in spent.items()}
 
 
 def captures(mode, folder):
@@ -151,10 +202,9 @@ def captures(mode, folder):
             outcomes = [reply.outcome for reply in traffic.result().replies if reply.outcome != "unsent"]
         finally:
             done.set()
-            os.killpg(pid, signal.SIGTERM)
-    compared, both = gitm("diff", "--json", *paths), (driven, attached)
-    shares = [{kernel["label"]: kernel["share"] for kernel in each["top_kernels"]} for each in both]
-    changes = [abs(shares[0].get(label, 0) - shares[1].get(label, 0)) for label in {*shares[0], *shares[1]}]
+    compared, both = attempt(lambda: gitm("diff", "--json", *paths)), (driven, attached)
+    shares = [kernel_shares(path) for path in paths]
+    changes = [abs(shares[0].get(name, 0) - shares[1].get(name, 0)) for name in {*shares[0], *shares[1]}]
     return {
         "kernels": [each["kernels"] for each in both],
         "same_kernel_names": shares[0].keys() == shares[1].keys() if any(shares) else None,
@@ -163,8 +213,8 @@ def captures(mode, folder):
         "bottleneck": [each["bottleneck"] for each in both],
         "bandwidth_utilization": [each["roofline"]["bandwidth_utilization"]["value"] for each in both],
         "warnings": [each["warnings"] or each["capture"]["manifest"]["trace"]["absence"] for each in both],
-        "diff": {name: compared.get(name) for name in ("verdict", "equal_work", "reason")},
-        "requests_while_attached": {outcome: outcomes.count(outcome) for outcome in set(outcomes)},
+        "diff": {name: compared.get(name) for name in ("verdict", "equal_work", "reason", "error")},
+        "requests_while_attached": Counter(outcomes),
     }
 
 
@@ -183,15 +233,17 @@ def main():
         brief = {key: value for key, value in found.items() if key != "samples"}
         print(f"{time.monotonic() - began:.0f} s, {name}: {json.dumps(brief)}", flush=True)
 
-    if "captures" in options.parts:
-        with tempfile.TemporaryDirectory() as folder:
+    for mode in SLICES if "captures" in options.parts else ():
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             PLAIN["TMPDIR"] = folder  # a kept server leaves its spool there
-            for mode in SLICES:
-                keep(f"captures {mode}", captures(mode, Path(folder)))
-        del PLAIN["TMPDIR"]
+            try:
+                keep(f"captures {mode}", attempt(functools.partial(captures, mode, Path(folder))))
+            finally:
+                stop_kept(PLAIN.pop("TMPDIR"))
     if "cost" in options.parts:
         for name, found in costs(options.pairs, options.rounds):
             keep(name, found)
+    sys.exit(any("error" in found for found in results.values()))
 
 
 main()

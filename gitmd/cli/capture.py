@@ -38,9 +38,7 @@ def job_id(given: str) -> str:
 _PID, _PORT, _FOLDER = click.IntRange(1, 1 << 22), click.IntRange(1, 65535), click.Path(file_okay=False, path_type=Path)
 out_option = click.option("--out", type=_FOLDER, help="The folder to write (default: gitm-capture-DATE-TIME).")
 dry_run_option = click.option("--dry-run", "is_dry", is_flag=True, help="Check and show the plan; do nothing.")
-graphs_option = click.option(
-    "--no-graphs", is_flag=True, help="Do not trace a process that replays CUDA graphs, which tracing slows for good."
-)
+_GRAPHS = "Whether to trace a process that replays CUDA graphs, which then stays slower until it restarts."
 
 
 @contextlib.contextmanager
@@ -168,7 +166,7 @@ def serve(
 def _list(as_json: bool) -> None:
     from gitmd.report.words import plain, say, table
     from gitmd.serving.discovery import servers
-    from gitmd.serving.target import CURED_BY_RESTART
+    from gitmd.serving.target import CURED_BY_RESTART, LASTING
     from gitmd.telemetry.drivers import open_driver
 
     telemetry, rows = open_driver(), []
@@ -177,14 +175,15 @@ def _list(as_json: bool) -> None:
         row = {"pid": server.root.pid, "server": server.kind, "url": server.url, "traceable": not reason}
         restart = server.restart() if reason and reason.startswith(CURED_BY_RESTART) else None
         rows.append(row | {"reason": reason, "restart": restart})
+        if (restart or not reason) and server.replays_graphs and not server.target.is_slowed_for_good():
+            say(f"warning: process {server.root.pid}: {LASTING}")
     if as_json:
         print_json(rows)
     elif rows:
         cells = [(r["pid"], r["server"], r["url"], f"no: {r['reason']}" if r["reason"] else "yes") for r in rows]
         print_lines(table(("PID", "SERVER", "URL", "TRACEABLE"), cells))
-        print_lines(
-            f"\nTo trace {r['pid']}, stop it and run:\n  {plain(str(r['restart']))}" for r in rows if r["restart"]
-        )
+        how = "stop it and run this, with its other variables (such as an API key) and each REDACTED put back"
+        print_lines(f"\nTo trace {r['pid']}, {how}:\n  {plain(str(r['restart']))}" for r in rows if r["restart"])
     else:
         say("found no inference server of yours on this machine")
 
@@ -194,7 +193,7 @@ def _list(as_json: bool) -> None:
 @click.option("--pid", type=_PID, help="The server's first process.")
 @click.option("--port", type=_PORT, help="The port of its API.")
 @click.option("--duration", type=seconds, default="60s", show_default=True, help="How long to watch.")
-@graphs_option
+@click.option("--graphs/--no-graphs", default=True, show_default=True, help=_GRAPHS)
 @out_option
 @dry_run_option
 @json_option
@@ -203,7 +202,7 @@ def attach_to_server(
     pid: int | None,
     port: int | None,
     duration: float,
-    no_graphs: bool,
+    graphs: bool,
     out: Path | None,
     is_dry: bool,
     as_json: bool,
@@ -217,9 +216,7 @@ def attach_to_server(
         folder, server = _folder(out), discovery.choose(pid, port)
         _ask_site(server.target)
         description = {"pid": server.root.pid, "processes": len(server.target.members)}
-        _show(
-            session.attach(server.target, description, server, duration, not no_graphs, folder, is_dry), as_json, is_dry
-        )
+        _show(session.attach(server.target, description, server, duration, graphs, folder, is_dry), as_json, is_dry)
 
 
 @click.command()
@@ -227,7 +224,7 @@ def attach_to_server(
 @click.option("--node", help="Which of the job's nodes (default: this one, or its first).")
 @click.option("--pid", type=_PID, help="A process of yours, with its descendants.")
 @click.option("--duration", type=seconds, default="5s", show_default=True, help="How long to watch.")
-@graphs_option
+@click.option("--graphs/--no-graphs", default=None, help=f"{_GRAPHS}  [default: only if it was traced before]")
 @click.option("--out", type=_FOLDER, help="Also write a capture folder.")
 @click.option("--here", is_flag=True, hidden=True, help="This is already a step on the job's node.")
 @json_option
@@ -236,7 +233,7 @@ def attach(
     node: str | None,
     pid: int | None,
     duration: float,
-    no_graphs: bool,
+    graphs: bool | None,
     out: Path | None,
     here: bool,
     as_json: bool,
@@ -259,4 +256,4 @@ def attach(
             jobs.run_on_its_node(job or "", node, [*sys.argv[1:], "--here"])
         _ask_site(target)
         description = {"job_id": job, "node": jobs.node_of(target)} if job else {"pid": pid}
-        _show(session.attach(target, description, None, duration, not no_graphs, folder), as_json)
+        _show(session.attach(target, description, None, duration, graphs, folder), as_json)

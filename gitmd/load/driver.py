@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from gitmd.load.endpoint import Endpoint, ServerError
-from gitmd.load.mix import Mix, Request
+from gitmd.load.mix import MAX_WORDS, Mix, Request
 from gitmd.load.result import Outcome, Reply, Result
 from gitmd.load.stream import Stream
 
@@ -54,7 +54,8 @@ def choose_model(endpoint: Endpoint, command: Sequence[str]) -> str | None:
 
 def warm(endpoint: Endpoint, model: str, mix: Mix) -> Dialect:
     """Finds what the server accepts, then sends one round of other prompts than the mix's, so as to fill no cache."""
-    other = replace(mix, rate=None, prompts=(), seed=~mix.seed, requests=min(mix.concurrency, mix.requests))
+    requests = min(mix.concurrency, mix.requests, MAX_WORDS // mix.input_tokens)
+    other = replace(mix, rate=None, prompts=(), seed=~mix.seed, requests=requests)
     statuses = set()
     for usage, ignore_eos, chat in itertools.product((True, False), (True, False), (False, True)):
         if not chat and any(not isinstance(prompt.content, str) for prompt in mix.prompts):
@@ -134,7 +135,7 @@ class _Load:
                 if status == 200 and response.content_type != "application/json":
                     with contextlib.suppress(aiohttp.ClientError, ConnectionError):
                         await self._read(response, stream, patience)
-                    outcome = "ok" if stream.is_whole else "cut"
+                    outcome = "ok" if stream.is_whole or stream.ended_after(request.max_tokens) else "cut"
         except TimeoutError:
             outcome = "ok" if stream.is_whole else "stalled"
         except (aiohttp.ClientError, OSError, ValueError):

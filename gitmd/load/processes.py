@@ -75,6 +75,12 @@ def listening(processes: Iterable[psutil.Process]) -> dict[int, str]:
     return urls
 
 
+def ports_in_use(apart_from: Iterable[psutil.Process] = ()) -> set[int]:
+    """By any user."""
+    pids, links = {process.pid for process in apart_from}, psutil.net_connections("tcp")
+    return {link.laddr.port for link in links if link.status == "LISTEN" and link.laddr and link.pid not in pids}
+
+
 def api_url(processes: Sequence[psutil.Process], port: int | None = None) -> str | None:
     """Only ever a port of these processes, and never a guess among several: NCCL's, ZeroMQ's and PyTorch's own ports
     should not be sent HTTP."""
@@ -93,3 +99,7 @@ def api_key(command: Sequence[str], environment: Mapping[str, str]) -> str | Non
     """GITM_API_KEY, or else the one that the server itself was given."""
     own = option(command, "--api-key") or environment.get("VLLM_API_KEY") or environment.get("LLAMA_API_KEY")
     return (os.environ.get("GITM_API_KEY") or own or "").strip() or None
+
+
+def api_key_of(processes: Iterable[psutil.Process]) -> str | None:
+    return next(filter(None, (api_key(command_of(each), environment_of(each)) for each in processes)), None)

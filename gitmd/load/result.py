@@ -17,7 +17,7 @@ class Reply:
     due_s: float = 0.0  # after the load's start
     late_s: float = 0.0  # the driver's own delay in sending, apart from any wait for a place
     ttft_s: float | None = None
-    tpot_s: float | None = None  # the mean after the first token; None for a single token
+    tpot_s: float | None = None  # the mean after the first token; None for a single chunk
     longest_gap_s: float | None = None
     e2e_s: float | None = None
     prompt_tokens: int | None = None

@@ -36,6 +36,7 @@ class Server:
     ) -> None:
         self.is_kept = False
         self._mark, self._key = secrets.token_hex(8), processes.api_key(command, environment)
+        self._taken = processes.ports_in_use()
         prctl = ctypes.CDLL(None).prctl
         try:
             self._child = subprocess.Popen(
@@ -86,7 +87,11 @@ class Server:
             if ending := self.ending():
                 raise ServerError(f"the server {ending} before it was healthy")
             url = processes.api_url(self.processes(), port)
-            if url and (endpoint := Endpoint(url, self._key)).is_healthy():
+            number = int(url.rpartition(":")[2]) if url else None
+            if number in self._taken and number in processes.ports_in_use(self._seen):
+                # With SO_REUSEPORT, as vLLM sets it, each would get half of the other's requests.
+                raise ServerError(f"the server took port {number}, which was already in use; give it another")
+            if url and (endpoint := Endpoint(url, self._key or processes.api_key_of(self._seen))).is_healthy():
                 return endpoint
             waited_s = time.monotonic() - start
             if waited_s > timeout_s:

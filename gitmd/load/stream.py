@@ -65,16 +65,24 @@ class Stream:
                 self._first = self._last = now
             self._longest_gap, self._last = max(self._longest_gap, now - self._last), now
 
+    @property
+    def _tokens(self) -> int:
+        return self._usage.get("completion_tokens", self._chunks)
+
+    def ended_after(self, tokens: int) -> bool:
+        """Some servers give no finish reason."""
+        return self.is_done and self._chunks > 0 and self._tokens >= tokens
+
     def reply(self, outcome: Outcome, due: float, start: float, late_s: float, status: int | None) -> Reply:
         if self._first is None:
             return Reply(outcome, due - start, late_s, status=status)
-        tokens, is_ok = self._usage.get("completion_tokens", self._chunks), outcome == "ok"
+        tokens, is_ok = self._tokens, outcome == "ok"
         return Reply(
             outcome,
             due - start,
             late_s,
             ttft_s=self._first - due,
-            tpot_s=(self._last - self._first) / (tokens - 1) if tokens > 1 else None,
+            tpot_s=(self._last - self._first) / (tokens - 1) if min(tokens, self._chunks) > 1 else None,
             longest_gap_s=self._longest_gap,
             e2e_s=self._last - due if is_ok else None,
             prompt_tokens=self._usage.get("prompt_tokens"),

@@ -46,8 +46,13 @@ class Found:
 
     @property
     def api_key(self) -> str | None:
-        keys = (processes.api_key(processes.command_of(p), processes.environment_of(p)) for p in self.target.members)
-        return next(filter(None, keys), None)
+        return processes.api_key_of(self.target.members)
+
+    @property
+    def replays_graphs(self) -> bool:
+        """Known from its command. A probe could not tell while the server is idle."""
+        flags = {word.replace("_", "-") for word in self.command}
+        return self.kind in ("vllm", "sglang") and not flags & {"--enforce-eager", "--disable-cuda-graph"}
 
     def restart(self) -> str:
         """A shell's line that starts it again with a dormant collector. Of its variables, only the GPUs' is shown."""

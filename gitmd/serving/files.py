@@ -120,6 +120,11 @@ def write(folder: Path, found: Capture, seen: Seen) -> None:
             with (folder / name).open("xb") as file:
                 file.write(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
         with (folder / capture.TRACE).open("xb") as file:
-            jsonl_writer.write(file, header, trace)
+            try:
+                jsonl_writer.write(file, header, trace)
+                file.flush()
+            except BaseException:  # a part would pass for the whole
+                (folder / capture.TRACE).unlink()
+                raise
     except OSError as error:
         raise CaptureError(f"{error.filename or folder}: {error.strerror}") from None

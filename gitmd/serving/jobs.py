@@ -46,7 +46,7 @@ def run_on_its_node(job: str, node: str | None, arguments: Sequence[str]) -> NoR
         if state != "RUNNING":
             raise CaptureError(f"job {job} is not running: it is {state.lower()}")
         step = ["srun", f"--jobid={number}", "--overlap", "--nodes=1", "--ntasks=1", "--export=ALL", "--input=none"]
-        step += [f"--nodelist={node}"] * bool(node)
+        step += ["--disable-status", *[f"--nodelist={node}"] * bool(node)]  # so that one Ctrl-C reaches the step
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("SLURM_") or k.startswith("SLURM_CONF")}
         command = [*step, os.path.abspath(sys.argv[0]), *arguments, f"--job={number}"]
         os.execvpe("srun", command, inherited | {"GITM_MODE": "off"})

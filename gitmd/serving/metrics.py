@@ -57,8 +57,8 @@ class Metrics:
 
     @property
     def is_absent(self) -> bool:
-        """There is no point in asking again."""
-        return not self._times and any(status and status < 500 for status in self._missed)
+        """There is no point in asking again. A page may have no series until the server's first request."""
+        return not self._times and any(status and 200 < status < 500 for status in self._missed)
 
     def add(self, now: float, status: int | None, page: bytes) -> None:
         series = dict(self._series(page)) if status == 200 else {}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 HIDDEN = "REDACTED"
 
-_PRIVATE = r"(?:key|token|secret|passw(?:or)?d|auth(?:orization)?|credentials?|prompt)"
+_PRIVATE = r"(?:keys?|token|secrets?|passw(?:or)?d|auth(?:orization)?|credentials?|prompt)"
 _OPTION = re.compile(rf"(?:-[\w.-]*{_PRIVATE}|-hft)", re.I)
 _ASSIGNMENT = re.compile(rf"[\w.-]*{_PRIVATE}=", re.I)
 _WITHIN = re.compile(rf"{_PRIVATE}\\?[\"']?[\s=:]|bearer\s|-hft\s", re.I)  # a shell's line, or JSON
@@ -20,7 +20,7 @@ def redacted(command: Sequence[str], api_key: str | None = None) -> list[str]:
             word = HIDDEN
         elif named := _ASSIGNMENT.match(word):
             word = HIDDEN if re.search(r"\s", word) else named[0] + HIDDEN
-        elif _WITHIN.search(word) or word == api_key:
+        elif _WITHIN.search(word) or api_key in (word, word.partition("=")[2] or word):
             word = HIDDEN
         elif "://" in word:
             word = re.sub(r"(?<=://)[^/@\s]+(?=@)|(?<=\?)\S+", HIDDEN, word)

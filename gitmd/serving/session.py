@@ -4,15 +4,15 @@ import contextlib
 import os
 import shutil
 import signal
+import sys
 import tempfile
-import threading
+import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
-import psutil
 
 from gitmd.job import install
 from gitmd.load import driver, processes
@@ -24,7 +24,7 @@ from gitmd.report.words import plain, say
 from gitmd.serving import files
 from gitmd.serving.discovery import Found
 from gitmd.serving.redact import redacted
-from gitmd.serving.target import CURED_BY_RESTART, OTHER_TOOL, CaptureError, Target
+from gitmd.serving.target import CURED_BY_RESTART, LASTING, OTHER_TOOL, CaptureError, Target
 from gitmd.serving.tracing import wait_for
 from gitmd.serving.window import Seen, watch
 from gitmd.telemetry.devices import Telemetry
@@ -36,6 +36,8 @@ MAX_DRIVEN_TRACE_S = 3600.0
 BUSY_DRIVER_SHARE = 0.8
 LATE_S = 0.05
 LOG_TAIL_BYTES = 4096
+NOTICE_S = 5.0
+SPARED = "it uses CUDA graphs, so a trace would slow its launches until it restarts"
 _ELSEWHERE = ("docker", "podman", "kubectl", "srun", "sbatch", "ssh")
 _PORTS: dict[str | None, int] = {"vllm": 8000, "sglang": 30000, "llama.cpp": 8080, "transformers": 8000}
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -60,20 +62,26 @@ class Serve:
     keep: bool
 
 
+@dataclass
+class _Interrupt:
+    is_patient: bool = False  # once there is something to lose, the first signal only sets `came`
+    came: bool = False
+
+
 @contextlib.contextmanager
-def _signals(patient: bool) -> Iterator[threading.Event]:
-    """SIGTERM and SIGHUP unwind as Ctrl-C does. If `patient`, the first signal only sets the event."""
-    asked = threading.Event()
+def _signals() -> Iterator[_Interrupt]:
+    """SIGTERM and SIGHUP unwind as Ctrl-C does."""
+    interrupt = _Interrupt()
 
     def handle(*_: object) -> None:
-        if asked.is_set() or not patient:
+        if interrupt.came or not interrupt.is_patient:
             raise KeyboardInterrupt
-        asked.set()
+        interrupt.came = True
 
     heeded = [number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
     before = {number: signal.signal(number, handle) for number in heeded}
     try:
-        yield asked
+        yield interrupt
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
@@ -92,7 +100,8 @@ def _conclude(manifest: Manifest, summary: Summary, seen: Seen, out: Path | None
     if seen.trace:
         seen = replace(seen, trace=replace(seen.trace, facts={gpu.uuid: DeviceFacts(gpu.model) for gpu in seen.gpus}))
     figures = {"mode": manifest.capture_mode, "wall_s": seen.wall_s, "server": seen.served, "gpus": seen.gpus}
-    manifest = msgspec.structs.replace(manifest, served_model=manifest.served_model and plain(manifest.served_model))
+    model = manifest.served_model and plain(*redacted([manifest.served_model]))  # it may be a signed URL
+    manifest = msgspec.structs.replace(manifest, served_model=model)
     found = files.with_trace(Capture(manifest, msgspec.structs.replace(summary, **figures)), seen)
     if out:
         files.write(out, found, seen)
@@ -119,12 +128,17 @@ def _client(result: Result, plan: Serve) -> Client:
     )
 
 
-def _doubts(result: Result, is_traced: bool) -> list[str]:
+def _doubts(result: Result, mix: Mix, is_traced: bool) -> list[str]:
+    asked = min((prompt.max_tokens or mix.output_tokens for prompt in mix.prompts), default=mix.output_tokens)
+    short = sum(reply.output_tokens < asked for reply in result.finished)
+    whole = sum(reply.tpot_s is None and reply.output_tokens > 1 for reply in result.finished)
     late_s = percentile((reply.late_s for reply in result.replies), 95) or 0
     is_busy = result.driver_cpu_s > BUSY_DRIVER_SHARE * result.window_s
     notes = {
         "the figures were measured while tracing, which slows launches": is_traced,
         "the server gave no token counts, so chunks were counted": not all(r.has_usage for r in result.finished),
+        f"{short} completion(s) were shorter than asked, as when a server does not heed ignore_eos": short,
+        f"{whole} completion(s) came in one chunk, so their time per token is unknown": whole,
         "gitm's own process was too busy to keep up, so latencies are too high": is_busy or late_s > LATE_S,
     }
     return [note for note, applies in notes.items() if applies]
@@ -136,11 +150,9 @@ def _check_command(plan: Serve) -> None:
     if not shutil.which(plan.command[0]):
         raise CaptureError(f"{plan.command[0]}: no such command", 2)
     # Servers that set SO_REUSEPORT would start all the same, and take half of the other's traffic.
-    port = str(plan.port or processes.option(plan.command, "--port") or _PORTS.get(processes.kind_of(plan.command)))
-    if any(
-        link.status == psutil.CONN_LISTEN and link.laddr and str(link.laddr.port) == port
-        for link in psutil.net_connections("tcp")
-    ):
+    words = [part.strip("'\";") for word in plan.command for part in word.split()]  # also those of `bash -c`
+    usual = None if processes.option(words, "--config") else _PORTS.get(processes.kind_of(words))
+    if (port := str(plan.port or processes.option(words, "--port") or usual)) in map(str, processes.ports_in_use()):
         raise CaptureError(f"port {port} is in use; give the server another, or see `gitm capture attach`", 2)
 
 
@@ -163,10 +175,13 @@ def serve(plan: Serve, out: Path, is_dry: bool) -> Taken:
         preflight=[_gpu_check(telemetry), _check("collector", problem, "it will be loaded, dormant")],
         serve_argv=redacted(plan.command, processes.api_key(plan.command, environment)),
     )
+    if plan.keep and telemetry.gpus and not problem:
+        manifest.preflight.append(_check("graphs", LASTING, ""))
+        say(f"warning: {LASTING}")
     if is_dry:
         return Taken(Capture(manifest, Summary(mode="serve")))
 
-    with _signals(patient=False), _started(plan, environment, traced=not problem) as server:
+    with _signals() as interrupt, _started(plan, environment, traced=not problem) as server:
         say(f"started the server as process {server.pid}; waiting until it is healthy")
         endpoint = server.wait_until_healthy(plan.start_s, plan.port)
         if not (model := plan.model or driver.choose_model(endpoint, plan.command)):
@@ -174,27 +189,26 @@ def serve(plan: Serve, out: Path, is_dry: bool) -> Taken:
         dialect = driver.warm(endpoint, model, mix)
         say(f"{endpoint.url} is warm; sending {mix.requests} requests")
         results = []
-        with _signals(patient=True) as interrupted:
 
-            def send() -> None:
-                results.append(driver.drive(endpoint, dialect, mix, stop=interrupted.is_set))
+        def send() -> None:
+            interrupt.is_patient = True
+            results.append(driver.drive(endpoint, dialect, mix, stop=lambda: interrupt.came))
 
-            seen = watch(Target(server.processes()), telemetry, endpoint, MAX_DRIVEN_TRACE_S, True, send)
+        seen = watch(Target(server.processes()), telemetry, endpoint, MAX_DRIVEN_TRACE_S, True, send)
         [result], ending = results, server.ending()
         failure = (
             f"the server {ending} under the load" if ending else None if result.finished else "no request finished"
         )
-        failure = "the load was interrupted" if interrupted.is_set() else failure
-        server.is_kept = plan.keep and not (ending or interrupted.is_set())
-        notes = [*filter(None, [failure]), *_doubts(result, bool(seen.trace)), *seen.aftermath * server.is_kept]
-        if not dialect.ignore_eos:
-            notes.append("the server does not take ignore_eos, so completions may be shorter than asked")
+        failure = "the load was interrupted" if interrupt.came else failure
+        server.is_kept = plan.keep and not (ending or interrupt.came)
+        notes = [*filter(None, [failure]), *_doubts(result, mix, bool(seen.trace)), *seen.aftermath * server.is_kept]
         if server.is_kept:
             say(f"the server stays up at {endpoint.url}; `kill -- -{server.pid}` stops it")
         load = msgspec.structs.replace(load, ignore_eos=dialect.ignore_eos)
         facts = {"served_model": model, "base_url": endpoint.url, "load": load, "target": {"pid": server.pid}}
         manifest = msgspec.structs.replace(manifest, **facts)
         taken = _conclude(manifest, Summary(client=_client(result, plan), notes=notes), seen, out)
+        interrupt.is_patient = False
     return replace(taken, failure=failure)
 
 
@@ -226,14 +240,21 @@ def attach(
     description: Mapping[str, object],
     server: Found | None,
     seconds: float,
-    graphs: bool,
+    graphs: bool | None,
     out: Path | None,
     is_dry: bool = False,
 ) -> Taken:
-    """A server is asked for its models and its metrics, and for nothing else."""
+    """A server is asked for its models and its metrics, and for nothing else. With `graphs` None, they are traced
+    only where that does no lasting harm."""
     telemetry, url = open_driver(), server.url if server else None
     obstacle, endpoint = target.obstacle(telemetry), Endpoint(url, server.api_key) if server and url else None
     checks = [_gpu_check(telemetry), _check("collector", obstacle, "it can be traced")]
+    is_slowed = target.is_slowed_for_good()
+    graphs = is_slowed if graphs is None else graphs
+    veto = SPARED if not graphs and server and server.replays_graphs else None
+    risk = f"{LASTING}; --no-graphs spares it" if graphs and not (obstacle or is_slowed) else None
+    if problem := risk or (not obstacle and veto):
+        checks.append(_check("graphs", problem, ""))
     if server:
         checks.append(_check("api", None if url else "its API's port was not found; use --port", url or ""))
     manifest = Manifest(
@@ -252,14 +273,25 @@ def attach(
     if is_dry:
         return Taken(Capture(manifest, Summary(mode="attach")))
 
-    with _signals(patient=True) as interrupted:
+    # This process may share the job's memory limit, and a trace is large.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    with _signals() as interrupt:
+        if risk:
+            say(f"warning: {risk}")
+            if sys.stderr and sys.stderr.isatty():
+                say(f"tracing starts in {NOTICE_S:g} s; until then Ctrl-C leaves it untouched")
+                time.sleep(NOTICE_S)
 
         def wait() -> None:
+            interrupt.is_patient = True
             say(f"watching for {seconds:g} s; Ctrl-C ends the window early")
-            wait_for(lambda: interrupted.is_set() or not target.is_alive, seconds)
+            wait_for(lambda: interrupt.came or not target.is_alive, seconds)
 
-        seen = watch(target, telemetry, endpoint, seconds, graphs, wait)
-    notes = [*seen.aftermath, *(f"no server figures: {c.detail}" for c in checks if c.name == "api" and not url)]
-    if seen.wall_s < seconds:
-        notes.append(f"{'interrupted' if target.is_alive else 'it ended'} after {seen.wall_s:.1f} s")
-    return _conclude(manifest, Summary(notes=notes), seen, out)
+        seen = watch(target, telemetry, endpoint, seconds, graphs, wait, veto)
+        notes = [*seen.aftermath, *(f"no server figures: {c.detail}" for c in checks if c.name == "api" and not url)]
+        if not graphs and "CUDA graphs" in (seen.absence or ""):
+            notes.append("--graphs traces it all the same, which slows its launches until it restarts")
+        if seen.wall_s < seconds:
+            notes.append(f"{'interrupted' if target.is_alive else 'it ended'} after {seen.wall_s:.1f} s")
+        return _conclude(manifest, Summary(notes=notes), seen, out)

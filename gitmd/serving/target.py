@@ -19,6 +19,7 @@ NO_COLLECTOR = "it was started without gitm's collector"
 OTHER_TOOL = "CUDA_INJECTION64_PATH names another tool"
 NO_SPOOL = "the folder that its GITM_SPOOL names is missing or unreadable"
 CURED_BY_RESTART = (NO_COLLECTOR, OTHER_TOOL, NO_SPOOL)
+LASTING = "if it replays CUDA graphs, as vLLM and SGLang do by default, a trace slows its launches until it restarts"
 
 
 class CaptureError(Exception):
@@ -88,6 +89,11 @@ class Target:
                 folder = _as_seen_by(process, environment["GITM_SPOOL"])
                 folders.setdefault((folder.stat().st_dev, folder.stat().st_ino), folder)
         return {folder: statuses for folder in folders.values() if (statuses := self.statuses(folder))}
+
+    def is_slowed_for_good(self) -> bool:
+        """Whether its graphs were already traced, so that another window leaves it no worse."""
+        folders = self.collectors().values()
+        return bool(folders) and all(any(s.graphs and s.state != "clean" for s in statuses) for statuses in folders)
 
     def obstacle(self, telemetry: Telemetry) -> str | None:
         """Why it cannot be traced."""

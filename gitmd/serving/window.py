@@ -39,9 +39,11 @@ def watch(
     most_s: float,
     graphs: bool,
     activity: Callable[[], object],
+    veto: str | None = None,
 ) -> Seen:
-    """`most_s` ends the trace even if this process is killed. With `graphs`, CUDA graphs are traced too."""
-    gpus, metrics, absence = target.gpus(telemetry), Metrics(), target.obstacle(telemetry)
+    """`most_s` ends the trace even if this process is killed. With `graphs`, CUDA graphs are traced too.
+    A `veto` is a reason not to trace."""
+    gpus, metrics, absence = target.gpus(telemetry), Metrics(), target.obstacle(telemetry) or veto
     usages = {gpu.uuid: Usage() for gpu in gpus}
     if not absence and not wait_for(
         lambda: not any(may_wait_for_the_host(telemetry.read(u)) for u in usages), SPINNING_S
@@ -51,6 +53,8 @@ def watch(
     def scrape() -> None:
         if endpoint and not metrics.is_absent:
             status, page = endpoint.get("/metrics")
+            if status == 307:  # as from an app mounted in FastAPI
+                status, page = endpoint.get("/metrics/")
             metrics.add(time.monotonic(), status, page)
 
     def sample() -> None:

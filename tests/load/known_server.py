@@ -1,7 +1,8 @@
 """An OpenAI-compatible server whose delays are known. Run it as a program; it prints its port.
 
-A prompt's first word can order a fault: ERROR, CUT, CLOSE, STALL, PING, EVENT, GARBAGE, or SLOW (ten times the delays).
-Otherwise the completion depends on the prompt and on --salt alone. Each option's default is read from KNOWN_<NAME>.
+A prompt's first word can order a fault: ERROR, CUT, CLOSE, STALL, PING, EVENT, GARBAGE, REASONLESS, or SLOW
+(ten times the delays). Otherwise the completion depends on the prompt and on --salt alone.
+Each option's default is read from KNOWN_<NAME>.
 """
 
 import argparse
@@ -23,7 +24,8 @@ for name, default in {
     "salt": "",
     "api-key": "",
     "reject": "",  # fields or paths that get a 422
-    "metrics": "vllm",
+    "metrics": "/metrics",  # another path gets a redirect
+    "most": 1 << 20,  # tokens in a completion
 }.items():
     given = os.environ.get("KNOWN_" + name.upper().replace("-", "_"), default)
     parser.add_argument("--" + name, type=type(default), default=type(default)(given))
@@ -51,12 +53,12 @@ class Handler(http.server.BaseHTTPRequestHandler):
             self.answer(200 if time.monotonic() > server.ready else 503)
         elif self.path == "/v1/models":
             self.answer(200, json.dumps({"data": [{"id": "known"}]}))
-        elif self.path == "/metrics" and server.options.metrics == "vllm":
+        elif self.path == server.options.metrics:
             with server.lock:
                 lines = [f'vllm:{name}{{model_name="known"}} {value}\n' for name, value in server.counts.items()]
             self.answer(200, "".join(lines))
         else:
-            self.answer(404)
+            self.answer(307 if self.path == "/metrics" else 404)
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -83,7 +85,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.send(f"data: {json.dumps(value)}\n\n")
 
     def stream(self, body, prompt, arrived):
-        server, fault, tokens, began = self.server, prompt.split()[0], body["max_tokens"], time.monotonic()
+        server, fault, began = self.server, prompt.split()[0], time.monotonic()
+        tokens = min(body["max_tokens"], server.options.most)
+        last = None if fault == "REASONLESS" else tokens - 1
         ttft, tpot = (delay * (10 if fault == "SLOW" else 1) for delay in (server.options.ttft, server.options.tpot))
         words = random.Random(prompt + server.options.salt)
         self.close_connection = True
@@ -101,7 +105,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
                 server.count(time_to_first_token_seconds_sum=waited, time_to_first_token_seconds_count=1)
             if index == tokens // 2 and self.breaks(fault):
                 return
-            text, reason = f" completion{words.randrange(1000)}", "length" if index == tokens - 1 else None
+            text, reason = f" completion{words.randrange(1000)}", "length" if index == last else None
             choice = {"delta": {"content": text}} if "messages" in body else {"text": text}
             self.event({"choices": [choice | {"finish_reason": reason}]})
         server.count(request_success_total=1, prompt_tokens_total=len(prompt.split()), generation_tokens_total=tokens)

@@ -52,6 +52,12 @@ def test_each_fault_is_named_and_none_counts_as_goodput(endpoint):
     assert result.latency_s("ttft", 95) < 1.5 and result.latency_s("ttft", 95, strict=True) == math.inf
 
 
+def test_a_stream_with_no_finish_reason_is_whole_only_with_all_its_tokens():
+    with known("--most", 2) as terse:
+        results = [drive(terse, PLAIN, ordered("REASONLESS", output_tokens=asked)) for asked in (2, 3)]
+    assert [result.replies[0].outcome for result in results] == ["ok", "cut"]
+
+
 def test_a_hung_server_is_given_up():
     with known("--ttft", 600) as hung:
         result = drive(hung, PLAIN, Mix(1000, concurrency=2), stall_s=0.1)
@@ -89,6 +95,12 @@ def test_a_stream_split_anywhere_with_several_tokens_a_chunk():
             stream.feed(bytes([byte]), now)
     reply = stream.reply("ok", 10, 0, 0, 200)
     assert (reply.ttft_s, reply.tpot_s, reply.e2e_s, reply.longest_gap_s, reply.output_tokens) == (1, 0.5, 3, 2, 5)
+
+
+def test_tokens_in_one_chunk_have_no_time_per_token():
+    stream = Stream()
+    stream.feed(b'data: {"choices": [{"text": "ab", "finish_reason": "stop"}], "usage": {"completion_tokens": 2}}\n', 1)
+    assert stream.reply("ok", 0, 0, 0, 200).tpot_s is None
 
 
 def test_warming_finds_what_a_server_accepts_past_any_proxy(monkeypatch, endpoint):

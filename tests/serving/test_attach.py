@@ -96,6 +96,39 @@ def test_graphs_may_be_left_alone_and_ctrl_c_ends_a_window(user, started, tmp_pa
     assert read(user.folder / "out")[2]["server"]["n_samples"] >= 2
 
 
+def test_nothing_is_slowed_for_good_without_consent_or_notice(user, started, tmp_path):
+    def states():
+        return {each.state for each in spool.read_statuses(tmp_path / "spool")}
+
+    with started(LAUNCH="cudaGraphLaunch") as server, traffic(server.wait_until_healthy(60).url):
+        target = (f"--pid={server.pid}", "--duration=0.3")
+        assert "--graphs traces it" in user.run("gitm", "attach", *target).stdout and states() == {"clean"}
+
+        ours, theirs = os.openpty()
+        command = ["gitm", "capture", "attach", *target]
+        with open(ours, newline="\n") as terminal, open(theirs, "w") as stderr:
+            process = subprocess.Popen(command, cwd=user.folder, env=user.env, stderr=stderr)
+            assert "until it restarts" in terminal.readline() and "Ctrl-C" in terminal.readline()
+            process.send_signal(signal.SIGINT)
+            assert process.wait(60) == 130 and states() == {"clean"}
+
+        done = user.run("gitm", "attach", "--graphs", *target)
+        assert done.stderr.index("until it restarts") < done.stderr.index("watching") and states() == {"residual"}
+        assert user.json("attach", *target)["kernels"] > 0
+
+
+def test_an_idle_vllm_is_spared_by_its_command(user, standin, tmp_path):
+    *front, program = with_workers(standin)
+    user.write("vllm", f"import runpy, sys\ndel sys.argv[1]\nrunpy.run_path({program!r}, run_name='__main__')")
+    (folder := tmp_path / "spool").mkdir()
+    with Server([*front, str(user.folder / "vllm"), "serve"], environment(folder), subprocess.DEVNULL) as server:
+        wait_for(lambda: processes.listening(server.processes()), "its port")
+        assert f"{server.pid}: if it replays" in user.run("gitm", "capture", "attach", "--list").stderr
+        found = user.json("capture", "attach", f"--pid={server.pid}", "--no-graphs", "--duration=0.1")
+    assert "uses CUDA graphs" in found["capture"]["manifest"]["trace"]["absence"]
+    assert {each.finished_window for each in spool.read_statuses(folder)} == {0}
+
+
 def test_one_worker_is_traced_by_its_id_without_the_other(user, started):
     with started() as server, traffic(server.wait_until_healthy(60).url):
         worker = server.processes()[1]

@@ -59,6 +59,12 @@ def test_resets_late_series_gaps_and_damage():
     assert "restart" in found.notes[0] and "1 of 6" in found.notes[1] and "prompt_tokens" in found.notes[2]
 
 
+def test_a_page_that_is_still_empty_is_asked_for_again():
+    for status, is_absent in ((200, False), (503, False), (404, True)):
+        (metrics := Metrics()).add(0, status, b"")
+        assert metrics.is_absent == is_absent
+
+
 def test_sglang_ranks_and_priorities_repeat_their_requests():
     series = [(0, 0, "", 5), (0, 1, "", 5), (0, 0, "1", 3), (1, 2, "", 2)]
     page = "".join('sglang:num_running_reqs{{dp_rank="{}",tp_rank="{}",priority="{}"}} {}\n'.format(*s) for s in series)
@@ -76,6 +82,8 @@ def test_no_metrics_are_unknown_and_not_zero(page, cause):
     [
         ["--api-key", "hush", "hush2"],
         ["--api_key=hush"],
+        ["--api-keys", "hush,hush2"],
+        ["-k=hushed"],
         ["--hf-token", "-hush"],
         ["env", "VLLM_API_KEY=hush"],
         ["bash", "-c", "vllm serve m --api-key hush"],
@@ -87,4 +95,4 @@ def test_no_metrics_are_unknown_and_not_zero(page, cause):
 )
 def test_secrets_are_taken_out_of_commands(command):
     plain = ["--max-num-batched-tokens", "512", "--tokenizer", "org/model"]
-    assert "hush" not in str(words := redacted([*command, *plain])) and words[-4:] == plain
+    assert "hush" not in str(words := redacted([*command, *plain], "hushed")) and words[-4:] == plain

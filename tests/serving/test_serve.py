@@ -1,4 +1,5 @@
 import json
+import shlex
 import signal
 import socket
 
@@ -81,6 +82,26 @@ def test_a_server_that_fails_to_start_has_its_say(user):
 def test_a_port_in_use_is_not_shared(user):
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
         assert "is in use" in user.run(*SERVE, *KNOWN, f"--port={taken.getsockname()[1]}", status=2).stderr
+
+
+def test_a_port_in_use_is_not_shared_behind_a_shell_or_a_script(user):
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
+        port = taken.getsockname()[1]
+        assert "is in use" in user.run(*SERVE, "sh", "-c", f"vllm serve a/b --port {port}", status=2).stderr
+        listen = f"held = socket.create_server(('127.0.0.1', {port}), reuse_port=True)"
+        user.write("start.py", f"import socket, time\n{listen}\ntime.sleep(600)")
+        assert "already in use" in user.run(*SERVE, "--startup-timeout=20", *KNOWN[:2], "start.py", status=1).stderr
+        taken.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            taken.accept()
+
+
+def test_a_key_behind_a_shell_mounted_metrics_and_short_completions(user):
+    line = shlex.join([*KNOWN, "--api-key=sesame", "--metrics=/metrics/", "--most=3"])
+    user.run(*SERVE, "--requests=2", "--output-tokens=4", "sh", "-c", f"{line}; true")
+    _, manifest, summary, _ = read(user.folder / "out")
+    assert summary["server"]["generation_tokens"] == 6 and "sesame" not in str(manifest)
+    assert any(note.startswith("2 completion(s) were shorter") for note in summary["notes"])
 
 
 def test_a_dry_run_starts_and_writes_nothing(user):
