@@ -1,3 +1,4 @@
+import signal
 import sys
 
 from demo.cluster import wait_for
@@ -25,6 +26,11 @@ def test_a_running_job_is_profiled_here_and_on_a_named_node(user, standin):  # n
     found = user.json("attach", f"--job={number}", "--node=n2", "--duration=0.5", "--out=out")
     assert [kernel["name"] for kernel in found["top_kernels"]] == ["kernel_on_n2"]
     assert read(user.folder / "out")[1]["target"] == {"job_id": number, "node": "n2"}
+
+    watching = user.start("gitm", "attach", "--job", number, "--node=n2", "--duration=10m")
+    next(line for line in watching.stderr if "watching" in line)
+    watching.send_signal(signal.SIGINT)
+    assert "interrupted after" in watching.communicate(timeout=60)[0] and job.poll() is None
 
     watching = user.start("gitm", "attach", "--job", number, "--duration=10m")
     next(line for line in watching.stderr if "watching" in line)
