@@ -40,7 +40,9 @@ static int load(const char *path, struct policy *p) {
 
 static bool find(const char *name, struct policy *p) {
     char path[PATH_MAX], file[NAME_MAX];
-    int error = load(name, p);
+    const char *home = getenv("HOME"); /* neither a shell nor #SBATCH expands the ~ of --gitm-policy=~/FILE */
+    bool at_home = home && !strncmp(name, "~/", 2) && snprintf(path, sizeof path, "%s%s", home, name + 1) < PATH_MAX;
+    int error = load(at_home ? path : name, p);
     if ((error == ENOENT || error == EISDIR) && !strchr(name, '/')) {
         snprintf(file, sizeof file, "policies/%s.yaml", name);
         sibling(path, file);

@@ -24,6 +24,12 @@ def text(limit: int) -> Callable[[str], str]:
     return checked
 
 
+def job(value: str) -> str:
+    """Listings and sacct name steps, as 12.0 or 12.batch; those stand for their job."""
+    step = re.fullmatch(r"([0-9]+)\.(?:[0-9]+|batch)", text(256)(value))
+    return step[1] if step else value
+
+
 def uid(value: str) -> int:
     if re.fullmatch(r"[0-9]{1,10}", value) and int(value) < 1 << 32:
         return int(value)
@@ -73,13 +79,13 @@ filters = _all(
     click.option("--account", type=text(256), metavar="NAME", help="Only this Slurm account."),
     click.option("--partition", type=text(256), metavar="NAME", help="Only this partition."),
     click.option("--shape", type=text(256), metavar="ID", help="Only this shape."),
-    click.option("--job", type=text(256), metavar="ID", help="Only this Slurm job."),
+    click.option("--job", type=job, metavar="ID", help="Only this Slurm job."),
     click.option("--since", type=moment, metavar="DATE", help="From this local date or time, or 12h, 30d, 4w ago."),
     click.option("--until", type=moment, metavar="DATE", help="Up to, and not including, this one."),
 )
 listing = _all(
     filters,
-    click.option("--limit", type=click.IntRange(1, 10_000), default=1000, help="At most N rows (default 1000)."),
+    click.option("--limit", type=click.IntRange(1, 10_000), default=1000, metavar="N", help="Rows (default 1000)."),
     json_option,
     click.option("--csv", "as_csv", is_flag=True, help="Print CSV."),
 )

@@ -27,7 +27,8 @@ def query(op: str, timeout_s: float = 150, **arguments: Any) -> Any:
         with place.connect() as path:
             return wire.call(path, op, timeout_s, say, **arguments)
     except wire.WireError as error:
-        fail(error)
+        is_down = isinstance(error.__cause__, FileNotFoundError | ConnectionRefusedError)
+        fail(f"{error}; is gitmd running? `gitm doctor` checks" if is_down else error)
 
 
 def print_json(value: object) -> None:

@@ -3,6 +3,8 @@
 import json
 import os
 import sys
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,7 +16,7 @@ from gitmd.cli.common import json_option, print_json, print_lines, query, write_
 from gitmd.cli.why import why
 
 PRUNE_TIMEOUT_S = 3600
-id_argument = click.argument("identifier", metavar="ID", type=choosing.text(256))
+id_argument = click.argument("identifier", metavar="ID", type=choosing.job)
 file_type = click.Path(dir_okay=False, path_type=Path)
 
 
@@ -35,14 +37,16 @@ def _table(kind: str, rows: list[Any]) -> list[str]:
 
 
 def _listing(kind: str, options: dict[str, Any]) -> None:
-    rows = query(kind, **choosing.request(**options))
+    request = choosing.request(**options)
+    rows = query(kind, **request)
     if rows or options["as_json"]:
         choosing.show(options, rows, rows, lambda: _table(kind, rows))
     else:
         from gitmd.cli import place
         from gitmd.report.words import say
 
-        say(f"no {'actions' if kind == 'audit' else kind} in the ledger at {place.daemon_socket() or place.home()}")
+        what = ("matching " if request.keys() - {"limit"} else "") + ("actions" if kind == "audit" else kind)
+        say(f"no {what} in the ledger at {place.daemon_socket() or place.home()}")
 
 
 def _reports(rows: list[Any]) -> list[str]:
@@ -102,7 +106,10 @@ def audit(**options: Any) -> None:
 @id_argument
 @json_option
 def show(identifier: str, as_json: bool) -> None:
-    """All about one job, run, shape or trial, with its proofs and a receipt."""
+    """All about one job, run, shape or trial.
+
+    With its proofs, and a receipt: how to apply the same settings without gitm.
+    """
     from gitmd.review import text
 
     found = query("show", id=identifier)
@@ -123,7 +130,7 @@ def show(identifier: str, as_json: bool) -> None:
 
 
 def _decision(name: str, done: str, purpose: str) -> None:
-    @ledger.command(name, help=purpose)
+    @ledger.command(name, help=f"{purpose}\n\nID is a shape's, from `gitm ledger shapes`, or a kept trial's.")
     @id_argument
     @choosing.reason
     @json_option
@@ -137,10 +144,10 @@ def _decision(name: str, done: str, purpose: str) -> None:
             print_json(changed)
 
 
-_decision("revoke", "revoked", "Stop replaying what a trial or a shape kept; live levers end in running jobs too.")
-_decision("pin", "pinned", "Keep replaying what a trial or a shape kept, whatever later searches find.")
+_decision("revoke", "revoked", "Stop replaying kept settings. Live levers end in running jobs too.")
+_decision("pin", "pinned", "Keep replaying kept settings, whatever later searches find.")
 _decision("unpin", "unpinned", "Let later searches replace what was pinned.")
-_decision("confirm", "confirmed", "As an administrator, accept a trial's or a shape's gains for charging.")
+_decision("confirm", "confirmed", "As an administrator, accept gains for charging.")
 
 
 @ledger.command()
@@ -149,7 +156,11 @@ _decision("confirm", "confirmed", "As an administrator, accept a trial's or a sh
 @choosing.rates
 @click.option("--html", type=file_type, help="Also write the fleet report, as one page.")
 def savings(html: Path | None, **options: Any) -> None:
-    """GPU-hours and energy recovered, net of tuning; with rates, the charge on confirmed gains."""
+    """GPU-hours and energy recovered, net of tuning.
+
+    With a rate, also the charge on the gains that an administrator has confirmed.
+    """
+    from gitmd.report.words import say
     from gitmd.review import text
 
     request = choosing.request(**options)
@@ -162,7 +173,10 @@ def savings(html: Path | None, **options: Any) -> None:
         page = fleet.render(query("fleet", **request), scope or f"all that {text.user(os.getuid())} may see")
         write_file(html, lambda: html.write_text(page, encoding="utf-8"))
     answer = query("savings", **request)
-    choosing.show(options, answer, answer["rows"], lambda: text.savings(answer))
+    if answer["rows"] or options["as_json"]:
+        choosing.show(options, answer, answer["rows"], lambda: text.savings(answer))
+    else:
+        say("no savings to show: only finished runs on a GPU count, and none was found")
 
 
 @ledger.command()
@@ -180,17 +194,28 @@ def metrics(**options: Any) -> None:
 @click.argument("file", type=file_type, required=False)
 @choosing.filters
 @choosing.reason
-def export(file: Path | None, **options: Any) -> None:
-    """Every matching record as a line of JSON, to FILE or stdout."""
+@click.option("--json", "as_json", is_flag=True, help="Write one JSON list instead.")
+def export(file: Path | None, as_json: bool, **options: Any) -> None:
+    """Every record as a line of JSON, to FILE or stdout."""
     import tempfile
 
     request = choosing.request(**options)
 
-    def write(out: IO[str]) -> None:
+    def records() -> Iterator[str]:
         page: dict[str, Any] = {}
         while page.get("next", True):
             page = query("export", cursor=page.get("next"), **request)
-            out.writelines(json.dumps({"table": page["table"], **row}) + "\n" for row in page["rows"])
+            yield from (json.dumps({"table": page["table"], **row}) for row in page["rows"])
+
+    def write(out: IO[str]) -> None:
+        if not as_json:
+            out.writelines(f"{record}\n" for record in records())
+            return
+        before = "["
+        for record in records():
+            out.write(f"{before}\n{record}")
+            before = ","
+        out.write("[]\n" if before == "[" else "\n]\n")
 
     def save(path: Path) -> None:
         """Whole or not at all, as a prune may follow."""
@@ -214,9 +239,14 @@ def export(file: Path | None, **options: Any) -> None:
 @choosing.reason
 @json_option
 def prune(as_json: bool, **options: Any) -> None:
-    """As an administrator, delete the runs that ended before a date. Their savings go with them."""
+    """As an administrator, delete old runs.
+
+    Those that ended before DATE go, with their savings. Shapes, trials and kept settings stay.
+    """
     from gitmd.report.words import say
 
+    if options["before"] > time.time():
+        raise click.UsageError("--before must lie in the past")
     done = query("prune", timeout_s=PRUNE_TIMEOUT_S, **options)
     say(f"{'would prune' if done['dry_run'] else 'pruned'} {done['runs']} runs")
     if as_json:
@@ -224,13 +254,13 @@ def prune(as_json: bool, **options: Any) -> None:
 
 
 @click.command()
-@click.argument("job", required=False, type=choosing.text(256))
+@click.argument("job", required=False, type=choosing.job)
 @json_option
 @click.option("--html", type=file_type, help="Also write its longest run as one page.")
 def report(job: str | None, as_json: bool, html: Path | None) -> None:
-    """A job's bottleneck, settings and verdicts (default: the latest job).
+    """A job's bottleneck, settings and verdicts.
 
-    JOB may also be a capture folder.
+    JOB is a Slurm job's id, a run's, or a capture folder. The default is the latest job.
     """
     if job and os.path.isdir(job) and ("/" in job or os.path.exists(f"{job}/run_manifest.json")):
         click.get_current_context().invoke(analyze, paths=(Path(job),), as_json=as_json, html=html)

@@ -11,7 +11,12 @@ from gitmd.cli.common import fail, json_option, print_json, print_lines
 from gitmd.cli.ledger import ledger, report
 
 _COMMAND = {"allow_interspersed_args": False}
-policy_option = click.option("--policy", metavar="FILE|NAME", envvar="GITM_POLICY", help="What gitm may try.")
+policy_option = click.option(
+    "--policy",
+    metavar="FILE|NAME",
+    envvar="GITM_POLICY",
+    help="What gitm may try and how outputs are compared: a YAML file, exact (the default) or tolerant.",
+)
 command_argument = click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 
 
@@ -35,7 +40,13 @@ def _policy(file_or_name: str | None) -> bytes:
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="gitm")
 def main() -> None:
-    """Make GPU jobs faster without touching their code."""
+    """Make GPU jobs faster without touching their code.
+
+    \b
+    With the Slurm plugin:  srun --gitm=on python train.py
+    Without it:             gitm run -- python train.py
+    Afterwards:             gitm report
+    """
 
 
 @main.command(context_settings=_COMMAND)
@@ -44,12 +55,24 @@ def main() -> None:
     type=click.Choice(["off", "profile", "on", "replay", "tune"], case_sensitive=False),
     default="on",
     envvar=["GITM_MODE", "SLURM_GITM_MODE"],
-    help="As --gitm (default: the allocation's, or on).",
+    metavar="MODE",
+    help="As srun's --gitm (default: the allocation's, or on).",
 )
 @policy_option
 @command_argument
 def run(mode: str, policy: str | None, command: tuple[str, ...]) -> None:
-    """Run COMMAND under gitm, without the Slurm plugin."""
+    """Run COMMAND under gitm, without the Slurm plugin.
+
+    \b
+    MODE is one of:
+      off      run COMMAND unchanged
+      profile  only say what limits it
+      replay   only apply settings that were proved earlier
+      on       do both, try live levers, and run the policy's trials
+      tune     as on, and rerun COMMAND in a sandbox as the trial
+
+    Options go before COMMAND. gitm exits as COMMAND does.
+    """
     from gitmd.cli import launch
 
     if mode == "off":
@@ -63,7 +86,13 @@ def run(mode: str, policy: str | None, command: tuple[str, ...]) -> None:
 @json_option
 @command_argument
 def tune(policy: str | None, fresh: bool, as_json: bool, command: tuple[str, ...]) -> None:
-    """Search for settings in a sandbox and store them; COMMAND is not run for real."""
+    """Search for settings that make COMMAND faster, and store them.
+
+    Only trials run, in a sandbox; COMMAND does not run for real. Later runs replay what is kept, if they have the same
+    policy, command and resources: for a Slurm job, use `srun OPTIONS gitm tune`.
+
+    Exits 0 whether or not anything is kept.
+    """
     import shutil
 
     from gitmd.cli import launch, place
@@ -114,7 +143,10 @@ def policy_group() -> None:
 @click.option("--name", hidden=True, help="What to call a policy read from stdin.")
 @click.option("--quiet", is_flag=True, help="Say nothing of a valid policy but its warnings.")
 def check(file: str, name: str | None, quiet: bool) -> None:
-    """Check a policy; exit 2, naming the line and the cause, if it is not valid."""
+    """Check a policy without running anything.
+
+    Exits 2, naming the line and the cause, if it is not valid.
+    """
     from gitmd.report.words import say
 
     for warning in _checked_policy(file, name)[1]:

@@ -1,5 +1,6 @@
 """Stands in for a child process: each signal meant for it reaches it once, and this process ends as it did."""
 
+import atexit
 import contextlib
 import os
 import resource
@@ -41,6 +42,7 @@ class Relay:
             self._line.close()
             _witness(theirs)
         theirs.close()
+        atexit.register(self._line.close)  # or the user's PYTHONWARNINGS would print a ResourceWarning
 
     def _went_to_all(self, number: int) -> bool:
         with contextlib.suppress(OSError):

@@ -2,14 +2,18 @@
 
 import click
 
+from gitmd.cli import choosing
 from gitmd.cli.common import json_option, print_json, print_lines, query
 
 
 @click.command()
-@click.argument("job")
+@click.argument("job", type=choosing.job)
 @json_option
 def why(job: str, as_json: bool) -> None:
-    """Why a job or run matched an earlier one or did not, and why kept settings were not replayed."""
+    """Why a job's settings were replayed, or were not.
+
+    Shows the nearest earlier run, and how this one differs. JOB is a Slurm job's id, or a run's.
+    """
     rows = query("why", job=job)
     if as_json:
         print_json(rows)

@@ -48,11 +48,20 @@ def tail(path: Path, size: int) -> str:
 
 
 def _number(pattern: str, key: str, outcome: Outcome) -> float:
-    found = re.findall(pattern, tail(outcome.files[equivalence.STDOUT], STDOUT_TAIL_BYTES), re.MULTILINE)
+    stdout = tail(outcome.files[equivalence.STDOUT], STDOUT_TAIL_BYTES)
+    found = re.findall(pattern, stdout, re.MULTILINE)
     with contextlib.suppress(ValueError, IndexError):
         if 1e-9 < (number := float(found[-1])) < 1e30 and (key == "work" or number < 1e9):
             return number
-    raise Refused("invalid", f"printed no positive number that matches trial.{key}")
+    if found:
+        seen = f"captures {found[-1][:60]!r}"
+    elif re.search(pattern, tail(outcome.stderr, 4096), re.MULTILINE):
+        seen = "matches on stderr, and only stdout is read"
+    elif lines := stdout.strip().splitlines():
+        seen = f"matches nothing on stdout, which ends with: {lines[-1][-150:]}"
+    else:
+        seen = "has nothing to match: stdout is empty"
+    raise Refused("invalid", f"printed no positive number that matches trial.{key}", f"'{pattern[:80]}' {seen}")
 
 
 class SandboxBench:
@@ -153,7 +162,8 @@ class SandboxBench:
                 raise
             reason = f"the baseline: {refused.reason}"
             if refused.verdict == "rolled-back" and self._reference:
-                reason = f"two baseline runs differ: {refused.reason}; give it a tolerance or a check, or leave it out"
+                remedy = "in the policy's 'outputs', give it a tolerance or a check, or list only the other files"
+                reason = f"two baseline runs differ: {refused.reason}; {remedy}"
             raise Blocked("invalid" if refused.verdict == "invalid" else "skipped", reason) from None
         finally:
             shutil.rmtree(folder, ignore_errors=True)

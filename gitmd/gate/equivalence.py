@@ -43,7 +43,9 @@ def select(files: Mapping[str, Path], policy: Policy, cwd: str) -> dict[str, Wri
     for rule in policy.outputs or (default,):
         names = [n for n in files if (rule.path == STDOUT if n == STDOUT else _matches(on_any_node(n), rule.path, cwd))]
         if not names and policy.outputs:
-            raise Refused("rolled-back", f"did not write {rule.path}")
+            others = sorted(set(files) - {STDOUT})
+            wrote = ", ".join(others[:5]) + (f" and {len(others) - 5} more" if others[5:] else "")
+            raise Refused("rolled-back", f"did not write {rule.path}", f"wrote {wrote or 'no file'}")
         for name in names:
             if name not in chosen:
                 with files[name].open("rb") as file:

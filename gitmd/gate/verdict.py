@@ -82,7 +82,7 @@ def _by_wall_time(evidence: Evidence, min_gain: float, job_s: float | None) -> A
     if gain.high <= floor:
         return result("not-faster", f"gains less than {min_gain * 100:g}%")
     if evidence.stage != "confirm" and gain.mean > floor:
-        return result("inconclusive", "looked faster when screened; not confirmed", promising=True)
+        return result("inconclusive", "looked faster when screened, which alone proves nothing", promising=True)
     if gain.low > floor and not stats.proves_gain(gain, min_gain):
         return result("inconclusive", "looks faster, but too few pairs rule out chance", promising=True)
     if evidence.stage != "confirm" or not stats.proves_gain(gain, min_gain):

@@ -12,7 +12,7 @@ from gitmd.policy.model import Policy
 from gitmd.shape import command
 
 MAX_BLOCKS = 2
-AGAIN = "`gitm tune` with the same policy and command"
+AGAIN = "`gitm tune` with the same policy, command and resources"
 
 
 def trial_command(policy: Policy, own: Sequence[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """Joins runs with what else a ledger holds. A user sees their own records; root and gitmd's own user see all."""
 
+import re
 from typing import Any, TypeVar
 
 from gitmd.diagnosis import roofline
@@ -21,6 +22,16 @@ def telling(runs: list[Run]) -> list[Run]:
     """Leaves out a batch script that did no GPU work itself, when the workloads that it started are there."""
     with_steps = {(run.uid, run.job_id) for run in runs if run.door != "batch"}
     return [r for r in runs if r.door != "batch" or r.profile_source or (r.uid, r.job_id) not in with_steps]
+
+
+def not_found(job: str) -> WireError:
+    if re.fullmatch(r"[0-9]+_[0-9]+", job):
+        hint = f"an array's element has an id of its own, which `sacct -X -o JobIDRaw -j {job}` shows"
+    elif job.isdigit() and len(job) < 11:
+        hint = "unless the site shares one, ask on the job's node"
+    else:
+        hint = "give a whole id, as `gitm ledger runs` shows it"
+    return WireError(f"no job or run {job[:40]} of yours is in this ledger; {hint}")
 
 
 class Queries:
@@ -70,7 +81,5 @@ class Queries:
         else:
             runs = self.find(Run, job_id=job) or self.find(Run, id=job)
         if not runs:
-            raise WireError(
-                f"no job or run {job} of yours is in this ledger" if job else "no run of yours is in this ledger"
-            )
+            raise not_found(job) if job else WireError("no run of yours is in this ledger")
         return [self.view(run) for run in telling(runs)]

@@ -179,12 +179,15 @@ class Tuner:
         except budget.ClockError as error:
             return Ending(how="paused", note=f"no trials: {error}")
         budget_s = budget.budget_s(self._policy.budget, clock, plan.needs_s, plan.spent_s)
+        cut = ""
+        if clock and plan.needs_s is None and budget_s < budget.budget_s(self._policy.budget, clock, 0, plan.spent_s):
+            cut = f" ({budget.BLIND_SHARE:.0%} of the time limit, until the job has succeeded once)"
         if budget_s < budget.least_s(plan.stalled_budget_s):
-            note = f"a budget of {budget_s:.0f} s is too short for a verdict"
+            note = f"a budget of {budget_s:.0f} s{cut} is too short for a verdict"
             if plan.has_winner:  # or each of its replays would wait for this process
                 return Ending(how="blocked", note=f"{note} beyond what is kept")
             return Ending(how="paused", note=f"no trials: {note}")
-        limit = f"the budget of {budget_s:.0f} s ran out; the search goes on at the next run"
+        limit = f"the budget of {budget_s:.0f} s{cut} ran out; the search goes on at the next run"
         if plan.repayable_s is not None and plan.repayable_s < budget_s:
             budget_s = plan.repayable_s
             limit = f"the {budget_s:.0f} s that this job can repay ran out; the search goes on as the job recurs"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gitmd.job.wire import WireError
+from gitmd.job.queries import not_found
 from gitmd.ledger.reader import Reader
 from gitmd.ledger.records import REPLAYED, Kept, Run, Shape
 from gitmd.report.why import Earlier, Match, Setting, Why
@@ -103,6 +103,6 @@ def why(ledger: Reader, viewer: int | None, job: str) -> list[Why]:
     mine = {} if viewer is None else {"uid": viewer}
     runs = ledger.find(Run, MAX_RUNS, job_id=job, **mine) or ledger.find(Run, 1, id=job, **mine)
     if not runs:
-        raise WireError(f"no job or run {job[:40]} of yours is in this ledger")
+        raise not_found(job)
     workloads = [run for run in runs if run.door != "batch" or run.profile_source] or runs
     return [_explain(ledger, run) for run in reversed(workloads)]

@@ -120,4 +120,4 @@ def call(path: str, op: str, timeout_s: float = 30, say: Callable[[str], object]
         return json.loads(field(reply, "json"))
     except (OSError, ValueError, WireError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise WireError(str(cause) if path.startswith("@") else f"gitmd at {path}: {cause}") from None
+        raise WireError(str(cause) if path.startswith("@") else f"gitmd at {path}: {cause}") from error

@@ -20,6 +20,13 @@ MAX_OPEN_BRACKETS = 64  # even in quotes: PyYAML's time grows with their square
 Model = TypeVar("Model", bound=BaseModel)
 Location = tuple[str | int, ...]
 
+_REMEDIES = {  # by a part of PyYAML's message
+    "escape": "write patterns in single quotes",
+    r"character '\t'": "indent with spaces, not tabs",
+    "could not find expected ':'": "write 'key: value', with a space after the colon",
+    "mapping values are not allowed": "check the indentation, and quote a value that holds ': '",
+}
+
 
 class DocumentError(ValueError):
     def __init__(self, source: str, line: int | None, cause: str) -> None:
@@ -67,17 +74,29 @@ def _keys(annotation: Any, at: Location) -> list[str]:
     return _keys(annotation.model_fields[names[0]].annotation, tuple(names[1:]))
 
 
+def _unknown(at: Location, model: type[BaseModel]) -> str:
+    key, here = str(at[-1]), _keys(model, at[:-1])
+    if at[1:] and isinstance(at[-2], str) and key in model.model_fields:
+        return f"{key!r} belongs at the top level; do not indent it"
+    sections = [name for name in here if key in _keys(model, (*at[:-1], name))]
+    if sections:
+        return f"{key!r} belongs under {' or '.join(map(repr, sections))}; indent it there"
+    return f"unknown key {key!r}; {suggest(key, here)}"
+
+
 def _cause(error: ErrorDetails, model: type[BaseModel]) -> str:
     at, kind = error["loc"], error["type"]
     name = ".".join(part for part in at if isinstance(part, str))
     if kind == "extra_forbidden":
-        return f"unknown key {at[-1]!r}; {suggest(str(at[-1]), _keys(model, at[:-1]))}"
+        return _unknown(at, model)
     if kind == "missing":
-        return f"'{name}' is missing"
+        return f"'{name}' is missing" + ("; begin with 'version: 1'" if name == "version" else "")
     if kind == "value_error":
         return f"{name}: {error['ctx']['error']}"
-    if kind in ("tuple_type", "model_type"):
-        return f"{name or 'the file'} should be {'a list' if kind == 'tuple_type' else 'key: value pairs'}"
+    if kind == "tuple_type":
+        return f"{name} should be a list: write [a, b], or begin each item's line with '- '"
+    if kind == "model_type":
+        return f"{name or 'the file'} should be key: value pairs"
     shown = f", not {error['input'][:60]!r}" if isinstance(error["input"], str) else ""
     return f"{name}: {error['msg'].removeprefix('Input ').removeprefix('String ').removeprefix('Tuple ')}{shown}"
 
@@ -90,8 +109,9 @@ def parse(data: bytes, source: str, model: type[Model]) -> Model:
     try:
         root = yaml.compose(text, Loader=yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark or error.context_mark
-        hint = "; write patterns in single quotes" if "escape" in (error.problem or "") else ""
+        is_seen_late = "simple key" in (error.context or "")  # a key's lack of a colon shows on a later line
+        mark = error.context_mark if is_seen_late else error.problem_mark or error.context_mark
+        hint = "".join(f"; {remedy}" for part, remedy in _REMEDIES.items() if part in (error.problem or ""))
         raise DocumentError(source, mark.line + 1 if mark else 1, f"not YAML: {error.problem}{hint}") from None
     except yaml.reader.ReaderError as error:
         raise DocumentError(source, text[: error.position].count("\n") + 1, "has a control character") from None

@@ -33,6 +33,8 @@ def _lower(value: Any) -> Any:
 
 
 def _one_group(pattern: str) -> str:
+    if re.fullmatch("[\u2018\u201c].*[\u2019\u201d]", pattern):
+        raise ValueError("is in curly quotes, which would be part of the pattern; use straight ones: '...'")
     try:
         groups = re.compile(pattern).groups
     except re.error as error:
@@ -266,8 +268,16 @@ class Policy(Section):
             for name in self.levers.deny
             if name not in (*NAMES, "agent")
         ]
+        found += [
+            f"trial.{key}: outside double quotes, two backslashes match a backslash; write \\d, not \\\\d"
+            for key in ("work", "seconds")
+            if "\\\\d" in (getattr(self.trial, key, None) or "")
+        ]
         if self.knobs and self.trial is None:
-            found.append("without a 'trial' section, knobs are swept only by --gitm=tune and gitm tune")
+            found.append(
+                "without a 'trial' section, knobs are swept only by --gitm=tune and gitm tune; "
+                "'trial: {}' lets any run repeat the job's own command"
+            )
         elif self.serving and self.trial is None:
             found.append("without a 'trial' section, a server is tuned only by --gitm=tune and gitm tune")
         if self.numerics == "exact" and any(output.compare != "bytes" for output in self.outputs):

@@ -13,7 +13,7 @@ NAMED = _PACKAGE / "policies" if (_PACKAGE / "policies").is_dir() else _PACKAGE.
 
 def read(file_or_name: str) -> bytes:
     if "/" in file_or_name or os.path.isfile(file_or_name):
-        return document.read(file_or_name)
+        return document.read(os.path.expanduser(file_or_name))  # a shell leaves --policy=~/F as it is
     names = sorted(path.stem for path in NAMED.glob("*.yaml"))
     if file_or_name not in names:
         raise document.DocumentError(file_or_name, None, f"no such file, and not a named policy ({', '.join(names)})")

@@ -50,6 +50,7 @@ def _at_start(run: RunView) -> str:
 
 def lines(runs: Sequence[RunView]) -> list[str]:
     said = []
+    runs = [run for run in runs if run.entry != "gitm"]  # a step that is `gitm run` has spoken for itself
     for run in runs:
         said += [f"{run.entry}: {line}" for line in (bottleneck(run), *distance(run), *settings(run), *run.notes)]
     return said + [f"report: `gitm report {run.job_id or run.id}` on {run.node}" for run in runs[-1:]]

@@ -113,8 +113,9 @@ def _known(value: float | None, form: str) -> str:
 def report(run: RunView) -> list[str]:
     context, profile = run.context, run.diagnosis
     gpus = f"{context.gpus} x {context.gpu_model}, driver {context.driver}" if context.gpus else "no GPU"
+    ending = "still running" if run.ended is None else f"exit {_exit(run)}"
     facts = [
-        ("job", f"{_job(run)} on {run.node}, {_when(run.started)}, mode {run.mode}, exit {_exit(run)}"),
+        ("job", f"{_job(run)} on {run.node}, {_when(run.started)}, mode {run.mode}, {ending}"),
         ("shape", f"{run.shape} ({run.entry}); {gpus}; CPUs {context.cpus}, tasks {context.tasks}"),
         ("profile", summary.bottleneck(run)),
     ]
@@ -137,4 +138,6 @@ def report(run: RunView) -> list[str]:
     facts += [("tuning", f"{run.tuning_s:.1f} s")] if run.tuning_s else []
     facts += [("note", note) for note in run.notes]
     tried = candidates(run.verdicts)
+    if run.mode == "on" and not (tried or run.tried or run.settings or run.live or run.notes):
+        facts.append(("next", "No trial ran. --gitm=tune, or a policy with a `trial` section, lets gitm try settings."))
     return [f"{name:<9}{words.plain(text)}" for name, text in facts] + ([""] if tried else []) + tried

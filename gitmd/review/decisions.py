@@ -35,7 +35,8 @@ def _targets(ledger: Ledger, decision: Decision, identifier: str, viewer: int | 
     if not usable:
         wanted = {"unpin": "pinned", "confirm": "verified and unconfirmed"}.get(decision, "verified")
         states = ", ".join(sorted({kept.barred or kept.state for kept in found}))
-        raise ValueError(f"nothing of yours is {wanted} under {identifier}" + (f" (found: {states})" if found else ""))
+        more = f" (found: {states})" if found else "; `gitm ledger shapes` shows the shapes that have kept settings"
+        raise ValueError(f"nothing of yours is {wanted} under {identifier}{more}")
     return usable
 
 

@@ -14,7 +14,8 @@ import pytest
         ("tune no-such-program", 2, "no such command"),
         ("policy check bad.yaml", 2, "bad.yaml:2:"),
         ("policy check /dev/zero", 2, "at most 32768 bytes"),
-        ("report 123", 1, "no job or run 123"),
+        ("report 123.batch", 1, "no job or run 123 of yours is in this ledger; unless the site shares one, ask on"),
+        ("ledger why 123_4", 1, "`sacct -X -o JobIDRaw -j 123_4`"),
         ("ledger show nothing", 1, "no job or run nothing"),
         ("ledger revoke nothing", 1, "nothing of yours is verified"),
         ("ledger runs --limit 0", 2, "--limit"),
@@ -25,7 +26,7 @@ import pytest
         pytest.param("ledger runs --account " + "x" * 257, 2, "1 to 256 characters", id="long account"),
         ("ledger savings --gpu-hour-rate nan", 2, "expected 0 to 1000000"),
         ("ledger savings --share 20%", 2, "--share needs"),
-        ("ledger prune --before 2999-01-01", 1, "must lie in the past"),
+        ("ledger prune --before 2999-01-01", 2, "must lie in the past"),
         ("ledger export absent/file", 1, "No such file"),
     ],
 )

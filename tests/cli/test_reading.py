@@ -1,5 +1,9 @@
 import json
 
+import click
+from click.testing import CliRunner
+
+from gitmd.cli.main import main
 from tests.support import ROOT
 
 
@@ -31,6 +35,23 @@ def test_doctor_passes_here_and_names_a_daemon_that_is_not_there(user):
     statuses = {check["name"]: check["status"] for check in user.json("doctor")}
     assert [statuses[name] for name in ("parts", "ledger", "sandbox")] == ["ok"] * 3
     assert "is gitmd running?" in user.run("gitm", "doctor", env={"GITM_SOCKET": "absent.sock"}, status=1).stdout
+
+
+def test_no_help_cuts_a_summary_short():
+    groups = [[name] for name, command in main.commands.items() if isinstance(command, click.Group)]
+    for group in ([], *groups):
+        listed = CliRunner().invoke(main, [*group, "--help"], terminal_width=78).stdout.partition("Commands:")[2]
+        assert listed and "..." not in listed
+
+
+def test_an_empty_answer_says_why(user):
+    done = user.run("gitm", "run", "true", env={"PYTHONWARNINGS": "error"})
+    assert "Warning" not in done.stderr
+    assert "--gitm=tune" in user.run("gitm", "report").stdout
+    assert "only finished runs on a GPU count" in user.run("gitm", "ledger", "savings").stderr
+    assert "no matching runs" in user.run("gitm", "ledger", "runs", "--job=1").stderr
+    assert [row["entry"] for row in user.json("ledger", "export") if row["table"] == "runs"] == ["true"]
+    assert "is gitmd running?" in user.run("gitm", "report", env={"GITM_SOCKET": "absent.sock"}, status=1).stderr
 
 
 def test_the_shipped_schema_is_current(user):

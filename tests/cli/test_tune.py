@@ -98,6 +98,22 @@ def test_a_baseline_that_proves_nothing_keeps_nothing(user, how, lines, verdict,
     assert cause in result["candidates"][0]["reason"]
 
 
+@pytest.mark.parametrize(
+    ("script", "said"),
+    [
+        ("echo item=4", "matches nothing on stdout, which ends with: item=4"),
+        ("echo items=4 >&2", "matches on stderr, and only stdout is read"),
+        ("echo items=4; echo 1 > result.json", "wrote result.json"),
+    ],
+)
+def test_a_wrong_pattern_or_output_shows_what_the_trial_gave_but_stores_none_of_it(user, script, said):
+    user.write("say.sh", script)
+    user.policy("outputs: [results.json]", trial="trial: {work: 'items=(.+)'}")
+    done = user.run("gitm", "tune", "--policy=~/policy.yaml", "--json", "sh", "say.sh", env={"HOME": str(user.folder)})
+    assert said in done.stderr
+    assert said not in done.stdout
+
+
 def test_stdout_can_be_the_output(user):
     user.write("say.sh", 'echo "answer ${HOW:+4}2"')
     user.policy("outputs: [/dev/stdout]", trial="trial: {}")

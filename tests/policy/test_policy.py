@@ -59,12 +59,18 @@ def test_files_as_people_save_them(saved):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "p.yaml:1: 'version' is missing"),
+        ("", "p.yaml:1: 'version' is missing; begin with 'version: 1'"),
+        ("version: 1\nname:a\n\nbudget: 1m", "p.yaml:2: not YAML: could not find expected ':'; write 'key: value'"),
+        ("version: 1\n  name: a", "check the indentation"),
+        ("version: 1\ntrial:\nwork: (a)", "p.yaml:3: 'work' belongs under 'trial'"),
+        ("version: 1\ntrial:\n  knobs: []", "p.yaml:3: 'knobs' belongs at the top level"),
+        ("version: 1\nknobs: [{name: A}]", "unknown key 'name'"),
+        ("version: 1\ntrial:\n  work: \u2018n=(.+)\u2019", "p.yaml:3: trial.work: is in curly quotes"),
         ("- version", "p.yaml:1: the file should be key: value pairs"),
         ("version: 2", "p.yaml:1: version: should be 1, not '2'"),
         ("version: 1\nname: a\nName: b", "p.yaml:3: 'name' is already given on line 2"),
         ("version: 1\ntrial:\n  comand: x", "p.yaml:3: unknown key 'comand'; did you mean 'command'?"),
-        ("version: 1\ntrial:\n\twork: x", "p.yaml:3: not YAML"),
+        ("version: 1\ntrial:\n\twork: x", "indent with spaces, not tabs"),
         ('version: 1\ntrial:\n  work: "(\\d+)"', "write patterns in single quotes"),
         ("version: 1\ntrial:\n  work: items", "p.yaml:3: trial.work: needs exactly one group"),
         ("version: 1\ntrial:\n  command: echo 'a", "p.yaml:3: trial.command: No closing quotation"),
@@ -91,6 +97,12 @@ def test_a_mistake_is_named_with_its_line(text, message):
     with pytest.raises(document.DocumentError) as error:
         parse(text)
     assert message in str(error.value)
+
+
+def test_a_doubled_backslash_is_warned_of():
+    [warning] = parse("version: 1\ntrial:\n  work: 'n=(\\\\d+)'").warnings()
+    assert warning.startswith("trial.work") and warning.endswith(r"write \d, not \\d")
+    assert not parse('version: 1\ntrial:\n  work: "n=(\\\\d+)"').warnings()
 
 
 @given(st.integers(0, len(FULL)), st.integers(0, 20), st.text(":-[]{},&*!'\"#? \n1a%.", max_size=6))

@@ -35,6 +35,18 @@ def test_a_policy_that_passed_is_checked_again_once_edited(user):
     assert "policy.yaml:1: version" in user.run("srun", "--gitm-policy=policy.yaml", "true", status=2).stderr
 
 
+def test_a_policy_may_be_named_from_home(user):
+    user.write("bad.yaml", "version: 2")
+    done = user.run("srun", "--gitm-policy=~/bad.yaml", "true", env={"HOME": str(user.folder)}, status=2)
+    assert "~/bad.yaml:1: version" in done.stderr
+
+
+def test_gitm_run_in_a_step_gives_one_summary_and_a_listed_id_leads_to_it(user):
+    assert user.run("srun", "--gitm=on", "gitm", "run", "true").stderr.count("nothing applied") == 1
+    listed = user.run("gitm", "ledger", "runs").stdout.splitlines()[-1].split()[0]
+    assert f"job      {listed} on" in user.run("gitm", "report", listed).stdout
+
+
 def test_each_way_of_opting_in(user):
     user.run("srun", "--gitm=ON", *SHOW)
     user.run("srun", "--gitm-policy=exact", *SHOW)

@@ -188,6 +188,7 @@ def test_with_no_history_trials_get_a_twentieth_of_the_time_limit(user, allocati
     user.policy("budget: 1h", trial="trial: {command: python job.py --how hang}")
     done = user.run(*allocation, "srun", "--time=1", POLICY, *JOB)
     assert "for at most 3 s" in done.stderr
+    assert "3 s (5% of the time limit" in done.stderr
     assert done.stdout.startswith("items=100")
     assert not user.is_running("sleep", "987")
 
