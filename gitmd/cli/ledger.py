@@ -196,7 +196,7 @@ def metrics(**options: Any) -> None:
 @choosing.reason
 @click.option("--json", "as_json", is_flag=True, help="Write one JSON list instead.")
 def export(file: Path | None, as_json: bool, **options: Any) -> None:
-    """Every record as a line of JSON, to FILE or stdout."""
+    """Every matching record as a line of JSON, to FILE or stdout."""
     import tempfile
 
     request = choosing.request(**options)

@@ -33,7 +33,7 @@ def _lower(value: Any) -> Any:
 
 
 def _one_group(pattern: str) -> str:
-    if re.fullmatch("[\u2018\u201c].*[\u2019\u201d]", pattern):
+    if re.fullmatch("[\u2018-\u201d].*[\u2018-\u201d]", pattern):
         raise ValueError("is in curly quotes, which would be part of the pattern; use straight ones: '...'")
     try:
         groups = re.compile(pattern).groups
