@@ -1,3 +1,4 @@
+import contextlib
 import json
 import shlex
 import signal
@@ -68,9 +69,14 @@ def test_no_server_outlives_an_interrupted_capture(user, number, moment, options
     next(line for line in process.stderr if moment in line)
     [server] = psutil.Process(process.pid).children()
     process.send_signal(number)
-    process.communicate(timeout=60)
-    assert process.returncode == status or (status is None and process.returncode in (1, 130))
-    wait_for(lambda: not processes.is_alive(server), "the server to end")
+    try:
+        process.communicate(timeout=60)
+        assert process.returncode == status or (status is None and process.returncode in (1, 130))
+        wait_for(lambda: not processes.is_alive(server), "the server to end")
+    finally:
+        process.kill()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            server.kill()
 
 
 def test_a_server_that_fails_to_start_has_its_say(user):
