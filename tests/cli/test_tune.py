@@ -136,7 +136,7 @@ def test_what_the_user_set_or_did_not_consent_to_is_skipped_with_the_reason(user
     user.policy(levers="[malloc, tf32]")
     result = user.tune(env={"HOW": "slow", "MALLOC_TRIM_THRESHOLD_": "1"})
     assert [(each["verdict"], each["reason"]) for each in result["candidates"]] == [
-        ("skipped", "applies to PyTorch or CuPy on Ampere or later"),
+        ("skipped", "applies to PyTorch or CuPy on Ampere or later, or PyTorch on an MI300"),
         ("skipped", "you set MALLOC_TRIM_THRESHOLD_"),
         ("skipped", "you set HOW"),
     ]
