@@ -64,7 +64,7 @@ demo:
 	@$(PYTHON) -m demo.weeks
 test: .venv/.torch
 	@$(PYTHON) -m compileall -q gitmd
-	$(PYTHON) -m pytest -n 3 --dist loadscope
+	$(PYTHON) -m pytest -n 3 --dist loadscope --no-loadscope-reorder
 test-heavy: packages-slurm
 	$(PYTHON) -m pytest -m heavy
 test-sanitized: packages-slurm
