@@ -1,3 +1,5 @@
+import fcntl
+import os
 import shutil
 import signal
 import subprocess
@@ -16,6 +18,18 @@ settings.register_profile("quick", derandomize=True, max_examples=150, deadline=
 settings.load_profile("quick")
 # A shell starts background commands with SIGINT ignored, and the programs that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):  # the workers inherit it
+        common = os.environ["TESTS_COMMON"] = tempfile.mkdtemp(prefix="gitm-test-", dir="/tmp")
+        os.chmod(common, 0o755)
+        config.add_cleanup(lambda: shutil.rmtree(common, ignore_errors=True))
+
+
+def pytest_collection_modifyitems(items):
+    """The long files start first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: not item.nodeid.startswith(("tests/slurm/", "tests/gate/test_serving")))
 
 
 @pytest.fixture
@@ -43,10 +57,7 @@ def postgres(public):
         yield server
 
 
-@pytest.fixture(scope="session")
-def installed(public):
-    """The bin folder of a fresh venv outside the checkout, into which pip has installed gitm from a git URL."""
-    source, venv = public / "source", public / "venv"
+def _install(source, venv):
     listed = subprocess.run(
         ["git", "ls-files", "-coz", "--exclude-standard"], cwd=ROOT, capture_output=True, check=True
     )
@@ -59,4 +70,14 @@ def installed(public):
     subprocess.run([python.stdout.strip() or sys.executable, "-m", "venv", venv], check=True)
     subprocess.run([venv / "bin/pip", "install", "--quiet", f"git+file://{source}"], check=True)
     shutil.rmtree(source)
+
+
+@pytest.fixture(scope="session")
+def installed(public):
+    """The bin folder of a fresh venv outside the checkout, into which pip has installed gitm from a git URL."""
+    venv = Path(os.environ["TESTS_COMMON"], "venv")
+    with venv.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (venv / "bin/gitm").exists():
+            _install(public / "source", venv)
     return venv / "bin"
