@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -10,6 +11,7 @@ from demo.cluster import BIN
 ROOT = Path(__file__).parents[1]
 JOB = ROOT / "tests/programs/job.py"
 TRIAL = "trial: {work: 'items=(\\d+)', seconds: 'seconds=([\\d.]+)'}"
+_QUEUED = re.compile(r"srun: job \d+ (queued and waiting for|has been allocated) resources\n")  # on a busy machine
 
 
 def policy_text(*lines, knob=("fast",), levers="[]", trial=TRIAL):
@@ -47,6 +49,7 @@ class User:
         finally:
             process.kill()
         assert status is None or process.returncode == status, out + err
+        err = err and _QUEUED.sub("", err)
         return subprocess.CompletedProcess(command, process.returncode, out, err)
 
     def is_running(self, *argv):

@@ -18,7 +18,6 @@ from gitmd.job.caller import Caller, Pod
 from gitmd.job.closing import Closer
 from gitmd.job.observer import store_profile
 from gitmd.job.oversight import Oversight
-from gitmd.job.repeats import Repeats
 from gitmd.job.site import SWITCHED_OFF, Site
 from gitmd.job.upkeep import Upkeep
 from gitmd.job.wire import Message, WireError, field, run_id
@@ -70,7 +69,7 @@ class Node:
         )
         self._observer, self._withdrawals = self.closer.observer, 0
         self.site, self.launching = site or Site(), set[int]()  # the threads that are answering a launch
-        self._repeats, self._oversight = Repeats(), Oversight(self)
+        self._oversight = Oversight(self)
         self._upkeep = Upkeep(self)
 
     def stop(self) -> None:
@@ -90,16 +89,17 @@ class Node:
             self.ledger.remove(allocation)  # a requeued job keeps its id
             self.ledger.add(allocation)
 
+    def edition(self) -> object:
+        """Changes when an answer that was just given must not be repeated."""
+        return self._withdrawals, id(self.site)
+
     def start(self, caller: Caller, request: Message, ask: Ask) -> Message:
         """Called again for the same run by each task, by the launcher, and after trials."""
         if self.site.is_off:
             raise WireError(SWITCHED_OFF)
         self.launching.add(thread := threading.get_ident())
         try:
-            if field(request, "door") != "step" or not field(request, "stage").startswith("shim"):
-                return self._start(caller, request, ask)
-            state = caller.uid, self._withdrawals, id(self.site)
-            return self._repeats.answer(state, request, ask, lambda ask: self._start(caller, request, ask))
+            return self._start(caller, request, ask)
         finally:
             self.launching.discard(thread)
 

@@ -3,13 +3,12 @@
 import contextlib
 import json
 import logging
+import queue
 import socket
 import sqlite3
-import struct
 import threading
-import time
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from importlib import metadata
 from typing import TYPE_CHECKING
 
@@ -22,9 +21,12 @@ from gitmd.job import wire
 from gitmd.job.admission import Share, Visit
 from gitmd.job.caller import Caller
 from gitmd.job.facts import Ask
+from gitmd.job.line import Line
+from gitmd.job.lobby import Lobby
 from gitmd.job.node import Node
 from gitmd.job.plan import Ending
 from gitmd.job.queries import Queries, telling
+from gitmd.job.repeats import Talk
 from gitmd.job.searches import Searches
 from gitmd.job.wire import Message, WireError, field, run_id
 from gitmd.ledger.records import Allocation, Run
@@ -34,12 +36,10 @@ from gitmd.telemetry.peaks import PeakFile
 if TYPE_CHECKING:
     from gitmd.ledger.sync import Sync
 
-PATIENCE_S = 5.0
 BACKLOG = 1024
 MAX_WORKERS = 4096  # over all users; each has a quota
-MAX_IDLE_WORKERS = 256
+MAX_IDLE_WORKERS = 32
 MAX_JSON = 256 << 10  # characters
-FIELD_BYTES = 100  # what each field of a message takes in memory, beside its text
 _WRITES = ("start", "trial", "pin", "unpin", "revoke", "export")
 _REVIEWS = (
     *("runs", "shapes", "trials", "audit", "show", "report", "why", "savings", "fleet"),
@@ -118,14 +118,6 @@ def _json(value: object) -> str:
     return "[" + ",".join(map(_json, value)) + "]" if isinstance(value, list) else to_json(value).decode()
 
 
-def _receive(connection: socket.socket, visit: Visit) -> Message:
-    visit.step_aside()
-    payload = wire.frame(connection, PATIENCE_S, expect=visit.hold)
-    visit.hold(FIELD_BYTES * payload.count(0))
-    visit.take_turn()
-    return wire.parse(payload)
-
-
 def _review(node: Node, peaks: PeakFile, sync: "Sync | None", visit: Visit, op: str, arguments: object) -> Message:
     from gitmd.job import review  # not at the top: `gitm run` would wait for it
 
@@ -134,15 +126,6 @@ def _review(node: Node, peaks: PeakFile, sync: "Sync | None", visit: Visit, op: 
         text = _json(asked.answer(op))
         visit.hold(3 * len(text))
     return {"json": [text], "say": [f"warning: {each}" for each in asked.warnings]}
-
-
-def asker(connection: socket.socket, visit: Visit) -> Ask:
-    def ask(**question: Iterable[str]) -> Message:
-        visit.step_aside()
-        wire.send(connection, "question", **question)
-        return _receive(connection, visit)
-
-    return ask
 
 
 def _answer(
@@ -184,15 +167,16 @@ class Server:
         self, path: str, node: Node, peaks: PeakFile, make_way: MakeWay = lambda _: None, sync: "Sync | None" = None
     ) -> None:
         """A path that starts with @ is abstract, and serves only this process's user."""
-        self.node, self._private, self._stopping = node, path.startswith("@"), False
+        self.node, self._private = node, path.startswith("@")
         self._peaks, self._make_way, self.sync = peaks, make_way, sync
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(wire.address(path))
         self._listener.listen(BACKLOG)
         self._lock, self._idle, self._workers = threading.Lock(), 0, set[threading.Thread]()
         self._shares: dict[int, Share] = {}
-        for _ in range(2):
-            self._hire()
+        self._talks = queue.SimpleQueue[Talk | None]()
+        self._hire()
+        self._lobby = Lobby(self._listener, node.edition, self._take)
 
     def _hire(self) -> None:
         with contextlib.suppress(RuntimeError):  # out of threads
@@ -201,52 +185,46 @@ class Server:
             self._workers.add(worker)
             self._idle += 1
 
+    def _take(self, talk: Talk) -> None:
+        self._talks.put(talk)
+        with self._lock:
+            self._idle -= 1
+            if self._idle < 0 and len(self._workers) < MAX_WORKERS:
+                self._hire()
+
     def _work(self) -> None:
-        """Each worker accepts for itself: handing a connection to another thread would cost each launch 1 ms."""
-        while not self._stopping:
-            try:
-                connection = self._listener.accept()[0]
-            except OSError as error:  # stopping, or out of descriptors
-                if not self._stopping:
-                    log.error("cannot take a request: %s", error)
-                    time.sleep(0.1)
-                continue
-            with self._lock:
-                self._idle -= 1
-                if not self._idle and len(self._workers) < MAX_WORKERS:
-                    self._hire()
-            with connection:
-                self._serve(connection)
+        while talk := self._talks.get():
+            with talk.connection:
+                self._serve(Line(talk, self._lobby.repeats))
+            del talk  # it may hold megabytes
             with self._lock:
                 if self._idle >= MAX_IDLE_WORKERS:
                     self._workers.discard(threading.current_thread())
                     return
                 self._idle += 1
 
-    def _caller(self, connection: socket.socket) -> Caller:
-        pid, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-        caller = Caller(uid, pid)
-        if self._private and not caller.is_admin:
+    def _caller(self, line: Line) -> Caller:
+        if self._private and not line.peer.is_admin:
             raise WireError("this ledger is another user's")
-        return caller
+        return line.peer
 
-    def _visit(self, connection: socket.socket) -> Visit:
-        uid = (caller := self._caller(connection)).uid
+    def _visit(self, line: Line) -> Visit:
+        uid = (caller := self._caller(line)).uid
         share = self._shares.get(uid) or self._shares.setdefault(uid, Share(self.node.ledger.added[uid]))
         return Visit(caller, share, self.node.site.quotas)
 
-    def _respond(self, connection: socket.socket, visit: Visit) -> Message:
-        return self.answer(visit, _receive(connection, visit), asker(connection, visit))
+    def _respond(self, line: Line, visit: Visit) -> Message:
+        return self.answer(visit, line.request(visit), line.asker(visit))
 
     def answer(self, visit: Visit, request: Message, ask: Ask) -> Message:
         return _answer(self.node, self._peaks, self.sync, visit, request, ask, self._make_way)
 
-    def _serve(self, connection: socket.socket) -> None:
+    def _serve(self, line: Line) -> None:
         with contextlib.ExitStack() as stack:
             op, reply, visit = "error", Message(), None
             try:
-                visit = stack.enter_context(self._visit(connection))
-                op, reply = "answer", self._respond(connection, visit)
+                visit = stack.enter_context(self._visit(line))
+                op, reply = "answer", self._respond(line, visit)
             except (ValidationError, TypeError, RecursionError):
                 reply["why"] = ["the request is malformed"]
             except (WireError, ValueError, TimeoutError, ConnectionError) as error:
@@ -255,18 +233,19 @@ class Server:
                 reply["why"] = [_failure(error)[:500]]
             if visit:
                 visit.step_aside()
-            with contextlib.suppress(OSError):  # the caller may not have waited
-                wire.send(connection, op, **reply)
+            line.end(op, reply)
 
     def close(self) -> None:
         """Answers the requests under way."""
-        self._stopping = True
-        self._listener.shutdown(socket.SHUT_RDWR)
+        self._lobby.stop()
+        self._listener.close()
         with self._lock:
             workers = list(self._workers)
+        for _ in workers:
+            self._talks.put(None)
         for worker in workers:
             worker.join()
-        self._listener.close()
+        self._lobby.close()
 
     def stop(self) -> None:
         """Also closes the ledger."""

@@ -46,12 +46,26 @@ def _wait(connection: socket.socket, event: int, deadline: float) -> None:
         raise TimeoutError("timed out")
 
 
-def send(connection: socket.socket, op: str, **fields: Iterable[str]) -> None:
+def framed(op: str, **fields: Iterable[str]) -> bytes:
     entries = [f"op={op}", *(f"{key}={value}" for key, values in fields.items() for value in values)]
     if (text := "\0".join(entries)).count("\0") >= len(entries):
         text = "\0".join(entry.replace("\0", "") for entry in entries)
-    payload, deadline = os.fsencode(text), time.monotonic() + SEND_S
-    left = memoryview(b"".join((_HEADER.pack(b"GITM", VERSION, len(payload) + 1), payload, b"\0")))
+    payload = os.fsencode(text)
+    return b"".join((_HEADER.pack(b"GITM", VERSION, len(payload) + 1), payload, b"\0"))
+
+
+def whole(data: bytes) -> bytes | None:
+    """The message's bytes, if this is exactly one frame."""
+    payload = data[_HEADER.size :]
+    return payload if data.startswith(_HEADER.pack(b"GITM", VERSION, len(payload))) else None
+
+
+def send(connection: socket.socket, op: str, **fields: Iterable[str]) -> None:
+    write(connection, framed(op, **fields))
+
+
+def write(connection: socket.socket, data: bytes) -> None:
+    left, deadline = memoryview(data), time.monotonic() + SEND_S
     while left:
         try:
             left = left[connection.send(left, socket.MSG_DONTWAIT) :]

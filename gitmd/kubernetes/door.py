@@ -3,7 +3,6 @@
 import json
 import os
 import socket
-import struct
 import threading
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,6 +10,7 @@ from pathlib import Path
 from gitmd.job import server, wire
 from gitmd.job.admission import Visit
 from gitmd.job.caller import Caller
+from gitmd.job.line import PATIENCE_S, Line
 from gitmd.job.node import Node
 from gitmd.job.wire import Message, WireError, field
 from gitmd.kubernetes import layout, release, ticket
@@ -56,37 +56,37 @@ class Door(server.Server):
         except FileNotFoundError:
             raise WireError("the webhook's key has not yet reached this node") from None
 
-    def _caller(self, connection: socket.socket) -> Caller:
+    def _caller(self, line: Line) -> Caller:
         if not self._strangers.acquire(timeout=STRANGER_S):
             raise WireError("it is busy")
         try:
-            self._first.request = request = wire.receive(connection, STRANGER_S, MAX_FIRST_BYTES)
+            self._first.request = request = wire.receive(line.connection, STRANGER_S, MAX_FIRST_BYTES)
         finally:
             self._strangers.release()
         if field(request, "op") == "pod":
             return Caller(self._ticket(request).tenant, 0)
         return self._containers.get(_token(request)).caller
 
-    def _respond(self, connection: socket.socket, visit: Visit) -> Message:
+    def _respond(self, line: Line, visit: Visit) -> Message:
         request = vars(self._first).pop("request")
         if field(request, "op") == "pod":
-            return self._introduce(connection, request)
+            return self._introduce(line, request)
         visit.take_turn()
         if field(request, "op") == "start":
-            return self._start(connection, visit, request)
-        answer = self.answer(visit, request, server.asker(connection, visit))
+            return self._start(line, visit, request)
+        answer = self.answer(visit, request, line.asker(visit))
         if field(request, "op") == "plan":
             plan = json.loads(field(answer, "json"))
             answer["json"] = [json.dumps(plan | {"collector": self._shared(plan["collector"])})]
         return answer
 
-    def _introduce(self, connection: socket.socket, request: Message) -> Message:
-        uid = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1]
-        connection.settimeout(server.PATIENCE_S)
+    def _introduce(self, line: Line, request: Message) -> Message:
+        connection, uid = line.connection, line.peer.uid
+        connection.settimeout(PATIENCE_S)
         wire.send(connection, "question")
         descriptors = socket.recv_fds(connection, 1, 2, socket.MSG_CMSG_CLOEXEC)[1]
         try:
-            wire.receive(connection, server.PATIENCE_S, MAX_FIRST_BYTES)
+            wire.receive(connection, PATIENCE_S, MAX_FIRST_BYTES)
             self._containers.add(self._ticket(request), request, uid, *descriptors)
         finally:
             for descriptor in descriptors:
@@ -97,8 +97,8 @@ class Door(server.Server):
         """With the paths of gitm's own files as a pod sees them."""
         return text.replace(f"{release.PACKAGE}/", f"{self._release}/gitmd/")
 
-    def _start(self, connection: socket.socket, visit: Visit, request: Message) -> Message:
-        container, ask = self._containers.get(field(request, "token")), server.asker(connection, visit)
+    def _start(self, line: Line, visit: Visit, request: Message) -> Message:
+        container, ask = self._containers.get(field(request, "token")), line.asker(visit)
 
         def ask_pod(env: Iterable[str] = (), readable: Iterable[str] = (), **rest: Iterable[str]) -> Message:
             said = ask(env=env, readable=map(self._shared, readable), **rest)

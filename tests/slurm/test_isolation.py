@@ -204,20 +204,24 @@ def test_a_spool_over_its_quota_is_closed_and_emptied_and_the_other_user_goes_on
     site.end(site.one, tokens[-1])
 
 
+def first_refusal(connections):
+    with selectors.DefaultSelector() as replies:
+        for connection in connections:
+            replies.register(connection, selectors.EVENT_READ)
+        return wire.receive(replies.select(10)[0][0].fileobj, 10)["why"][0]
+
+
 def test_one_users_idle_connections_and_huge_requests_do_not_hold_up_anothers_launch(site):
     with contextlib.ExitStack() as stack:
         idle = [stack.enter_context(site.connect(site.one)) for _ in range(600)]
-        assert "512 connections open" in wire.receive(idle[-1], 10)["why"][0]
+        assert "512 connections open" in first_refusal(idle)
         refused = site.one.run("srun", "--gitm=on", "echo", "ran")
         assert refused.stdout == "ran\n" and "512 connections open" in refused.stderr
         token, spool = site.start(site.other)
         assert isinstance(spool, Path)
         for connection in idle[:20]:
             connection.sendall(b"GITM" + struct.pack("!II", 1, wire.MAX_BYTES))
-        with selectors.DefaultSelector() as replies:
-            for connection in idle[:20]:
-                replies.register(connection, selectors.EVENT_READ)
-            assert "would hold over 64 MiB" in wire.receive(replies.select(10)[0][0].fileobj, 10)["why"][0]
+        assert "would hold over 64 MiB" in first_refusal(idle[:20])
     site.end(site.other, token)
     wait_for(lambda: site.ask(site.one, "hello")["op"] == ["answer"], "the connections to close")
 

@@ -1,0 +1,59 @@
+"""A worker's end of a connection."""
+
+import contextlib
+from collections.abc import Iterable
+
+from gitmd.job import wire
+from gitmd.job.admission import Visit
+from gitmd.job.facts import Ask
+from gitmd.job.repeats import Repeats, Reply, Talk
+from gitmd.job.wire import Message
+
+PATIENCE_S = 5.0
+FIELD_BYTES = 100  # what each field of a message takes in memory, beside its text
+
+
+class Line:
+    """Carries on a talk from where the lobby left it, and lets the lobby learn each reply."""
+
+    def __init__(self, talk: Talk, repeats: Repeats) -> None:
+        self.connection, self.peer, self._talk, self._repeats = talk.connection, talk.caller, talk, repeats
+        self._settled: list[tuple[bytes, bytes]] = []  # the questions that the lobby put, with their answers
+
+    def _hear(self, visit: Visit) -> bytes:
+        visit.step_aside()
+        payload = wire.frame(self.connection, PATIENCE_S, expect=visit.hold)
+        visit.hold(FIELD_BYTES * payload.count(0))
+        self._talk.note(self._talk.heard, payload)
+        return payload
+
+    def request(self, visit: Visit) -> Message:
+        talk = self._talk
+        visit.hold(sum(len(each) + FIELD_BYTES * each.count(0) for each in talk.heard))
+        if len(talk.heard) == len(talk.told):
+            self._hear(visit)
+        self._settled = list(zip(talk.told, talk.heard[1:], strict=True))
+        visit.take_turn()
+        return wire.parse(talk.heard[0])
+
+    def asker(self, visit: Visit) -> Ask:
+        def ask(**question: Iterable[str]) -> Message:
+            frame = wire.framed("question", **question)
+            if self._settled and self._settled[0][0] == frame:
+                return wire.parse(self._settled.pop(0)[1])
+            self._settled = []
+            visit.step_aside()
+            self._repeats.learn(self._talk, Reply(frame, False))
+            self._talk.note(self._talk.told, frame)
+            wire.write(self.connection, frame)
+            payload = self._hear(visit)
+            visit.take_turn()
+            return wire.parse(payload)
+
+        return ask
+
+    def end(self, op: str, reply: Message) -> None:
+        frame = wire.framed(op, **reply)
+        self._repeats.learn(self._talk, Reply(frame, True) if op == "answer" else None)
+        with contextlib.suppress(OSError):  # the caller may not have waited
+            wire.write(self.connection, frame)
