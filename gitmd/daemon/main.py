@@ -1,6 +1,7 @@
 """gitmd: answers the shim, watches jobs, and keeps the node's ledger."""
 
 import contextlib
+import ctypes
 import fcntl
 import gc
 import logging
@@ -46,6 +47,13 @@ def _notify(state: str) -> None:
     if path := os.environ.get("NOTIFY_SOCKET"):
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
             systemd.sendto(state.encode(), wire.address(path))
+
+
+def _give_large_blocks_back() -> None:
+    """glibc would learn to keep them, in the arena of each thread that happens to rebuild Python's table of names."""
+    m_mmap_threshold = -3
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(m_mmap_threshold, 256 << 10)
 
 
 def _claim(path: Path) -> None:
@@ -150,6 +158,7 @@ def main(path: str | None, check: bool) -> None:
             return
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         sys.setswitchinterval(SWITCH_S)
+        _give_large_blocks_back()
         server, calibration = _start(config, key, site)
         door = _open_to_pods(config, server.node)
     except (DocumentError, LedgerError, OSError, sqlite3.Error) as error:
