@@ -92,6 +92,8 @@ def user(site, images, request):
     user = User(site.folder.parent / f"user-{abs(hash(request.node.name))}", site.environment, **identity)
     user.env |= {"HOME": str(user.folder), "PATH": f"{user.env['PATH']}:{TOOLS}/bin", "APPTAINER_BINDPATH": "/usr"}
     user.env |= {"APPTAINER_HOME": str(user.folder)}
+    if subprocess.run(["test", "-w", "/dev/fuse"], **identity).returncode:  # then a SIF is unpacked, not mounted
+        user.env["APPTAINER_UNSQUASH"] = "1"
     for image in images.iterdir():
         (user.folder / image.name).symlink_to(image)
     os.chown(user.folder, account.pw_uid, account.pw_gid)

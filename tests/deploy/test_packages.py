@@ -50,7 +50,7 @@ def booted(need, source, tmp_path_factory):
 
 class Deb:
     install, remove, verify = documented("Install"), "apt-get remove gitm", "dpkg --verify gitm"
-    upgrade = "cd new; " + install
+    upgrade, more_zsh = "cd new; " + install, ""
 
 
 class Rpm:
@@ -58,6 +58,7 @@ class Rpm:
 
     install = "apt-get install python3.11; rpm --install --nodeps gitm-*.rpm"
     upgrade, remove, verify = "rpm --upgrade --nodeps new/*.rpm", "rpm --erase gitm", "rpm --verify --nodeps gitm"
+    more_zsh = "/usr/share/zsh/site-functions"  # where an rpm distribution's zsh looks, and Debian's does not
 
 
 @pytest.fixture
@@ -111,7 +112,8 @@ def test_it_installs_runs_and_goes_as_documented(machine, package):
     assert "gitm ledger savings" in machine.run("man --warnings gitm") and "--config" in machine.run("man gitmd")
     assert machine.run("man --warnings gitm gitmd > /dev/null") == ""
     assert machine.run("fish -c 'complete -C \"gitm ledger sav\"'", "user").startswith("savings")
-    assert machine.run("zsh -fc 'autoload compinit; compinit -D; echo $_comps[gitm]'", "user") == "_gitm"
+    complete = f"fpath+=({package.more_zsh}); autoload compinit; compinit -D; echo $_comps[gitm]"
+    assert machine.run(f"zsh -fc '{complete}'", "user") == "_gitm"
     assert machine.run("systemd-analyze verify gitmd.service") == ""
     machine.run("systemd-analyze security --offline=true --threshold=25 gitmd.service")
     assert machine.run(package.verify) == ""
