@@ -1,7 +1,8 @@
 """One thread takes every connection, answers a step's further tasks by itself, and hands over all others.
 
 A thread for each of a few hundred tasks would spend most of its time on passing the interpreter around. Nothing here
-waits for a client, the ledger or a file, and whatever is unusual is handed over.
+waits for a client or the ledger, and whatever is unusual is handed over. The kill switch may be on a mount that hangs,
+so it is looked for only before repeating an answer, which a worker has just given.
 """
 
 import collections
@@ -27,8 +28,15 @@ log = logging.getLogger(__name__)
 
 
 class Lobby:
-    def __init__(self, listener: socket.socket, state: Callable[[], object], hand_over: Callable[[Talk], None]) -> None:
-        self._listener, self._state, self._hand_over, self._stopping = listener, state, hand_over, False
+    def __init__(
+        self,
+        listener: socket.socket,
+        state: Callable[[], object],
+        is_off: Callable[[], bool],
+        hand_over: Callable[[Talk], None],
+    ) -> None:
+        self._listener, self._hand_over, self._stopping = listener, hand_over, False
+        self._state, self._is_off = state, is_off
         self._guests: dict[int, tuple[Talk, float]] = {}  # by descriptor, with when each must leave; oldest first
         self._counts, self._resumed = collections.Counter[int](), collections.deque[Talk]()
         self._events, self._bell = select.epoll(), os.eventfd(0)
@@ -97,6 +105,8 @@ class Lobby:
     def _reply(self, talk: Talk) -> None:
         if not (reply := self.repeats.reply(talk)):
             return self._hand_over(self._leave(talk)) if talk.led else None
+        if reply.is_last and (talk.state != self._state() or self._is_off()):
+            return self._hand_over(self._leave(talk))
         with contextlib.suppress(OSError):  # only a client that has left, or reads nothing, has no room for it
             if talk.connection.send(reply.frame, socket.MSG_DONTWAIT) == len(reply.frame) and not reply.is_last:
                 talk.note(talk.told, reply.frame)

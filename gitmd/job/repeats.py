@@ -26,7 +26,7 @@ class Talk:
 
     def __init__(self, connection: socket.socket, caller: Caller, state: object) -> None:
         """`state`: all that the replies depend on, beside the user and what they say."""
-        self.connection, self.caller = connection, caller
+        self.connection, self.caller, self.state = connection, caller, state
         self.heard, self.told = list[bytes](), list[bytes]()
         self.led: bytes | None = None  # the key at which others wait for this talk's reply
         self._digest, self._bytes = hashlib.sha256(ascii((caller.uid, state)).encode()), 0

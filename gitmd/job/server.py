@@ -176,7 +176,7 @@ class Server:
         self._shares: dict[int, Share] = {}
         self._talks = queue.SimpleQueue[Talk | None]()
         self._hire()
-        self._lobby = Lobby(self._listener, node.edition, self._take)
+        self._lobby = Lobby(self._listener, node.edition, lambda: node.site.is_off, self._take)
 
     def _hire(self) -> None:
         with contextlib.suppress(RuntimeError):  # out of threads

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import secrets
+import shutil
 import signal
 import subprocess
 import time
@@ -49,7 +50,9 @@ class Server:
                 preexec_fn=None if may_outlive else lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM)),
             )
         except OSError as error:
-            raise ServerError(f"{command[0]}: {error.strerror}") from None
+            is_script = isinstance(error, FileNotFoundError) and shutil.which(command[0])
+            cause = "its #! line names no program, or ends in CRLF" if is_script else error.strerror
+            raise ServerError(f"{command[0]}: {cause}") from None
         self.pid = self._child.pid
         self._root = psutil.Process(self.pid)
         self._seen = [self._root]
@@ -74,10 +77,18 @@ class Server:
         self._seen = sorted(filter(processes.is_alive, found), key=lambda each: (each.create_time(), each.pid))
         return self._seen
 
+    def groups(self) -> list[int]:
+        """Its process groups. `setsid`, `timeout` and a shell with job control each make another."""
+        found = []
+        for process in self.processes():
+            with contextlib.suppress(OSError):
+                found.append(os.getpgid(process.pid))
+        return list(dict.fromkeys(found)) or [self.pid]
+
     def ending(self) -> str | None:
         """How it ended, or None while it runs. A start script may succeed and leave the server behind."""
         ended = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        if ended is None or (ended.si_status == 0 and self.processes()):
+        if ended is None or (ended.si_status == 0 and (any(map(processes.is_alive, self._seen)) or self.processes())):
             return None
         return f"{'exited with status' if ended.si_code == os.CLD_EXITED else 'was ended by signal'} {ended.si_status}"
 

@@ -15,8 +15,9 @@ def redacted(command: Sequence[str], api_key: str | None = None) -> list[str]:
     words, is_hiding = list[str](), False
     for word in command:
         is_first = bool(words) and bool(_OPTION.fullmatch(words[-1]))
-        is_hiding = is_first or (is_hiding and not word.startswith("-"))  # vLLM's --api-key takes several
-        if is_hiding and not word.startswith("--"):
+        # vLLM's --api-key takes several values, and llama.cpp's --no-cache-prompt none.
+        is_hiding = not word.startswith("--") if is_first else is_hiding and not word.startswith("-")
+        if is_hiding:
             word = HIDDEN
         elif named := _ASSIGNMENT.match(word):
             word = HIDDEN if re.search(r"\s", word) else named[0] + HIDDEN

@@ -148,7 +148,8 @@ def _check_command(plan: Serve) -> None:
     if (name := os.path.basename(plan.command[0])) in _ELSEWHERE:
         raise CaptureError(f"{name} would start the server out of gitm's reach; run `gitm capture serve` inside it", 2)
     if not shutil.which(plan.command[0]):
-        raise CaptureError(f"{plan.command[0]}: no such command", 2)
+        is_there = os.sep in plan.command[0] and os.path.isfile(plan.command[0])
+        raise CaptureError(f"{plan.command[0]}: {'it is not executable' if is_there else 'no such command'}", 2)
     # Servers that set SO_REUSEPORT would start all the same, and take half of the other's traffic.
     words = [part.strip("'\";") for word in plan.command for part in word.split()]  # also those of `bash -c`
     usual = None if processes.option(words, "--config") else _PORTS.get(processes.kind_of(words))
@@ -192,7 +193,7 @@ def serve(plan: Serve, out: Path, is_dry: bool) -> Taken:
 
         def send() -> None:
             interrupt.is_patient = True
-            results.append(driver.drive(endpoint, dialect, mix, stop=lambda: interrupt.came))
+            results.append(driver.drive(endpoint, dialect, mix, stop=lambda: interrupt.came or bool(server.ending())))
 
         seen = watch(Target(server.processes()), telemetry, endpoint, MAX_DRIVEN_TRACE_S, True, send)
         [result], ending = results, server.ending()
@@ -203,7 +204,8 @@ def serve(plan: Serve, out: Path, is_dry: bool) -> Taken:
         server.is_kept = plan.keep and not (ending or interrupt.came)
         notes = [*filter(None, [failure]), *_doubts(result, mix, bool(seen.trace)), *seen.aftermath * server.is_kept]
         if server.is_kept:
-            say(f"the server stays up at {endpoint.url}; `kill -- -{server.pid}` stops it")
+            groups = " ".join(f"-{group}" for group in server.groups())
+            say(f"the server stays up at {endpoint.url}; `kill -- {groups}` stops it")
         load = msgspec.structs.replace(load, ignore_eos=dialect.ignore_eos)
         facts = {"served_model": model, "base_url": endpoint.url, "load": load, "target": {"pid": server.pid}}
         manifest = msgspec.structs.replace(manifest, **facts)

@@ -19,6 +19,7 @@ GPU, FOLDER = {"op": ["question"], "env": ["GPU"]}, {"op": ["question"], "privat
 class Counting:
     def __init__(self):
         self.ledger, self.site = types.SimpleNamespace(added=collections.Counter()), types.SimpleNamespace()
+        self.site.is_off = False
         self.site.quotas, self.state, self.began, self.worked_out = Quotas(), 1, 0, []
         self.variable, self.failures, self.may_begin = "GPU", 0, threading.Event()
         self.may_begin.set()
@@ -76,6 +77,16 @@ def test_a_task_gets_anothers_answer_only_if_all_that_they_said_is_the_same(node
     node.state = 2
     Task(node.path).launch("0")
     assert node.worked_out == ["0", "1", "0", "0"]
+
+
+@pytest.mark.parametrize("change", ["revocation", "kill switch"])
+def test_no_answer_is_repeated_after_a_change_in_mid_talk(node, change):
+    Task(node.path).launch("0")
+    task = Task(node.path)
+    task.expect(GPU, env=["0"])
+    node.state, node.site.is_off = (2, False) if change == "revocation" else (1, True)
+    task.finish("0")
+    assert node.worked_out == ["0", "0"]
 
 
 @pytest.mark.skipif(os.getuid() != 0, reason="only root can act as two users")

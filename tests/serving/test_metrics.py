@@ -96,3 +96,8 @@ def test_no_metrics_are_unknown_and_not_zero(page, cause):
 def test_secrets_are_taken_out_of_commands(command):
     plain = ["--max-num-batched-tokens", "512", "--tokenizer", "org/model"]
     assert "hush" not in str(words := redacted([*command, *plain], "hushed")) and words[-4:] == plain
+
+
+def test_a_switch_with_a_private_name_hides_nothing_of_the_next_option():
+    command = ["llama-server", "--no-cache-prompt", "--port", "8080"]
+    assert redacted(command) == command

@@ -79,6 +79,36 @@ def test_no_server_outlives_an_interrupted_capture(user, number, moment, options
             server.kill()
 
 
+def test_the_load_ends_when_the_server_does(user):
+    process = user.start(*SERVE, "--requests=9999", "--rate=1", "--output-tokens=2", *KNOWN)
+    try:
+        next(line for line in process.stderr if "is warm" in line)
+        psutil.Process(process.pid).children()[0].kill()
+        assert "ended by signal 9 under the load" in process.communicate(timeout=60)[1]
+    finally:
+        process.kill()
+    assert read(user.folder / "out")[2]["client"]["failures"]["unsent"] > 9000
+
+
+def test_the_printed_kill_stops_a_kept_server_that_left_its_group(user):
+    line = f"setsid {shlex.join(KNOWN)} & echo $! > pid; wait"
+    done = user.run(*SERVE, "--keep-server", "--requests=1", "--output-tokens=2", "sh", "-c", line)
+    server = psutil.Process(int((user.folder / "pid").read_text()))
+    try:
+        user.run("bash", "-c", done.stderr.split("`")[1])
+        wait_for(lambda: not processes.is_alive(server), "the server to end")
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            server.kill()
+
+
+def test_a_start_script_that_cannot_run_is_not_said_to_be_missing(user):
+    user.write("start.sh", "#!/bin/sh\r\ntrue\r\n")
+    assert "is not executable" in user.run(*SERVE, "./start.sh", status=2).stderr
+    (user.folder / "start.sh").chmod(0o755)
+    assert "CRLF" in user.run(*SERVE, "./start.sh", status=1).stderr
+
+
 def test_a_server_that_fails_to_start_has_its_say(user):
     done = user.run(*SERVE, "--keep-server", "sh", "-c", "echo no such model; exit 4", status=1)
     assert "server: no such model" in done.stderr and "status 4" in done.stderr
