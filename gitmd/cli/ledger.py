@@ -227,7 +227,7 @@ def export(file: Path | None, as_json: bool, **options: Any) -> None:
             draft.chmod(0o600)
             draft.replace(path.resolve())
 
-    if file:
+    if file and str(file) != "-":
         write_file(file, lambda: save(file))
     else:
         write(sys.stdout)

@@ -33,7 +33,8 @@ def _retire(ledger: Ledger, kept: Kept, state: str) -> Kept:
         ledger.update(search, complete=False, blocks=0)
     else:  # a search resumes from its verdicts, so it takes a new one, with the same id on every node
         terms = search.model_dump(include={"uid", "shape", "context_id", "proof", "min_gain"})
-        ledger.add(Search(id=_digest(search.id), **terms))
+        last = ledger.latest(Search, shape=search.shape, context_id=search.context_id, proof=search.proof) or search
+        ledger.add(Search(id=_digest(last.id), **terms))
     return kept
 
 
@@ -82,6 +83,8 @@ def note_replay(ledger: Ledger, run: Run, check: Check | None, is_steady: bool) 
             seen = _inherited(ledger, kept, basis).but(traced=seen.traced, traceable=seen.traceable)
         if check:
             seen = seen.but(traced=run.started, traceable=check.detached, suspect=False)
+        if run.exit_status == 0:
+            seen = seen.but(killed=False)
         if is_telling:
             seen = drift.after(seen, run, check.fingerprint if check else None)
         # Every node fetches each change, so a replay with no news is written once a day.

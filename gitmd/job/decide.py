@@ -112,7 +112,7 @@ def replay(arrival: Arrival, known: Sequence[Kept], searched: bool) -> tuple[Kep
             return None, f"{names} not replayed: the job failed with it; {AGAIN} verifies it anew"
         elif kept.state == "revoked":
             return None, f"{names} not replayed: it was revoked; {AGAIN} verifies it anew"
-        elif is_joint and kept.context != arrival.context:
+        elif (is_joint or (ranks and searched)) and kept.context != arrival.context:
             notes.append(f"{names} not replayed: it was not proved with these nodes, tasks, CPUs and GPUs")
         elif is_joint and arrival.ballot != "open":
             notes.append(f"{names} not replayed: {agreement.LOST if arrival.ballot else agreement.NO_BALLOT}")

@@ -74,7 +74,7 @@ def after(seen: Replays, run: Run, fingerprint: Fingerprint | None) -> Replays:
     now, profile, length_s = run.started, _profile(run), round((run.ended or 0) - run.started - run.tuning_s)
     shortest, longest = seen.length_s or (length_s, length_s)
     is_usual_length = shortest / LENGTH_MARGIN <= length_s <= longest * LENGTH_MARGIN
-    seen = seen.but(length_s=(min(shortest, length_s), max(longest, length_s)), killed=False)
+    seen = seen.but(length_s=(min(shortest, length_s), max(longest, length_s)))
     outlier, mismatch, is_vouched = _outlier(profile, seen.usual), None, False
     if fingerprint and not seen.fingerprints:
         seen = seen.but(fingerprints=(fingerprint,))

@@ -15,7 +15,6 @@ from gitmd.job.observer import store_profile
 from gitmd.job.plan import Advice, Ending, Plan
 from gitmd.job.tethers import is_gone
 from gitmd.job.wire import WireError, run_id
-from gitmd.ledger import life
 from gitmd.ledger.records import REPLAYED, Kept, Run, Search, Trial
 from gitmd.levers.catalogue import LEVERS
 from gitmd.policy.model import Levers
@@ -105,7 +104,7 @@ class Searches:
         with ledger.transaction():
             search = ledger.latest(Search, **where)
             kept = search and ledger.latest(Kept, shape=run.shape, search=search.id)
-            is_lost = kept and (kept.state not in REPLAYED or site.refusal(kept, self._arrival))
+            is_lost = kept and (kept.state not in REPLAYED or self._is_refused(kept))
             if not search or (run.door == "tune" and (fresh or is_lost)):
                 search = Search(min_gain=self._arrival.policy.min_gain, **where)
                 ledger.add(search)
@@ -183,7 +182,7 @@ class Searches:
             search = self._current()
             if run.trials >= MAX_TRIALS:
                 raise WireError(f"a run may store at most {MAX_TRIALS} verdicts")
-            if evidence.stage == "confirm" and not self._may_build_on(search):
+            if evidence.stage in ("screen", "confirm") and not self._may_build_on(search):
                 raise WireError("the search's winner has since been barred, pinned or replaced")
             exact = all(name in LEVERS and LEVERS[name].numerics == "exact" for name in evidence.candidate.levers)
             portable = exact and not (self._arrival.policy.outputs or self._arrival.policy.limits_latency)
@@ -201,13 +200,10 @@ class Searches:
                 ledger.update(search, complete=True)
 
     def _supersede(self, search: Search) -> None:
-        """Only `gitm tune` lifts a bar: any other search that meets one began before another node's news came."""
+        """A bar stays, as a later search might find the same settings."""
         for kept in self._ledger.find(Kept, shape=search.shape, proof=search.proof):
-            may_go = self._run.door == "tune" or not kept.barred
-            if kept.search != search.id and kept.context == self._run.context and may_go:
+            if kept.search != search.id and kept.context == self._run.context and not kept.barred:
                 self._ledger.update(kept, state="superseded")
-        for kept in life.spread(self._ledger.find(Kept, shape=search.shape, proof=search.proof)):
-            self._ledger.update(kept, state=kept.state)
 
     def end(self, ending: Ending) -> None:
         with self._ledger.transaction():

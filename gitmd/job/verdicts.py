@@ -25,12 +25,14 @@ def store(
 
 
 def _keep(ledger: Ledger, run: Run, kept: Kept) -> None:
-    """A revocation outlasts a new driver or script, after which the same settings would win again unasked."""
-    revoked = ledger.find(Kept, shape=run.shape, state="revoked")
-    twins = [each for each in revoked if (each.levers, each.settings) == (kept.levers, kept.settings)]
+    """Only a proof by `gitm tune` lifts a bar. Any other would bring the same settings back unasked: after an edit of
+    the policy, or, which a revocation also outlasts, under a new driver or script."""
+    bars = ledger.find(Kept, shape=run.shape, state="revoked")
+    bars += [each for each in ledger.find(Kept, shape=run.shape, state="quarantined") if each.context == kept.context]
+    twins = [each for each in bars if (each.levers, each.settings) == (kept.levers, kept.settings)]
     ledger.add(kept)
     if run.door == "tune":
         for twin in twins:
             ledger.update(twin, state="superseded")
     elif twins:
-        ledger.update(kept, state="revoked")
+        ledger.update(kept, state=twins[0].state)

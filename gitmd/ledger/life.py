@@ -27,7 +27,8 @@ def _move(kept: Kept, state: str) -> dict[str, Any]:
         return {"state": state} if state == "superseded" else {}
     if kept.state == "pinned" and state in ("superseded", "expired"):
         return {}
-    return {"state": state, "epoch": kept.epoch + (_RISING.index(state) < _RISING.index(kept.state))}
+    has_drifted = state == "stale" != kept.state  # which outweighs a pin that is made meanwhile on another node
+    return {"state": state, "epoch": kept.epoch + (has_drifted or _RISING.index(state) < _RISING.index(kept.state))}
 
 
 def revise(record: Record, changes: dict[str, Any]) -> dict[str, Any]:
@@ -63,7 +64,7 @@ def join(one: R, other: R) -> R:
 
 
 def _terms(kept: Kept) -> tuple[object, ...]:
-    return kept.shape, kept.context, kept.proof, kept.levers, kept.settings
+    return kept.shape, kept.context, kept.levers, kept.settings
 
 
 def spread(known: Sequence[Kept]) -> list[Kept]:

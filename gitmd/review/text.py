@@ -140,5 +140,5 @@ def metrics(rows: Sequence[Row]) -> str:
         gauge = prometheus.Gauge(f"gitm_ledger_{name}", meaning, ["account"], registry=registry)
         for row in rows:
             if row[key] is not None:
-                gauge.labels(words.plain(row["account"] or "")).set(row[key] * scale)
+                gauge.labels(words.plain(row["account"] or "")).inc(row[key] * scale)  # two may print alike
     return prometheus.generate_latest(registry).decode()

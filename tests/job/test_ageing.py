@@ -178,6 +178,22 @@ def test_a_sigkill_counts_if_memory_may_be_the_cause_or_it_recurs(job, statuses,
     assert job.states() == {kept.id: state}
 
 
+def test_a_success_between_two_sigkills_counts_even_if_it_says_nothing_of_drift(job, monkeypatch):
+    kept = job.tuned()
+    monkeypatch.setattr(closing.spools, "applied", lambda folder, settings: dict.fromkeys(settings, False))
+    assert all(job.week(wait_status=status).kept for status in (9, 0, 9))
+    assert job.states() == {kept.id: "verified"}
+
+
+def test_a_proof_that_was_pinned_after_it_expired_is_verified_again_once_it_drifts(job):
+    kept = job.tuned()
+    job.week(days=181)
+    job.ledger.update(job.ledger.latest(Search), complete=True)
+    job.ask("pin", id=kept.id)
+    assert [bool(job.week(busy).kept) for busy in (50, 20, 20, 20, 20)] == [True] * 4 + [False]
+    assert job.week(mode="on") and job.tunes
+
+
 def test_stops_do_not_use_up_a_live_levers_attempts(job):
     assert all(job.week(mode="on", policy=LIVE, wait_status=signal.SIGTERM) and job.order for _ in range(5))
 

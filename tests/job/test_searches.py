@@ -148,6 +148,7 @@ def test_the_model_has_its_rounds_and_what_the_site_withdraws_is_not_replayed(me
     allow(url, "2")
     run = member.run(policy=policy)
     assert (run.settings, run.notes) == ({}, ("SITE not replayed: the site no longer allows it",))
+    assert not Searches(member.node, ME, member.start("tune", "tune", policy)[0]).plan(False).complete
 
 
 def win(member, uid, lever, setting, name="a", bottleneck="host-bound"):

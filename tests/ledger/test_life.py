@@ -36,3 +36,7 @@ def test_copies_agree_in_whatever_order_they_meet(case):
 def test_what_was_barred_is_never_replayed_again(before, bar, later, elsewhere, finally_):
     joined = life.join(after(KEPT, elsewhere), after(KEPT, [*before, {"state": bar}, *later]))
     assert after(joined, finally_).state not in REPLAYED
+
+
+def test_drift_outweighs_a_pin_made_before_its_news_came():
+    assert life.join(after(KEPT, [{"state": "stale"}]), after(KEPT, [{"state": "pinned"}])).state == "stale"

@@ -161,6 +161,17 @@ def test_export_and_prune_leave_a_trail(fleet, user):
     assert "account=bio" in exported and "archive" in exported and "before=2025-03-05 00:00 runs=1002" in pruned
 
 
+def test_accounts_that_print_alike_add_up_in_the_metrics(fleet):
+    fleet.ledger.add(ran(proof("scan", BOB.uid, 1.1), account=HOSTILE.replace("\x1b", "\a")))
+    rows = fleet.ask("savings", by="account")["rows"]
+    assert 'gitm_ledger_runs{account="=<script>?[2J"} 2.0' in text.metrics(rows)
+
+
+def test_a_dash_exports_to_stdout(fleet, user):
+    assert '"table": "runs"' in user.run("gitm", "ledger", "export", "-").stdout
+    assert not (user.folder / "-").exists()
+
+
 def test_a_receipt_gives_a_shell_the_same_settings():
     settings = {"A": "it's $(x)\n\x1b", "DIR": "/node/cache/7/jax", "GITM_DEVICE_POOL": "1", "--size": "4 2", "k=": "v"}
     made = receipt(settings, ["graphs"], "/node/cache")
