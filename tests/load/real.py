@@ -4,13 +4,13 @@ import functools
 
 from demo.cluster import BIN
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = "distilbert/distilgpt2"
 ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
 
 
 @functools.cache
 def model_folder():
-    """Downloaded once, 270 MB. By its path the server needs no network, so it starts in a sandbox too."""
+    """Downloaded once, 350 MB. By its path the server needs no network, so it starts in a sandbox too."""
     from huggingface_hub import snapshot_download
 
     return snapshot_download(MODEL, allow_patterns=["*.json", "merges.txt", "model.safetensors"])
