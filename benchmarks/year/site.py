@@ -36,7 +36,7 @@ class Site(contextlib.ExitStack):
         super().__init__()
         self.now, self.driver, self.card, self._is_stopping = now, 0, stand_ins.Card(), False
         replaced = {
-            "time.time": lambda: self.now,
+            "time.time": self._tick,
             "gitmd.job.closing.Observer": stand_ins.Observer,
             "gitmd.job.stops.Stops.by_slurm": lambda *_: self._is_stopping,
             "gitmd.job.install.original_environment": lambda: self._environment,
@@ -62,6 +62,11 @@ class Site(contextlib.ExitStack):
         self._ended: dict[str, str] = {}  # every proof ever seen in a state that is not replayed
         self._revoked: set[str] = set()  # shapes and settings
         self._late = collections.Counter[str]()
+
+    def _tick(self) -> float:
+        """The ledger orders records by time, so no two may get the same."""
+        self.now += 1e-3
+        return self.now
 
     def _call(self, _: str, op: str, __: float, **arguments: object) -> object:
         return to_jsonable_python(server._call(self.node, self._peaks, ME, op, to_jsonable_python(arguments)))

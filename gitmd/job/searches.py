@@ -15,7 +15,7 @@ from gitmd.job.observer import store_profile
 from gitmd.job.plan import Advice, Ending, Plan
 from gitmd.job.tethers import is_gone
 from gitmd.job.wire import WireError, run_id
-from gitmd.ledger.records import REPLAYED, Kept, Run, Search, Trial
+from gitmd.ledger.records import REPLAYED, Bar, Kept, Run, Search, Trial
 from gitmd.levers.catalogue import LEVERS
 from gitmd.policy.model import Levers
 
@@ -172,7 +172,8 @@ class Searches:
                     return name
         return None
 
-    def trial(self, evidence: Evidence) -> None:
+    def trial(self, evidence: Evidence) -> Bar | None:
+        """Stores a verdict. Returns the bar, if these settings won but are under one."""
         if (refusal := self._beyond_site(evidence)) and (evidence.pairs or not evidence.refusal):
             raise WireError(refusal)
         if (name := self._forbidden(evidence)) is not None:
@@ -193,11 +194,13 @@ class Searches:
                 for kept in earlier:
                     ledger.update(kept, state="superseded")
                 self._supersede(search)
-            elif evidence.stage == "recheck":
+                return ledger.find(Kept, shape=search.shape, search=search.id)[0].barred
+            if evidence.stage == "recheck":
                 for kept in earlier:
                     if kept.settings == evidence.candidate.settings:
                         ledger.update(kept, state="quarantined")
                 ledger.update(search, complete=True)
+        return None
 
     def _supersede(self, search: Search) -> None:
         """A bar stays, as a later search might find the same settings."""

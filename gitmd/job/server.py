@@ -104,10 +104,10 @@ def _call(node: Node, peaks: PeakFile, caller: Caller, op: str, arguments: dict[
         return searches.plan(bool(arguments.get("fresh")))
     if op == "advice":
         return searches.advice(_BOTTLENECK.validate_python(arguments.get("bottleneck")))
+    if op == "trial":
+        return searches.trial(Evidence.model_validate(arguments.get("evidence")))
     if op == "profile":
         searches.profile(_DIAGNOSIS.validate_python(arguments.get("diagnosis")))
-    elif op == "trial":
-        searches.trial(Evidence.model_validate(arguments.get("evidence")))
     else:
         searches.end(Ending.model_validate(arguments.get("ending")))
     return None

@@ -109,6 +109,10 @@ def _has_input() -> bool:
     return False
 
 
+class _BarredError(Exception):
+    """The winner is revoked or quarantined, so nothing may be built on it."""
+
+
 class Tuner:
     def __init__(self, argv: Sequence[str]) -> None:
         received = install.original_environment()
@@ -124,7 +128,9 @@ class Tuner:
         return wire.call(self._socket, op, 5, token=self._token, **arguments)
 
     def _store(self, evidence: Evidence) -> None:
-        self._call("trial", evidence=evidence.model_dump(mode="json"))
+        if bar := self._call("trial", evidence=evidence.model_dump(mode="json")):
+            name = words.label(evidence.candidate.levers, evidence.candidate.settings)
+            raise _BarredError(f"{name} won again, but stays {bar}, which ends the search"[-1000:])
         if evidence.stage != "untried":
             self._verdicts += bool(evidence.pairs) or (evidence.refusal or ("",))[0] != "skipped"
             judged, candidate = assess(evidence, self._policy.min_gain, self._plan.job_s), evidence.candidate
@@ -299,6 +305,8 @@ class Tuner:
             sampler = Sampler(knobs, zlib.crc32(plan.shape.encode()))
             space = Space(choices, diagnosis.bottleneck, diagnose, sampler, self._advise)
             search(gate, space, plan.earlier, policy.min_gain, plan.job_s, store)
+        except _BarredError as barred:
+            return Ending(how="complete", note=str(barred))
         except Blocked as blocked:
             set_aside((blocked.verdict, blocked.reason))
             return Ending(how="blocked", note=blocked.reason)

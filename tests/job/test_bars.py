@@ -2,11 +2,14 @@
 
 import pytest
 
+from benchmarks.year.population import CHANCES
+from benchmarks.year.simulate import simulate
 from gitmd.gate.evidence import Evidence
 from gitmd.job.plan import Ending
 from gitmd.job.searches import Searches
 from gitmd.job.wire import WireError, run_id
-from gitmd.ledger.records import Run, Search
+from gitmd.ledger.records import Run, Search, Trial
+from gitmd.ledger.store import Ledger
 from tests.ledger.nodes import ME, POLICY, TWICE_AS_FAST, Member
 from tests.support import policy_text
 
@@ -91,3 +94,13 @@ def test_what_holds_at_any_layout_is_not_replayed_at_one_whose_own_search_refuse
     search(member, "c" * 32, malloc, refusal=("rolled-back", "differs"))
     assert not start("d", "replay", 4).settings
     assert start("e", "replay", 2).settings
+
+
+def test_a_search_that_finds_revoked_settings_again_ends_there_and_says_why(tmp_path, monkeypatch):
+    for event, chance in {"script": 0.5, "revoke": 0.5}.items():
+        monkeypatch.setitem(CHANCES, event, chance)
+    assert not simulate(tmp_path, shapes=4, seed=0)["counts"]["replays_of_revoked_settings_proved_anew"]
+    ledger = Ledger(f"sqlite:///{tmp_path}/ledger.db")
+    ended = [each for each in ledger.find(Search) if "won again, but stays revoked" in (each.note or "")]
+    assert ended and all(each.complete for each in ended)
+    assert {ledger.latest(Trial, search=each.id).verdict for each in ended} == {"kept"}
