@@ -62,9 +62,10 @@ packages-slurm:
 
 demo:
 	@$(PYTHON) -m demo.weeks
+# Tests share cores, where PyTorch's idle OpenMP threads would spin in each other's way.
 test: .venv/.torch
 	@$(PYTHON) -m compileall -q gitmd
-	$(PYTHON) -m pytest -n 3 --dist loadscope --no-loadscope-reorder
+	GOMP_SPINCOUNT=0 $(PYTHON) -m pytest -n 3 --dist loadscope --no-loadscope-reorder
 test-heavy: packages-slurm
 	$(PYTHON) -m pytest -m heavy
 test-sanitized: packages-slurm
