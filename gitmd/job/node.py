@@ -18,6 +18,7 @@ from gitmd.job.caller import Caller, Pod
 from gitmd.job.closing import Closer
 from gitmd.job.observer import store_profile
 from gitmd.job.oversight import Oversight
+from gitmd.job.plan import Ending
 from gitmd.job.site import SWITCHED_OFF, Site
 from gitmd.job.upkeep import Upkeep
 from gitmd.job.wire import Message, WireError, field, run_id
@@ -60,13 +61,12 @@ class Node:
             folder.chmod(0o711 if shared else 0o700)
         self._hasher = Hasher(cluster_key or keys.own(state_dir / "key"))
         self.tuning: dict[str, Arrival] = {}  # by run, while its trials are under way
+        self.lapses: dict[str, Ending] = {}  # by run, how its search ends if the tuner is killed at the budget's end
         self.claims: Claims | None = None  # with a shared ledger
         self.advisor = Advisor(agent, self.tuning)
         # Slurm has yet to be asked about their jobs.
         self.arrived = collections.deque[Run](maxlen=MAX_ARRIVED if slurm_conf else 0)
-        self.closer = Closer(
-            ledger, telemetry, self.caches, slurm_conf, lambda identifier: self.tuning.pop(identifier, None)
-        )
+        self.closer = Closer(ledger, telemetry, self.caches, slurm_conf, self._forget_trials)
         self._observer, self._withdrawals = self.closer.observer, 0
         self.site, self.launching = site or Site(), set[int]()  # the threads that are answering a launch
         self._oversight = Oversight(self)
@@ -77,6 +77,10 @@ class Node:
         self._oversight.stop()
         self._observer.stop()
         self.ledger.close()
+
+    def _forget_trials(self, identifier: str) -> None:
+        self.tuning.pop(identifier, None)
+        self.lapses.pop(identifier, None)
 
     def keyed(self, *parts: object) -> str:
         return self._hasher(*parts)
@@ -146,7 +150,7 @@ class Node:
         if tunes:
             self.tuning[run.id] = arrival
             return {"tuner": install.python_command("gitmd.job.tuner")} | agreement.on_trials(arrival)
-        self.tuning.pop(run.id, None)
+        self._forget_trials(run.id)
         answer = {} if arrival.door == "tune" else self._bind(caller, arrival, run, ticket, known, kept)
         if withdrawals != self._withdrawals:  # perhaps before this run's orders were written
             usable = {each.id for each in known if not each.barred}

@@ -45,3 +45,5 @@ class Ending(Frozen):
     how: Literal["complete", "blocked", "paused"]
     note: Annotated[str, StringConstraints(max_length=1000)] | None = None
     stalled_budget_s: Annotated[float, Field(ge=0, lt=1e9)] = 0
+    # Given ahead, for a tuner that its timer kills: it counts if tuning has lasted this long and no other has come.
+    due_s: Annotated[float, Field(ge=0, lt=1e9)] | None = None

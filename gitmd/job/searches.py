@@ -208,7 +208,17 @@ class Searches:
             if kept.search != search.id and kept.context == self._run.context and not kept.barred:
                 self._ledger.update(kept, state="superseded")
 
+    def lapse(self) -> None:
+        """The tuner has gone. One that a signal stopped early leaves the search as it was."""
+        ending = self._node.lapses.pop(self._run.id, None)
+        if ending and self._node.closer.tethers.now(self._run.id) - self._run.started >= (ending.due_s or 0):
+            self.end(ending.model_copy(update={"due_s": None}))
+
     def end(self, ending: Ending) -> None:
+        if ending.due_s is not None:
+            self._node.lapses[self._run.id] = ending
+            return
+        self._node.lapses.pop(self._run.id, None)
         with self._ledger.transaction():
             search = self._current()
             if ending.how == "complete":

@@ -139,6 +139,9 @@ def _answer(
     if op in ("start", "prolog"):
         make_way(op == "prolog" and caller.is_admin)
     if op == "start":
+        if field(request, "stage") == "tuned" and run_id(token := field(request, "token")) in node.lapses:
+            with contextlib.suppress(WireError):  # another task of the step was first
+                Searches(node, caller, token).lapse()
         return node.start(caller, request, ask)
     if op == "exit":
         return _exit(node, peaks, visit, request)

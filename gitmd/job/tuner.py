@@ -120,19 +120,26 @@ class Tuner:
         self._environment = {k: v for k, v in received.items() if not k.startswith("GITM_RUN_") and k != "GITM_FRESH"}
         self._plan = Plan(**self._call("plan", fresh="GITM_FRESH" in received))
         self._policy = terms.govern(self._plan.site, source.from_hex(received["GITM_RUN_POLICY"]))[0]
-        self._verdicts, self._has_winner = 0, self._plan.has_winner
+        self._has_winner = self._plan.has_winner
         self._note: str | None = None
         self._advice_s = self._plan.advice_s
 
     def _call(self, op: str, **arguments: object) -> Any:
         return wire.call(self._socket, op, 5, token=self._token, **arguments)
 
+    def _foresee(self, ending: Ending) -> None:
+        """On a busy node the alarm may come before this process can report that the budget ran out."""
+        self._lapse = ending
+        self._call("end", ending=ending.model_dump())
+
     def _store(self, evidence: Evidence) -> None:
+        is_verdict = evidence.stage != "untried" and (evidence.pairs or (evidence.refusal or ("",))[0] != "skipped")
+        if is_verdict and self._lapse.stalled_budget_s:
+            self._foresee(self._lapse.model_copy(update={"stalled_budget_s": 0}))
         if bar := self._call("trial", evidence=evidence.model_dump(mode="json")):
             name = words.label(evidence.candidate.levers, evidence.candidate.settings)
             raise _BarredError(f"{name} won again, but stays {bar}, which ends the search"[-1000:])
         if evidence.stage != "untried":
-            self._verdicts += bool(evidence.pairs) or (evidence.refusal or ("",))[0] != "skipped"
             judged, candidate = assess(evidence, self._policy.min_gain, self._plan.job_s), evidence.candidate
             self._has_winner |= judged.verdict == "kept"
             if evidence.stage == "recheck":
@@ -200,9 +207,11 @@ class Tuner:
 
         # Trials stop a little early; the alarm kills this process, and the sandbox with it, if they do not.
         left_s = max(0.1, budget_s - _seconds_since_start())
+        alarm, early_s = time.monotonic() + left_s, min(0.25 + 0.03 * left_s, 10) + plan.spans * CLOSING_S
+        self._deadline = alarm - early_s
+        self._foresee(Ending(how="paused", note=limit, stalled_budget_s=budget_s, due_s=max(0, budget_s - early_s)))
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.setitimer(signal.ITIMER_REAL, left_s)
-        self._deadline = time.monotonic() + left_s - min(0.25 + 0.03 * left_s, 10) - plan.spans * CLOSING_S
+        signal.setitimer(signal.ITIMER_REAL, max(0.01, alarm - time.monotonic()))
         with contextlib.ExitStack() as stack:
             for name in filter(None, (plan.shape, plan.job_id)):
                 try:
@@ -222,7 +231,7 @@ class Tuner:
             try:
                 return self._search(work, cache, stack)
             except OutOfBudget:
-                return Ending(how="paused", note=limit, stalled_budget_s=0 if self._verdicts else budget_s)
+                return self._lapse.model_copy(update={"due_s": None})
 
     def _server(self, bench: ServerBench, command: Sequence[str], user_set: set[str]) -> Server:
         """Adds the flags that the job or its trial gives to `user_set`."""

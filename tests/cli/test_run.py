@@ -1,7 +1,9 @@
 import os
 import signal
 import sqlite3
+import time
 
+import psutil
 import pytest
 
 from demo.cluster import wait_for
@@ -144,6 +146,23 @@ def test_a_baseline_that_outlasts_the_budget_is_not_tried_every_week(user):
     user.policy("budget: 4s", trial="trial: {command: python job.py --how hang}")
     assert "budget of 4 s ran out" in run(user).stderr
     assert "too short for a verdict" in run(user).stderr
+
+
+@pytest.mark.parametrize(("budget_s", "is_spent"), [(600, False), (8, True)])
+def test_a_tuner_that_is_killed_has_spent_its_budget_only_if_the_time_was_up(user, budget_s, is_spent):
+    """A stopped tuner cannot report, like one that a busy node gives no turn before its timer."""
+    user.policy(f"budget: {budget_s}s", trial="trial: {command: python job.py --how hang}")
+    process = user.start("gitm", "run", "--mode", "on", "--policy", "policy.yaml", "python", "job.py")
+    assert "trying settings" in process.stderr.readline()
+    family = psutil.Process(process.pid).children(recursive=True)
+    tuner = next(each for each in family if "gitmd.job.tuner" in " ".join(each.cmdline()))
+    tuner.suspend()
+    time.sleep(budget_s if is_spent else 0)
+    tuner.kill()
+    out, err = process.communicate(timeout=60)
+    assert out.startswith("items=100") and ("s ran out" in err) == is_spent
+    user.policy("budget: 2s", trial="trial: {command: python job.py --how hang}")
+    assert ("too short for a verdict" in run(user).stderr) == is_spent
 
 
 def test_no_argument_variable_or_output_reaches_the_ledger(user):

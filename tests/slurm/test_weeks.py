@@ -1,5 +1,7 @@
 """Tuned in one week, replayed in the next, behind each of Slurm's doors."""
 
+import re
+
 import pytest
 
 from demo.cluster import wait_for
@@ -187,8 +189,7 @@ def test_a_stop_is_not_held_against_a_setting(user, step, on_term, stop):
 def test_with_no_history_trials_get_a_twentieth_of_the_time_limit(user, allocation):
     user.policy("budget: 1h", trial="trial: {command: python job.py --how hang}")
     done = user.run(*allocation, "srun", "--time=1", POLICY, *JOB)
-    assert "for at most 3 s" in done.stderr
-    assert "3 s (5% of the time limit" in done.stderr
+    assert re.search(r"the budget of 3 s \(5% of the time limit.* ran out", done.stderr), done.stderr
     assert done.stdout.startswith("items=100")
     assert not user.is_running("sleep", "987")
 
