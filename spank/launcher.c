@@ -40,14 +40,18 @@ static char **vector(const struct message *m, const char *key, char *const rest[
 }
 
 /* USR1 and USR2 are Slurm's usual "checkpoint soon". The program would have caught them, so they must not end the
- * job here: they end the tuning. Any other fatal signal ends the launcher, and the tuner with it. */
-static void run_tuner(char *const command[], const struct ticket *t) {
+ * job here: they end the tuning. Any other fatal signal ends the launcher, and the tuner with it. A tuner that did not
+ * end well leaves a dying trial or its srun, which must have given up memory, ports and GPUs before the job starts. */
+static void run_tuner(char *const command[], const struct ticket *t, bool spans) {
     sigset_t awaited, before;
     sigemptyset(&awaited);
     sigaddset(&awaited, SIGCHLD);
     sigaddset(&awaited, SIGUSR1);
     sigaddset(&awaited, SIGUSR2);
     sigprocmask(SIG_BLOCK, &awaited, &before);
+    int status = 0, was_subreaper = 0;
+    prctl(PR_GET_CHILD_SUBREAPER, &was_subreaper);
+    prctl(PR_SET_CHILD_SUBREAPER, 1);
     pid_t launcher = getpid(), tuner = fork();
     if (!tuner) {
         if (prctl(PR_SET_PDEATHSIG, SIGTERM) || getppid() != launcher) _exit(1);
@@ -60,16 +64,18 @@ static void run_tuner(char *const command[], const struct ticket *t) {
         say("cannot start %s (%s), so there are no trials", command[0], strerror(errno));
         _exit(1);
     }
-    while (tuner > 0 && !waitpid(tuner, NULL, WNOHANG)) {
+    while (tuner > 0 && !waitpid(tuner, &status, WNOHANG)) {
         int caught = sigtimedwait(&awaited, NULL, &(struct timespec){.tv_sec = 1});
         if (caught == SIGUSR1 || caught == SIGUSR2) kill(tuner, SIGTERM);
     }
+    int64_t end_ms = wire_now_ms() + ORPHANS_MS;
+    while ((status || spans) && waitpid(-1, NULL, WNOHANG) >= 0 && wire_now_ms() < end_ms) usleep(10000);
+    prctl(PR_SET_CHILD_SUBREAPER, was_subreaper);
     while (sigtimedwait(&awaited, NULL, &(struct timespec){0}) > 0) continue;
     sigprocmask(SIG_SETMASK, &before, NULL);
 }
 
-/* The first task tunes for all, while the others wait. A tuner that was killed leaves an srun, whose step must have
- * given up its ports and GPUs before the job starts. */
+/* The first task tunes for all, while the others wait. */
 static void tune_together(char *const command[], char *const job[], const struct ticket *t, const char *offer) {
     bool is_first = !strcmp(getenv("SLURM_PROCID") ?: "", "0");
     sigset_t checkpoint, before;
@@ -78,13 +84,7 @@ static void tune_together(char *const command[], char *const job[], const struct
     sigaddset(&checkpoint, SIGUSR2);
     sigprocmask(SIG_BLOCK, &checkpoint, &before);
     if (ballot_vote(ROUND_TRIALS, offer)) {
-        if (is_first) {
-            prctl(PR_SET_CHILD_SUBREAPER, 1);
-            run_tuner(command, t);
-            for (int64_t end_ms = wire_now_ms() + ORPHANS_MS; waitpid(-1, NULL, WNOHANG) >= 0 && wire_now_ms() < end_ms;)
-                usleep(10000);
-            prctl(PR_SET_CHILD_SUBREAPER, 0);
-        }
+        if (is_first) run_tuner(command, t, true);
         bool is_together = ballot_vote(ROUND_TRIALS_OVER, "");
         if (!is_together || !strcmp(getenv("SLURM_LOCALID") ?: "", "0")) ports_await(job);
         ballot_vote(ROUND_TRIALS_OVER, "");
@@ -122,7 +122,7 @@ int main(int argc, char *argv[]) {
     if (tuner) {
         const char *offer = message_next(&answer, "offer", NULL);
         if (offer) tune_together(tuner, command, &t, offer);
-        else run_tuner(tuner, &t);
+        else run_tuner(tuner, &t, false);
         free(tuner);
         message_free(&answer);
         if (t.timeout_ms < TUNED_TIMEOUT_MS) t.timeout_ms = TUNED_TIMEOUT_MS;

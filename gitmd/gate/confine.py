@@ -340,6 +340,9 @@ def main(folder: str) -> None:
     with open(f"{folder}/spec.json") as file:
         spec = json.load(file)
     os.unlink(f"{folder}/spec.json")  # it holds the user's environment
+    if os.getppid() != spec["parent"]:  # it died before the signal was asked for
+        return
+    lifeline, held = os.pipe()  # the child cannot see this process's id
     with open(f"{folder}/result.json", "w") as report:
         try:
             enter_namespaces(keeps_network=bool(spec["guests"]))
@@ -347,6 +350,9 @@ def main(folder: str) -> None:
                 os.wait()
                 return
             libc.prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+            os.close(held)
+            if select.select([lifeline], [], [], 0)[0]:
+                return
             layers = build(spec)
             result = run(spec) | {"files": collect(spec, layers)}
             if result["files"] is None:

@@ -110,6 +110,7 @@ class Sandbox:
             "max_write": self.max_write,
             "max_memory": self.max_memory,
             "guests": self.guests,
+            "parent": os.getpid(),
         }
         (folder / "spec.json").write_text(json.dumps(spec))
         command = [sys.executable, "-I", "-S", confine.__file__, str(folder)]

@@ -38,7 +38,13 @@ class Server:
         self.is_kept = False
         self._mark, self._key = secrets.token_hex(8), processes.api_key(command, environment)
         self._taken = processes.ports_in_use()
-        prctl = ctypes.CDLL(None).prctl
+        prctl, parent = ctypes.CDLL(None).prctl, os.getpid()
+
+        def end_with_parent() -> None:
+            prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
+            if os.getppid() != parent:
+                os._exit(1)
+
         try:
             self._child = subprocess.Popen(
                 command,
@@ -47,7 +53,7 @@ class Server:
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
-                preexec_fn=None if may_outlive else lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM)),
+                preexec_fn=None if may_outlive else end_with_parent,
             )
         except OSError as error:
             is_script = isinstance(error, FileNotFoundError) and shutil.which(command[0])

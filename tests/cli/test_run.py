@@ -18,6 +18,11 @@ def run(user, *command, mode="on", policy="policy.yaml", **options):
     )
 
 
+def tuner_of(process):
+    family = psutil.Process(process.pid).children(recursive=True)
+    return next(each for each in family if "gitmd.job.tuner" in " ".join(each.cmdline()))
+
+
 @pytest.fixture
 def tuned(user):
     user.policy()
@@ -154,15 +159,25 @@ def test_a_tuner_that_is_killed_has_spent_its_budget_only_if_the_time_was_up(use
     user.policy(f"budget: {budget_s}s", trial="trial: {command: python job.py --how hang}")
     process = user.start("gitm", "run", "--mode", "on", "--policy", "policy.yaml", "python", "job.py")
     assert "trying settings" in process.stderr.readline()
-    family = psutil.Process(process.pid).children(recursive=True)
-    tuner = next(each for each in family if "gitmd.job.tuner" in " ".join(each.cmdline()))
-    tuner.suspend()
+    (tuner := tuner_of(process)).suspend()
     time.sleep(budget_s if is_spent else 0)
     tuner.kill()
     out, err = process.communicate(timeout=60)
     assert out.startswith("items=100") and ("s ran out" in err) == is_spent
     user.policy("budget: 2s", trial="trial: {command: python job.py --how hang}")
     assert ("too short for a verdict" in run(user).stderr) == is_spent
+
+
+def test_the_job_starts_only_when_a_killed_tuners_trial_has_given_back_what_it_held(user):
+    """A process that dies lets go of its files after its memory."""
+    lock = "import fcntl, os, sys\nfcntl.flock(held := open('/dev/full'), fcntl.LOCK_EX | fcntl.LOCK_NB)\n"
+    user.write("hog.py", lock + "if sys.argv[1:]: memory = b'x' * (1 << 30); os.system('sleep 987')")
+    user.policy(trial="trial: {command: python hog.py trial}")
+    process = user.start("gitm", "run", "--mode", "on", "--policy", "policy.yaml", "python", "-S", "hog.py")
+    wait_for(lambda: user.is_running("sleep", "987"), "the trial")
+    tuner_of(process).kill()
+    said = process.communicate(timeout=60)[1]
+    assert process.returncode == 0, said
 
 
 def test_no_argument_variable_or_output_reaches_the_ledger(user):

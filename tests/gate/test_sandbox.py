@@ -97,6 +97,12 @@ def test_stdin_is_empty_and_processes_run_and_network_are_private(trial, user):
     assert result["files"]["/dev/stdout"] == "2\n/dev/shm:\n\n/run:\ngitm\nTrue\n(1, 'lo')\n"
 
 
+def test_a_trial_does_not_start_if_its_tuner_dies_while_the_sandbox_starts(user, tmp_path):
+    dying = "import os, subprocess\nsubprocess.run = lambda argv, **_: (subprocess.Popen(argv), os._exit(0))"
+    user.run("python", "-c", dying + DRIVER, "true", "{}", tmp_path)  # returns once the sandbox has let go of stderr
+    assert (tmp_path / "a").is_dir() and not (tmp_path / "a/stdout").exists()
+
+
 def test_writes_are_capped(trial):
     assert trial("head -c 3000000 /dev/zero > big", max_write=1 << 20)["stopped"] == "writes"
     assert trial("truncate -s 1T sparse", max_write=1 << 20)["stopped"] == "writes"
