@@ -1,35 +1,16 @@
 """What a starting workload gets: trials, settings, windows. Pure decisions over what the ledger holds."""
 
-import re
-import shlex
 from collections.abc import Sequence
 
 from gitmd.job import agreement, site
 from gitmd.job.arrival import Arrival
+from gitmd.job.trial import argument_obstacle, trial_command
 from gitmd.ledger.records import Kept, Run, Search
 from gitmd.levers import lever
-from gitmd.policy.model import Policy
 from gitmd.shape import command
 
 MAX_BLOCKS = 2
 AGAIN = "`gitm tune` with the same policy, command and resources"
-
-
-def trial_command(policy: Policy, own: Sequence[str]) -> list[str]:
-    text = policy.trial.command if policy.trial else None
-    if text is None:
-        return list(own)
-    return ["/bin/sh", "-c", text] if re.search(r"[$;&|<>()*?~`#\n]|^\w+=", text) else shlex.split(text)
-
-
-def argument_obstacle(policy: Policy, own: Sequence[str]) -> str | None:
-    """An argument that suits the trial's program might break another."""
-    job, trial = command.unwrap(own), command.unwrap(trial_command(policy, own))
-    if job.name != trial.name:
-        return f"the trial runs {trial.shown} and the job {job.shown}, which may not take this argument"
-    if command.with_arguments(own, {"--knob": "1"}) is None:
-        return "there is no telling where an argument would go in the job's command"
-    return None
 
 
 def wants_trials(arrival: Arrival, search: Search | None) -> tuple[bool, str | None]:

@@ -30,8 +30,9 @@ from gitmd.gate.serving import ServerBench
 from gitmd.gate.spanning import CLOSING_S, Spanning
 from gitmd.gate.verdict import assess
 from gitmd.injob import link
-from gitmd.job import containers, decide, install, spools, wire
+from gitmd.job import containers, install, spools, wire
 from gitmd.job.plan import Advice, Ending, Plan
+from gitmd.job.trial import argument_obstacle, trial_command
 from gitmd.levers import live, pool, servers
 from gitmd.levers.lever import Server, Situation
 from gitmd.policy import source, terms
@@ -250,7 +251,7 @@ class Tuner:
     def _search(self, work: Path, cache: Path, stack: contextlib.ExitStack) -> Ending:
         plan, policy, trial = self._plan, self._policy, self._policy.trial or Trial()
         env = self._environment
-        command = decide.trial_command(policy, self._argv)
+        command = trial_command(policy, self._argv)
         may_enter = containers.may_enter(unwrap(command)) or any(
             shutil.which(name, path=env.get("PATH")) for name in containers.ENTERED
         )
@@ -269,7 +270,7 @@ class Tuner:
         job = Situation("unknown", frozenset(), plan.cpus, str(cache), plan.capability, bench.vendor, nodes=plan.nodes)
         job, user_set = dataclasses.replace(job, server=Server({}, 0) if policy.serving else None), set(env)
 
-        no_arguments = decide.argument_obstacle(policy, self._argv)
+        no_arguments = argument_obstacle(policy, self._argv)
         knobs = [knob for knob in policy.knobs if not candidates.knob_obstacle(knob, env, no_arguments)]
         proves_live = plan.job_follows and not policy.limits_latency
 

@@ -100,7 +100,8 @@ class Latency(_Section):
     pattern: Text | None = None
     unit: Literal["s", "ms", "us"] | None = None
     percentile: Annotated[float, Field(gt=0, le=100)] = 100
-    batch: Annotated[str, StringConstraints(pattern=r"^[-+\w][\w.+-]{0,126}=?$")] | None = None
+    # A counted repeat of \w would take 80 ms to compile, in every command.
+    batch: Annotated[str, StringConstraints(max_length=128, pattern=r"^[-+\w][\w.+-]*=?$")] | None = None
 
     @model_validator(mode="after")
     def _has_a_source(self) -> Self:

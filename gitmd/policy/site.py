@@ -33,7 +33,7 @@ def _lever(name: str) -> str:
 Names = Annotated[tuple[Annotated[str, Field(min_length=1, max_length=256)], ...], BeforeValidator(_listed)]
 Chosen = Annotated[Names, Field(min_length=1)]
 Patterns = Annotated[
-    tuple[Annotated[str, StringConstraints(pattern=r"^[\w*?]{1,128}$")], ...], BeforeValidator(_listed)
+    tuple[Annotated[str, StringConstraints(max_length=128, pattern=r"^[\w*?]+$")], ...], BeforeValidator(_listed)
 ]
 Mode = Annotated[Literal["off", "profile", "replay", "on", "tune"], BeforeValidator(_lower)]
 Budget = Annotated[units.Budget, BeforeValidator(units.budget)]
