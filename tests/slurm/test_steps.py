@@ -333,8 +333,8 @@ def test_the_claim_of_a_dead_daemon_expires(site, user):
 @pytest.mark.timeout(900)
 def test_open_mpi_across_two_nodes(user):
     """Four ranks that spin on one CPU keep each other waiting, unless they yield."""
-    assert shutil.which("mpicc"), "install openmpi-bin and libopenmpi-dev"
-    user.run("mpicc", "-o", "allreduce", ROOT / "tests/programs/allreduce.c")
+    assert shutil.which("mpicc.openmpi"), "install openmpi-bin and libopenmpi-dev"
+    user.run("mpicc.openmpi", "-o", "allreduce", ROOT / "tests/programs/allreduce.c")
     policy(user, levers="[mpi-yield, mpi-allreduce]")
     command = (
         "srun",
@@ -357,6 +357,26 @@ def test_open_mpi_across_two_nodes(user):
     assert re.search(r"mpi-allreduce.*: rolled-back: .* has other bytes", first.stderr)
     second = user.run(*command, env=env)
     assert second.stdout.count("yields=1") == 4 and "trying" not in second.stderr
+
+
+@pytest.mark.heavy
+@pytest.mark.timeout(900)
+def test_mpich_over_ucx_across_two_nodes(user):
+    """Both libraries refuse to start on a value that they do not know."""
+    assert shutil.which("mpicc.mpich"), "install libmpich-dev"
+    user.run("mpicc.mpich", "-o", "allreduce", ROOT / "tests/programs/allreduce.c")
+    policy(user, levers="[mpi-allreduce, mpi-yield, ucx-rendezvous]")
+    command = ("srun", "--mpi=pmi2", "-N2", "-c1", POLICY, "./allreduce", "2000")
+    done = user.run(*command, env={"UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "lo"}, timeout=800)
+    print(done.stderr)
+    timed = {
+        value: trial["verdict"]
+        for trial in user.json("ledger", "trials", "--shape", user.json("report")[0]["shape"])
+        for value in trial["settings"].values()
+        if trial["evidence"]["pairs"]
+    }
+    assert timed.keys() == {"recursive_doubling", "reduce_scatter_allgather", "1m"}
+    assert not {"failed", "rolled-back"} & set(timed.values()) and done.stdout.count("items=2000") == 2
 
 
 @pytest.mark.heavy
