@@ -2,7 +2,6 @@
 
 import pytest
 
-from demo.cluster import Cluster, Daemon, gpu_files
 from tests.support import User
 
 pytestmark = pytest.mark.gpu
@@ -17,15 +16,6 @@ while not os.path.exists("stop"):
         y = x @ x
     assert torch.equal(y, first)
 """
-
-
-@pytest.fixture(scope="module")
-def cluster(public):
-    (folder := public / "attach").mkdir()
-    daemon = Daemon(folder).start()
-    with Cluster(folder / "slurm", daemon.socket, gpus=gpu_files()) as cluster:
-        yield cluster
-    daemon.stop()
 
 
 @pytest.mark.parametrize("mode", ["profile", "off"])

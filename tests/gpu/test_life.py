@@ -1,4 +1,6 @@
-"""A program that changes under one command line, on a real GPU."""
+"""A program that changes under one command line, through real srun on a real GPU."""
+
+import sys
 
 import pytest
 
@@ -7,7 +9,8 @@ from tests.support import User
 pytestmark = pytest.mark.gpu
 
 # Drift normally needs runs of ten seconds, an hour apart.
-HASTY = "import gitmd.job.drift as d, gitmd.cli.entry as e; d.MIN_SAMPLES, d.STRIKE_GAP_S = 3, 0; e.main()"
+HASTY = "import gitmd.job.drift as d, gitmd.daemon.main as m; d.MIN_SAMPLES, d.STRIKE_GAP_S = 3, 0; m.main()"
+GITMD = (sys.executable, "-c", HASTY)
 SCRIPT = """
 import pathlib, time, torch, work
 prices, weights = torch.rand(4_000_000, device="cuda"), torch.rand(8192, 8192, device="cuda").bfloat16()
@@ -19,12 +22,12 @@ LIGHT = "import time\ndef step(prices, weights):\n    prices.cummax(0)[0][-1].it
 HEAVY = "def step(prices, weights):\n    weights @ weights, prices.cummax(0)[0][-1].item()\n"
 
 
-def test_a_changed_module_and_a_changed_script_are_noticed_and_verified_again(tmp_path):
-    user = User(tmp_path / "work")
+def test_a_changed_module_and_a_changed_script_are_noticed_and_verified_again(cluster, tmp_path):
+    user = User(tmp_path / "work", cluster.environment)
 
     def run(seconds):
         user.write("seconds", str(seconds))
-        print(user.run("python", "-c", HASTY, "run", "--", "python", "weekly.py").stderr)
+        print(user.run("srun", "--gres=gpu:1", "-c4", "--gitm=on", "python", "weekly.py").stderr)
 
     def proofs():
         [shape] = user.json("ledger", "shapes")

@@ -1,5 +1,6 @@
 """Windows and NVML through real srun, on a real GPU."""
 
+import re
 import shutil
 import subprocess
 import time
@@ -7,22 +8,23 @@ from pathlib import Path
 
 import pytest
 
-from demo.cluster import Cluster, Daemon, gpu_files
 from gitmd.job import watch
+from gitmd.levers import collectives
+from gitmd.levers.lever import Situation
 from tests.support import ROOT, User
 
 pytestmark = pytest.mark.gpu
 
 SRUN = ("srun", "--gres=gpu:1", "-c4")
-
-
-@pytest.fixture(scope="module")
-def cluster(public):
-    (folder := public / "gpu").mkdir()
-    daemon = Daemon(folder).start()
-    with Cluster(folder / "slurm", daemon.socket, gpus=gpu_files()) as cluster:
-        yield cluster
-    daemon.stop()
+# NCCL refuses two ranks on one card of one host. With other host ids it takes them for two nodes, and uses sockets.
+NCCL_SUM = """
+import os, torch, torch.distributed as dist
+os.environ["NCCL_HOSTID"] = f"host-{(rank := int(os.environ['SLURM_PROCID']))}"
+dist.init_process_group("nccl", init_method=f"file://{os.getcwd()}/meeting", rank=rank, world_size=2)
+dist.all_reduce(values := torch.full((1 << 22,), rank + 1.0, device="cuda"))
+assert bool((values == 3).all())
+dist.destroy_process_group()
+"""
 
 
 @pytest.fixture
@@ -54,3 +56,15 @@ def test_no_window_opens_over_a_kernel_that_waits_for_the_host(user):
     _, err = process.communicate("launch\nrelease\n", timeout=15)
     assert process.returncode == 0
     assert "a kernel that never ends" in err
+
+
+def test_nccl_reads_the_levers_settings_and_still_sums_right(user):
+    job, settings = Situation("collective-bound", frozenset({"nccl"}), 4, "", nodes=2), {}
+    for lever in collectives.LEVERS:
+        for proposal in lever.propose(job):
+            settings |= proposal
+    logging = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "ENV", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    done = user.run(*SRUN, "-n2", "--gitm=on", "python", "-c", NCCL_SUM, env=settings | logging, timeout=60)
+    read = dict(re.findall(r"(NCCL_\w+) set by environment to (\d+)", done.stdout + done.stderr))
+    over_sockets = {name: value for name, value in settings.items() if not name.startswith("NCCL_IB_")}
+    assert len(over_sockets) == 4 and over_sockets.items() <= read.items()
