@@ -86,6 +86,7 @@ bench-gpu:
 	@$(MAKE) --no-print-directory -s native slurm
 	$(PYTHON) -m benchmarks.collector.overhead
 	$(PYTHON) -m benchmarks.weeks
+	$(PYTHON) -m benchmarks.replay
 	$(PYTHON) -m benchmarks.ceiling
 	$(PYTHON) -m benchmarks.serving
 
