@@ -65,7 +65,7 @@ demo:
 # Tests share cores, where PyTorch's idle OpenMP threads would spin in each other's way.
 test: .venv/.torch
 	@$(PYTHON) -m compileall -q gitmd
-	GOMP_SPINCOUNT=0 $(PYTHON) -m pytest -n 3 --dist loadscope --no-loadscope-reorder
+	GOMP_SPINCOUNT=0 $(PYTHON) -m pytest -n 4 --dist loadscope --no-loadscope-reorder
 test-heavy: packages-slurm
 	$(PYTHON) -m pytest -m heavy
 test-sanitized: packages-slurm
