@@ -17,7 +17,7 @@ from gitmd.job.credit import credit
 from gitmd.job.observer import Observer
 from gitmd.job.tethers import Tethers
 from gitmd.job.watch import NEIGHBOUR
-from gitmd.ledger.records import REPLAYED, Allocation, Kept, Run, Trial
+from gitmd.ledger.records import Allocation, Kept, Run, Trial
 from gitmd.ledger.store import Ledger
 from gitmd.telemetry.devices import Telemetry
 
@@ -168,16 +168,16 @@ class Closer:
     def _quarantine(self, run: Run) -> Run:
         with self._ledger.transaction():
             known = self._ledger.find(Kept, shape=run.shape) if run.kept or run.live else []
-            used = [kept for kept in known if kept.id in run.live]
             blamed = [
                 self._ledger.update(kept, state="quarantined")
                 for kept in known
-                if kept.state in REPLAYED
-                if (run.kept and kept.settings == run.settings)
-                or any((kept.proof, kept.context) == (each.proof, each.context) for each in used)
+                if not kept.barred
+                if kept.id in (run.kept, *run.live)
+                or (run.kept and kept.settings == run.settings and not run.context.changes(kept.context))
             ]
             if not blamed:
                 return run
+            self._ledger.spread_bars(run.shape)
             names = ", ".join(dict.fromkeys(name for kept in blamed for name in kept.levers))
             note = f"the job failed or was killed, so {names} is not replayed until {decide.AGAIN} verifies it"
             return self._ledger.update(run, notes=(*run.notes, note))

@@ -135,13 +135,14 @@ def plan(ledger: Ledger, run: Run, arrival: Arrival, known: Sequence[Kept]) -> O
     proved = {kept.proof: kept for kept in reversed(known) if kept.context == run.context}
     searches = _searches(ledger, run) if run.mode != "replay" else []
     settled = {search.proof for search in searches if search.complete or search.blocks >= MAX_CONFIRMATIONS}
-    settled |= {kept.proof for kept in known if kept.state == "revoked"}  # in any context
+    bars = [kept for kept in known if kept.state == "revoked" or (kept.state in BARRED and kept.context == run.context)]
+    barred = {name for kept in bars for name in kept.levers}  # however it was proved, and at any tolerance
     for name in [name for name in LIVE_LEVERS if name not in used and _permitted(policy, run, name)]:
         kept = proved.get(_proof(run, name))
         if kept and kept.state in REPLAYED:
             used.append(name)
             _order(folder, link.USE, name, tolerance=_tolerance(run, name), speedup=kept.speedup)
-        elif run.mode != "replay" and _proof(run, name) not in settled and not (kept and kept.state in BARRED):
+        elif run.mode != "replay" and _proof(run, name) not in settled and name not in barred:
             still_open.append(name)
     return Orders(ledger, run, policy, tuple(used), tuple(still_open)) if used or still_open else None
 
@@ -173,6 +174,7 @@ def _quarantine(ledger: Ledger, run: Run, name: str, search: Search | None) -> N
         is_its = (search and kept.search == search.id) or (kept.id == run.kept and name in kept.levers)
         if is_its and kept.state in REPLAYED:
             ledger.update(kept, state="quarantined")
+    ledger.spread_bars(run.shape)
 
 
 def _judge(ledger: Ledger, run: Run, folder: Path, evidence: Evidence) -> None:

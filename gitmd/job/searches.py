@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from gitmd.diagnosis.result import Bottleneck, Diagnosis
-from gitmd.gate.evidence import MAX_REASON, Evidence
+from gitmd.gate.evidence import MAX_REASON, Candidate, Evidence
 from gitmd.gate.verdict import assess
 from gitmd.job import install, live, precedent, recurrence, site, verdicts
 from gitmd.job.arrival import Arrival
@@ -15,6 +15,7 @@ from gitmd.job.observer import store_profile
 from gitmd.job.plan import Advice, Ending, Plan
 from gitmd.job.tethers import is_gone
 from gitmd.job.wire import WireError, run_id
+from gitmd.ledger import life
 from gitmd.ledger.records import REPLAYED, Bar, Kept, Run, Search, Trial
 from gitmd.levers.catalogue import LEVERS
 from gitmd.policy.model import Levers
@@ -200,7 +201,18 @@ class Searches:
                     if kept.settings == evidence.candidate.settings:
                         ledger.update(kept, state="quarantined")
                 ledger.update(search, complete=True)
+            if judged.verdict in ("rolled-back", "invalid", "failed") and evidence.stage != "untried":
+                self._refute(search, evidence.candidate)
         return None
+
+    def _refute(self, search: Search, candidate: Candidate) -> None:
+        """An earlier proof of settings that now do harm is no longer true, pinned or not."""
+        for kept in self._ledger.find(Kept, shape=search.shape):
+            applies = kept.proof == search.proof or (kept.portable and not self._arrival.policy.limits_latency)
+            is_replayed = applies and kept.state in REPLAYED and kept.context == self._run.context
+            if is_replayed and candidate.settings and life.holds(kept, candidate.levers, candidate.settings):
+                self._ledger.update(kept, state="quarantined")
+        self._ledger.spread_bars(search.shape)
 
     def _supersede(self, search: Search) -> None:
         """A bar stays, as a later search might find the same settings."""

@@ -2,6 +2,7 @@
 
 from gitmd.gate.evidence import Evidence
 from gitmd.gate.verdict import Assessment, assess
+from gitmd.ledger import life
 from gitmd.ledger.records import Kept, Run, Search, Trial
 from gitmd.ledger.store import Ledger
 
@@ -27,9 +28,8 @@ def store(
 def _keep(ledger: Ledger, run: Run, kept: Kept) -> None:
     """Only a proof by `gitm tune` lifts a bar. Any other would bring the same settings back unasked: after an edit of
     the policy, or, which a revocation also outlasts, under a new driver or script."""
-    bars = ledger.find(Kept, shape=run.shape, state="revoked")
-    bars += [each for each in ledger.find(Kept, shape=run.shape, state="quarantined") if each.context == kept.context]
-    twins = [each for each in bars if (each.levers, each.settings) == (kept.levers, kept.settings)]
+    bars = [each for state in ("revoked", "quarantined") for each in ledger.find(Kept, shape=run.shape, state=state)]
+    twins = [each for each in bars if life.falls_on(each, kept, is_later=True)]
     ledger.add(kept)
     if run.door == "tune":
         for twin in twins:

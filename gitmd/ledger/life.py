@@ -4,10 +4,12 @@
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
+from gitmd.injob.link import variable
 from gitmd.ledger.records import BARRED, REPLAYED, Kept, Record, Search
+from gitmd.levers.live import IN_JOB
 
 R = TypeVar("R", bound=Record)
 _RISING = ("verified", "stale", "expired", "superseded", "pinned")
@@ -15,7 +17,7 @@ _RISING = ("verified", "stale", "expired", "superseded", "pinned")
 
 def _strength(kept: Kept) -> tuple[int, int, int]:
     if kept.barred:
-        return 1 + BARRED.index(kept.barred), kept.state == "superseded", 0
+        return 1 + BARRED.index(kept.barred), kept.state == "superseded", (*_RISING, *BARRED).index(kept.state)
     return 0, kept.epoch, _RISING.index(kept.state)
 
 
@@ -63,16 +65,30 @@ def join(one: R, other: R) -> R:
     return one
 
 
-def _terms(kept: Kept) -> tuple[object, ...]:
-    return kept.shape, kept.context, kept.levers, kept.settings
+def _parts(levers: Sequence[str], settings: Mapping[str, str]) -> set[object]:
+    """A live lever is the same lever whether a trial or a running job proved it, and at any tolerance."""
+    live = {variable(name): name for name in levers if name in IN_JOB or not settings}
+    return {*live.values(), *(setting for setting in settings.items() if setting[0] not in live)}
+
+
+def holds(kept: Kept, levers: Sequence[str], settings: Mapping[str, str]) -> bool:
+    """Whether replaying `kept` applies all of these, alone or with more."""
+    return _parts(levers, settings) <= _parts(kept.levers, kept.settings)
+
+
+def falls_on(bar: Kept, kept: Kept, is_later: bool) -> bool:
+    """A bar reaches all that holds its settings in its context, and a revocation also later proofs in any other."""
+    reaches = bar.context == kept.context or (bar.state == "revoked" and is_later)
+    return bar.state in BARRED and bar.shape == kept.shape and reaches and holds(kept, bar.levers, bar.settings)
 
 
 def spread(known: Sequence[Kept]) -> list[Kept]:
     """Nodes may prove the same settings apart. A bar on one proof falls on the others, which are returned barred,
-    until `gitm tune` supersedes it."""
+    until `gitm tune` supersedes it. Those that are no longer replayed keep their state."""
     bars = sorted((kept for kept in known if kept.state in BARRED), key=_strength, reverse=True)
     return [
-        kept.model_copy(update=_move(kept, bar.state))
+        kept.model_copy(update=_move(kept, bar.state) if kept.state in REPLAYED else {"barred": bar.state})
         for kept in known
-        if kept.state in REPLAYED and (bar := next((bar for bar in bars if _terms(bar) == _terms(kept)), None))
+        if not kept.barred
+        if (bar := next((bar for bar in bars if falls_on(bar, kept, kept.started > bar.started)), None))
     ]

@@ -213,6 +213,11 @@ class Ledger:
             self._write(record, changes, True)
         return record.model_copy(update=changes)
 
+    def spread_bars(self, shape: str) -> None:
+        with self.transaction():
+            for kept in life.spread(self.find(Kept, shape=shape)):
+                self.update(kept, **({"state": kept.state} if kept.state == kept.barred else {"barred": kept.barred}))
+
     def receive(self, record: R) -> R | None:
         """Takes in the shared database's copy. Returns the result if it is news here."""
         with self.transaction():

@@ -56,7 +56,9 @@ def decide(ledger: Ledger, action: Action, decision: Decision, identifier: str, 
                 apply(earlier, "unpin")
         changed = [apply(kept, decision) for kept in reversed(targets)]
         known = {kept.id: kept for kept in ledger.find(Kept, shape=shape)}
-        twins = [known[kept.id] for kept in life.spread(list(known.values()))]
+        twins = [known[kept.id] for kept in life.spread(list(known.values())) if kept.state == kept.barred]
         if decision == "pin" and any(kept.state == "pinned" for kept in twins):
             raise ValueError(f"the same settings were revoked or quarantined under another proof of shape {shape}")
-        return changed + [apply(kept, "revoke") for kept in twins if decision == "revoke"]
+        changed += [apply(kept, "revoke") for kept in twins if decision == "revoke"]
+        ledger.spread_bars(shape)
+        return changed

@@ -1,20 +1,26 @@
 """What was revoked, quarantined or refuted does not come back by another way."""
 
+from dataclasses import replace
+
 import pytest
 
 from benchmarks.year.population import CHANCES
 from benchmarks.year.simulate import simulate
 from gitmd.gate.evidence import Evidence
+from gitmd.injob import link
+from gitmd.job import ageing
 from gitmd.job.plan import Ending
 from gitmd.job.searches import Searches
 from gitmd.job.wire import WireError, run_id
-from gitmd.ledger.records import Run, Search, Trial
+from gitmd.ledger.records import Kept, Run, Search, Trial
 from gitmd.ledger.store import Ledger
 from tests.ledger.nodes import ME, POLICY, TWICE_AS_FAST, Member
 from tests.support import policy_text
 
 EDITED = POLICY + "min_gain: 3%\n"
 FAST, FASTER = ({"levers": ["HOW"], "settings": {"HOW": how}} for how in ("fast", "faster"))
+GRAPHS = {"levers": ["graphs"], "settings": {link.variable("graphs"): "exact"}}
+GRAPHS_POLICY = policy_text(knob=(), levers="[graphs]")
 
 
 @pytest.fixture
@@ -104,3 +110,93 @@ def test_a_search_that_finds_revoked_settings_again_ends_there_and_says_why(tmp_
     ended = [each for each in ledger.find(Search) if "won again, but stays revoked" in (each.note or "")]
     assert ended and all(each.complete for each in ended)
     assert {ledger.latest(Trial, search=each.id).verdict for each in ended} == {"kept"}
+
+
+def upgrade(member):
+    member.node.telemetry.gpus = [replace(gpu, driver="2") for gpu in member.node.telemetry.gpus]
+
+
+def order(member, policy, status=0):
+    """Of `graphs`, which the run then proves if it is asked to."""
+    line = link.Link((run := member.start(mode="on", policy=policy)[1]).spool)
+    if given := line.order("graphs"):
+        if not given.proved:
+            line.mark(link.BEGAN, "graphs")
+            line.report("graphs", stage="confirm", pairs=TWICE_AS_FAST, identical=True)
+        line.mark(link.ON, "graphs")
+    member.finish(run, status)
+    return given
+
+
+@pytest.mark.parametrize(("stage", "replayed"), [("screen", {}), ("untried", {"HOW": "fast"})])
+@pytest.mark.parametrize("verdict", ["rolled-back", "invalid", "failed"])
+def test_a_pin_does_not_outlast_a_trial_that_refutes_its_settings(member, verdict, stage, replayed):
+    member.ask("pin", id=member.tune().id)
+    Searches(member.node, ME, token := member.start("tune", "tune")[0]).plan(True)
+    Searches(member.node, ME, token).trial(Evidence(candidate=FAST, stage=stage, refusal=(verdict, "why")))
+    assert member.run().settings == replayed
+
+
+@pytest.mark.parametrize("state", ["revoked", "quarantined"])
+def test_a_barred_setting_does_not_come_back_in_a_combination(member, state):
+    both = {"levers": ["HOW", "compile-cache"], "settings": {"HOW": "fast", "TRITON_CACHE_DIR": "x"}}
+    bar(member, member.tune(), state)
+    search(member, member.start(mode="on", policy=EDITED)[0], both)
+    assert member.run(policy=EDITED).settings == {}
+    search(member, member.start("tune", "tune", EDITED)[0], both)
+    assert member.run(policy=EDITED).settings == both["settings"]
+
+
+@pytest.mark.parametrize("state", ["revoked", "quarantined"])
+def test_a_barred_live_lever_does_not_come_back_at_another_tolerance_or_by_trial(member, state):
+    tolerant = "version: 1\nnumerics: tolerant\nlevers: {allow: [graphs], tolerance: %s}"
+    assert order(member, tolerant % 0.01)
+    member.ask("revoke", id=member.ledger.latest(Kept).id) if state == "revoked" else order(member, tolerant % 0.01, 1)
+    assert not order(member, tolerant % 0.02)
+    search(member, member.start(mode="on", policy=GRAPHS_POLICY)[0], GRAPHS)
+    assert not order(member, GRAPHS_POLICY)
+
+
+@pytest.mark.parametrize("state", ["revoked", "quarantined"])
+def test_a_lever_that_a_trial_proved_is_not_tried_live_once_it_is_barred(member, state):
+    search(member, member.start(mode="on", policy=GRAPHS_POLICY)[0], GRAPHS)
+    member.ask("revoke", id=member.ledger.latest(Kept).id) if state == "revoked" else order(member, GRAPHS_POLICY, 1)
+    assert not order(member, GRAPHS_POLICY)
+
+
+def test_a_revocation_reaches_what_a_node_proved_in_another_context_before_it_heard(tmp_path, postgres):
+    url = postgres.url(postgres.create())
+    one, other = (Member(tmp_path / name, url) for name in ("one", "other"))
+    one.ask("revoke", id=one.tune().id)
+    upgrade(other)
+    other.tune(door="step")
+    assert other.run().settings
+    for each in (one, other, other):
+        each.sync()
+    assert not other.run().settings
+    for each in (one, other):
+        each.node.stop()
+
+
+@pytest.mark.parametrize("state", ["stale", "superseded"])
+def test_a_failure_counts_against_a_proof_that_was_retired_while_the_job_ran(member, state):
+    kept, run = member.tune(), member.start()[1]
+    ageing._retire(member.ledger, kept, state)
+    member.finish(run, 1)
+    member.tune(door="step")
+    assert not member.run().settings
+
+
+def test_a_failure_on_a_new_driver_leaves_the_old_drivers_proof(member):
+    old = member.tune()
+    upgrade(member)
+    new = member.tune()
+    member.run(status=1)
+    assert member.states() == {old.id: "verified", new.id: "quarantined"}
+
+
+def test_a_revocation_takes_the_gains_of_earlier_proofs_of_the_same_settings(member):
+    earlier, other, latest = member.tune(), member.tune("faster", fresh=True), member.tune(fresh=True)
+    member.ask("revoke", id=latest.shape)
+    bars = {kept.id: kept.barred for kept in member.ledger.find(Kept)}
+    assert bars == {earlier.id: "revoked", other.id: None, latest.id: "revoked"}
