@@ -39,23 +39,28 @@ static char **vector(const struct message *m, const char *key, char *const rest[
     return all;
 }
 
-/* USR1 and USR2 are Slurm's usual "checkpoint soon". The program would have caught them, so they must not end the
- * job here: they end the tuning. Any other fatal signal ends the launcher, and the tuner with it. A tuner that did not
- * end well leaves a dying trial or its srun, which must have given up memory, ports and GPUs before the job starts. */
-static void run_tuner(char *const command[], const struct ticket *t, bool spans) {
-    sigset_t awaited, before;
-    sigemptyset(&awaited);
-    sigaddset(&awaited, SIGCHLD);
-    sigaddset(&awaited, SIGUSR1);
-    sigaddset(&awaited, SIGUSR2);
-    sigprocmask(SIG_BLOCK, &awaited, &before);
-    int status = 0, was_subreaper = 0;
-    prctl(PR_GET_CHILD_SUBREAPER, &was_subreaper);
+/* Forks a child that gets `death` when this process ends. */
+static pid_t fork_dependant(int death) {
+    pid_t parent = getpid(), child = fork();
+    if (!child && (prctl(PR_SET_PDEATHSIG, death) || getppid() != parent)) _exit(1);
+    return child;
+}
+
+/* Waits for the child, and sends it `stop` at each USR1 or USR2. */
+static void await(pid_t child, const sigset_t *awaited, int stop) {
+    while (child > 0 && !waitpid(child, NULL, WNOHANG)) {
+        int caught = sigtimedwait(awaited, NULL, &(struct timespec){.tv_sec = 1});
+        if (caught == SIGUSR1 || caught == SIGUSR2) kill(child, stop);
+    }
+}
+
+/* The tuner may leave a dying trial or its srun, which must have given up memory, ports and GPUs before the job starts.
+ * They fall to this process, and not to the launcher: that becomes the job, whose children must be its own. */
+static _Noreturn void mind_tuner(char *const command[], const struct ticket *t, const sigset_t *awaited) {
     prctl(PR_SET_CHILD_SUBREAPER, 1);
-    pid_t launcher = getpid(), tuner = fork();
+    pid_t tuner = fork_dependant(SIGTERM);
     if (!tuner) {
-        if (prctl(PR_SET_PDEATHSIG, SIGTERM) || getppid() != launcher) _exit(1);
-        sigprocmask(SIG_UNBLOCK, &awaited, NULL);
+        sigprocmask(SIG_UNBLOCK, awaited, NULL);
         setenv("GITM_RUN_SOCKET", t->socket, 1);
         setenv("GITM_RUN_TOKEN", t->token, 1);
         setenv("GITM_RUN_POLICY", t->policy, 1);
@@ -64,13 +69,24 @@ static void run_tuner(char *const command[], const struct ticket *t, bool spans)
         say("cannot start %s (%s), so there are no trials", command[0], strerror(errno));
         _exit(1);
     }
-    while (tuner > 0 && !waitpid(tuner, &status, WNOHANG)) {
-        int caught = sigtimedwait(&awaited, NULL, &(struct timespec){.tv_sec = 1});
-        if (caught == SIGUSR1 || caught == SIGUSR2) kill(tuner, SIGTERM);
-    }
-    int64_t end_ms = wire_now_ms() + ORPHANS_MS;
-    while ((status || spans) && waitpid(-1, NULL, WNOHANG) >= 0 && wire_now_ms() < end_ms) usleep(10000);
-    prctl(PR_SET_CHILD_SUBREAPER, was_subreaper);
+    await(tuner, awaited, SIGTERM);
+    for (int64_t end_ms = wire_now_ms() + ORPHANS_MS; waitpid(-1, NULL, WNOHANG) >= 0 && wire_now_ms() < end_ms;)
+        usleep(10000);
+    _exit(0);
+}
+
+/* USR1 and USR2 are Slurm's usual "checkpoint soon". The program would have caught them, so they must not end the
+ * job here: they end the tuning. Any other fatal signal ends the launcher, and the tuner with it. */
+static void run_tuner(char *const command[], const struct ticket *t) {
+    sigset_t awaited, before;
+    sigemptyset(&awaited);
+    sigaddset(&awaited, SIGCHLD);
+    sigaddset(&awaited, SIGUSR1);
+    sigaddset(&awaited, SIGUSR2);
+    sigprocmask(SIG_BLOCK, &awaited, &before);
+    pid_t minder = fork_dependant(SIGKILL);
+    if (!minder) mind_tuner(command, t, &awaited);
+    await(minder, &awaited, SIGUSR1);
     while (sigtimedwait(&awaited, NULL, &(struct timespec){0}) > 0) continue;
     sigprocmask(SIG_SETMASK, &before, NULL);
 }
@@ -84,7 +100,7 @@ static void tune_together(char *const command[], char *const job[], const struct
     sigaddset(&checkpoint, SIGUSR2);
     sigprocmask(SIG_BLOCK, &checkpoint, &before);
     if (ballot_vote(ROUND_TRIALS, offer)) {
-        if (is_first) run_tuner(command, t, true);
+        if (is_first) run_tuner(command, t);
         bool is_together = ballot_vote(ROUND_TRIALS_OVER, "");
         if (!is_together || !strcmp(getenv("SLURM_LOCALID") ?: "", "0")) ports_await(job);
         ballot_vote(ROUND_TRIALS_OVER, "");
@@ -122,7 +138,7 @@ int main(int argc, char *argv[]) {
     if (tuner) {
         const char *offer = message_next(&answer, "offer", NULL);
         if (offer) tune_together(tuner, command, &t, offer);
-        else run_tuner(tuner, &t, false);
+        else run_tuner(tuner, &t);
         free(tuner);
         message_free(&answer);
         if (t.timeout_ms < TUNED_TIMEOUT_MS) t.timeout_ms = TUNED_TIMEOUT_MS;

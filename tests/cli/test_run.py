@@ -180,6 +180,17 @@ def test_the_job_starts_only_when_a_killed_tuners_trial_has_given_back_what_it_h
     assert process.returncode == 0, said
 
 
+def test_a_trial_whose_sandbox_is_killed_does_not_become_the_jobs_child(user):
+    user.policy(trial="trial: {command: python job.py --how hang}")
+    process = user.start(
+        "gitm", "run", "--mode", "on", "--policy", "policy.yaml", "python", "-c", "import os; os.wait()"
+    )
+    wait_for(lambda: user.is_running("sleep", "987"), "the trial")
+    [sandbox] = tuner_of(process).children()
+    sandbox.kill()
+    assert "No child processes" in process.communicate(timeout=60)[1]
+
+
 def test_no_argument_variable_or_output_reaches_the_ledger(user):
     user.policy(knob=["wrong-byte", "fast"], trial=TRIAL.replace("{", "{command: python job.py --out HUSH1, ", 1))
     secrets = {"API_TOKEN": "HUSH2", "OMP_NUM_THREADS": "HUSH3"}
