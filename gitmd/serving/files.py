@@ -1,5 +1,6 @@
 """Writes a capture folder."""
 
+import errno
 import hashlib
 import os
 import re
@@ -28,8 +29,10 @@ def check_folder(folder: Path) -> None:
     """Before anything starts. Makes nothing."""
     if taken := [name for name in capture.FILES if os.path.lexists(folder / name)]:
         raise CaptureError(f"{folder}: it already holds {taken[0]}; choose another --out", 2)
-    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
     try:
+        existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
+        if any(len(os.fsencode(name)) > os.pathconf(existing, "PC_NAME_MAX") for name in folder.parts):
+            raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG))
         tempfile.TemporaryFile(dir=existing).close()
     except OSError as error:
         raise CaptureError(f"{folder}: cannot write there ({error.strerror})", 2) from None

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 HIDDEN = "REDACTED"
 
 _PRIVATE = r"(?:keys?|token|secrets?|passw(?:or)?d|auth(?:orization)?|credentials?|prompt)"
-_OPTION = re.compile(rf"(?:-[\w.-]*{_PRIVATE}|-hft)", re.I)
+_OPTION = re.compile(rf"(?:-[\w.-]*{_PRIVATE}|-hft|--api[-_]ke?)", re.I)
 _ASSIGNMENT = re.compile(rf"[\w.-]*{_PRIVATE}=", re.I)
 _WITHIN = re.compile(rf"{_PRIVATE}\\?[\"']?[\s=:]|bearer\s|-hft\s", re.I)  # a shell's line, or JSON
 
@@ -21,7 +21,7 @@ def redacted(command: Sequence[str], api_key: str | None = None) -> list[str]:
             word = HIDDEN
         elif named := _ASSIGNMENT.match(word):
             word = HIDDEN if re.search(r"\s", word) else named[0] + HIDDEN
-        elif _WITHIN.search(word) or api_key in (word, word.partition("=")[2] or word):
+        elif _WITHIN.search(word) or (api_key and re.search(rf"(?<![\w-]){re.escape(api_key)}(?![\w-])", word)):
             word = HIDDEN
         elif "://" in word:
             word = re.sub(r"(?<=://)[^/@\s]+(?=@)|(?<=\?)\S+", HIDDEN, word)

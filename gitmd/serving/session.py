@@ -40,7 +40,7 @@ NOTICE_S = 5.0
 SPARED = "it uses CUDA graphs, so a trace would slow its launches until it restarts"
 _ELSEWHERE = ("docker", "podman", "kubectl", "srun", "sbatch", "ssh")
 _PORTS: dict[str | None, int] = {"vllm": 8000, "sglang": 30000, "llama.cpp": 8080, "transformers": 8000}
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class _Interrupt:
 
 @contextlib.contextmanager
 def _signals() -> Iterator[_Interrupt]:
-    """SIGTERM and SIGHUP unwind as Ctrl-C does."""
+    """These all unwind as Ctrl-C does."""
     interrupt = _Interrupt()
 
     def handle(*_: object) -> None:
@@ -208,7 +208,7 @@ def serve(plan: Serve, out: Path, is_dry: bool) -> Taken:
             say(f"the server stays up at {endpoint.url}; `kill -- {groups}` stops it")
         load = msgspec.structs.replace(load, ignore_eos=dialect.ignore_eos)
         facts = {"served_model": model, "base_url": endpoint.url, "load": load, "target": {"pid": server.pid}}
-        manifest = msgspec.structs.replace(manifest, **facts)
+        manifest = msgspec.structs.replace(manifest, **facts, serve_argv=redacted(plan.command, endpoint.api_key))
         taken = _conclude(manifest, Summary(client=_client(result, plan), notes=notes), seen, out)
         interrupt.is_patient = False
     return replace(taken, failure=failure)

@@ -84,6 +84,8 @@ def test_no_metrics_are_unknown_and_not_zero(page, cause):
         ["--api_key=hush"],
         ["--api-keys", "hush,hush2"],
         ["-k=hushed"],
+        ["--api-k", "hush"],
+        ["sh", "-c", "./start.sh hushed"],
         ["--hf-token", "-hush"],
         ["env", "VLLM_API_KEY=hush"],
         ["bash", "-c", "vllm serve m --api-key hush"],

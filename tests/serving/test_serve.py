@@ -61,6 +61,7 @@ def test_a_faulty_server_without_a_gpu_gives_figures_and_keeps_secrets(user, tmp
     [
         (signal.SIGTERM, "waiting until", ["--keep-server", *KNOWN, "--loading=600"], 130),
         (signal.SIGINT, "is warm", ["--keep-server", "--requests=9999", "--output-tokens=2", *KNOWN], None),
+        (signal.SIGUSR1, "waiting until", ["--keep-server", *KNOWN, "--loading=600"], 130),
         (signal.SIGKILL, "waiting until", [*KNOWN, "--loading=600"], -9),
     ],
 )
@@ -134,7 +135,8 @@ def test_a_port_in_use_is_not_shared_behind_a_shell_or_a_script(user):
 
 def test_a_key_behind_a_shell_mounted_metrics_and_short_completions(user):
     line = shlex.join([*KNOWN, "--api-key=sesame", "--metrics=/metrics/", "--most=3"])
-    user.run(*SERVE, "--requests=2", "--output-tokens=4", "sh", "-c", f"{line}; true")
+    user.write("start.sh", line.replace("sesame", "$1") + "; true")
+    user.run(*SERVE, "--requests=2", "--output-tokens=4", "sh", "-c", "sh start.sh sesame; true")
     _, manifest, summary, _ = read(user.folder / "out")
     assert summary["server"]["generation_tokens"] == 6 and "sesame" not in str(manifest)
     assert any(note.startswith("2 completion(s) were shorter") for note in summary["notes"])
@@ -153,6 +155,7 @@ def test_a_dry_run_starts_and_writes_nothing(user):
         ("capture serve --rate=nan true", "rate should be"),
         ("capture serve --prompts=job.py true", "job.py:1: not JSON"),
         ("capture serve --out=job.py/out true", "cannot write there"),
+        pytest.param(f"capture serve --out={'x' * 300} true", "name too long", id="long name"),
         ("capture serve no-such-server", "no such command"),
         ("capture serve srun vllm serve", "out of gitm's reach"),
         ("capture attach --duration=0", "above zero"),
