@@ -87,6 +87,7 @@ bench-gpu:
 	$(PYTHON) -m benchmarks.collector.overhead
 	$(PYTHON) -m benchmarks.weeks
 	$(PYTHON) -m benchmarks.replay
+	$(PYTHON) -m benchmarks.replay.steady
 	$(PYTHON) -m benchmarks.ceiling
 	$(PYTHON) -m benchmarks.serving
 

@@ -113,7 +113,7 @@ def main() -> None:
         daemon = Daemon(folder, [sys.executable, "-c", HASTY]).start()
         stack.callback(daemon.stop)
         cluster = stack.enter_context(Cluster(folder / "slurm", daemon.socket, gpus=gpu_files()))
-        results = {"machine": record.machine()}
+        results = record.load("replay") | {"machine": record.machine()}
         for name in CASES:
             results[name] = measure(cluster, work, name, args.rounds)
             record.save("replay", results)

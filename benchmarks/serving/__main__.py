@@ -1,7 +1,6 @@
 """What the collector costs a decode server before, during and after windows, and whether two captures agree.
 
-`python -m benchmarks.serving [--pairs N] [--rounds N] [cost] [captures]`. Each part is saved as it ends, and one
-that fails is saved as its error.
+`python -m benchmarks.serving [--pairs N] [--batches N] [captures] [windows] [dormant]`. Each part is saved as it ends.
 """
 
 import argparse
@@ -22,6 +21,7 @@ import traceback
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import msgspec
@@ -29,7 +29,7 @@ import psutil
 
 from benchmarks import record
 from demo.cluster import BIN
-from gitmd.injob.statistics import t_quantile
+from gitmd.injob.statistics import paired
 from gitmd.job import install
 from gitmd.load.driver import Dialect, drive
 from gitmd.load.endpoint import Endpoint, ServerError
@@ -44,8 +44,12 @@ from gitmd.trace.events import Kind
 PYTHON = sys.executable if importlib.util.find_spec("torch") else "python"
 SERVER = [PYTHON, str(Path(__file__).with_name("server.py"))]
 PLAIN = {name: value for name, value in os.environ.items() if not name.startswith(("GITM_", "CUDA_INJECTION"))}
+PLAIN["PYTHONHASHSEED"] = "0"  # one cause less for servers to differ
 SLICES = {"eager": Mix(4, 4, None, 2, 56), "graphs": Mix(4, 4, None, 2, 128)}  # about 0.2 s each
 TOUCH = Mix(4, 4, None, 2, 4)
+TURN = Mix(4, 4, None, 2, 16)
+ROUNDS = {"eager": 12, "graphs": 6}
+PARTS = ("captures", "windows", "dormant")
 TARGET = 0.01
 WINDOWS = 10
 START_S = 120
@@ -84,29 +88,51 @@ def attempt(part):
         return {"error": f"{type(error).__name__}: {error}"}
 
 
-def dormant_cost(mode, plain, dormant, rounds):
-    """Processes differ more than one process's slices do, so each counts once: by its median."""
-    rates = {subject: [] for subject in (*plain, *dormant)}
-    for subject in rates:
+@contextlib.contextmanager
+def servers(plain, dormant):
+    """Those that came up, without the collector and with it."""
+    with contextlib.ExitStack() as stack:
+        arms, deadline = ([], []), time.monotonic() + START_S
+        try:
+            for _, has_collector in sorted([*product(range(plain), [False]), *product(range(dormant), [True])]):
+                arms[has_collector].append(Subject(stack, has_collector))
+            yield [[each for each in arm if each.is_up(deadline)] for arm in arms]
+        finally:
+            with ThreadPoolExecutor(8) as pool:
+                list(pool.map(lambda subject: subject.server.stop(0), arms[0] + arms[1]))
+
+
+def turns(mode, pair, order):
+    """Tokens a second, of the plain server and the other, in short slices that follow each other."""
+    for subject in pair:
         subject.rate(mode, TOUCH)
-    if not all(spool.read_statuses(subject.spool) for subject in dormant):
+    if not spool.read_statuses(pair[1].spool):
         raise RuntimeError("the collector was not loaded")
-    for number in range(rounds):
-        for subject in random.Random(number).sample(list(rates), len(rates)):
-            rates[subject].append(round(subject.rate(mode), 1))
-    without, under = ([math.log(statistics.median(rates[each])) for each in arm] for arm in (plain, dormant))
-    loss = statistics.mean(without) - statistics.mean(under)
-    error = math.sqrt((statistics.variance(without) + statistics.variance(under)) / len(plain))
-    margin = t_quantile(0.975, 2 * len(plain) - 2) * error
-    low, cost, high = (round(1 - math.exp(-each), 4) for each in (loss - margin, loss, loss + margin))
+    rounds = [{each: round(each.rate(mode, TURN), 1) for each in order.sample(pair, 2)} for _ in range(ROUNDS[mode])]
+    return [[rates[each] for rates in rounds] for each in pair]
+
+
+def dormant_cost(samples):
+    """Processes differ more than one process's slices do, so each pair counts once: by its median."""
+    loss = paired([statistics.median(math.log(a / b) for a, b in zip(*pair, strict=True)) for pair in samples])
+    low, cost, high = (round(1 - math.exp(-each), 4) for each in (loss.low, loss.mean, loss.high))
     return {
-        "pairs": len(plain),
-        "tokens_per_s": round(math.exp(statistics.mean(without))),
+        "pairs": len(samples),
+        "tokens_per_s": round(statistics.median(rate for plain, _ in samples for rate in plain)),
         "cost": cost,
         "interval": [low, high],
         "target": "met" if high <= TARGET else "missed" if low > TARGET else "unresolved",
-        "samples": {"plain": [rates[each] for each in plain], "dormant": [rates[each] for each in dormant]},
+        "samples": samples,
     }
+
+
+def dormant_costs(pairs, batches):
+    samples, order = {mode: [] for mode in ROUNDS}, random.Random(0)
+    for _ in range(batches):
+        with servers(pairs, pairs) as arms:
+            for mode, found in samples.items():
+                found.extend(turns(mode, pair, order) for pair in zip(*arms, strict=False))
+    return {mode: dormant_cost(found) for mode, found in samples.items()}
 
 
 def window_costs(mode, subject, control):
@@ -148,23 +174,6 @@ def window_costs(mode, subject, control):
     }
 
 
-def costs(pairs, rounds):
-    with contextlib.ExitStack() as stack:
-        started, deadline = [], time.monotonic() + START_S
-        try:
-            started.extend(Subject(stack, number % 2 == 0) for number in range(2 * pairs + 1))
-            dormant, plain = ([each for each in started[first::2] if each.is_up(deadline)] for first in (0, 1))
-            pairs = min(len(plain), len(dormant) - 1)  # the last one never touches a graph
-            arms = plain[:pairs], dormant[:pairs]
-            yield "dormant eager", attempt(lambda: dormant_cost("eager", *arms, rounds))
-            yield "windows eager", attempt(lambda: window_costs("eager", dormant[-1], plain[0]))
-            yield "dormant graphs", attempt(lambda: dormant_cost("graphs", *arms, rounds))
-            yield "windows graphs", attempt(lambda: window_costs("graphs", dormant[0], plain[0]))
-        finally:
-            with ThreadPoolExecutor(8) as pool:
-                list(pool.map(lambda subject: subject.server.stop(0), started))
-
-
 def gitm(*arguments):
     done = subprocess.run([BIN / "gitm", *arguments], env=PLAIN, stdout=subprocess.PIPE, timeout=START_S)
     if done.returncode:
@@ -204,11 +213,12 @@ def captures(mode, folder):
             done.set()
     compared, both = attempt(lambda: gitm("diff", "--json", *paths)), (driven, attached)
     shares = [kernel_shares(path) for path in paths]
-    changes = [abs(shares[0].get(name, 0) - shares[1].get(name, 0)) for name in {*shares[0], *shares[1]}]
+    changes = {name: abs(shares[0].get(name, 0) - shares[1].get(name, 0)) for name in {*shares[0], *shares[1]}}
     return {
         "kernels": [each["kernels"] for each in both],
         "same_kernel_names": shares[0].keys() == shares[1].keys() if any(shares) else None,
-        "largest_change_of_share": round(max(changes), 4) if changes else None,
+        "largest_change_of_share": round(max(changes.values()), 4) if changes else None,
+        "kernel_of_that_change": max(changes, key=changes.get, default=None),
         "iteration_ns": [each["iteration_ns"] for each in both],
         "bottleneck": [each["bottleneck"] for each in both],
         "bandwidth_utilization": [each["roofline"]["bandwidth_utilization"]["value"] for each in both],
@@ -220,12 +230,12 @@ def captures(mode, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["cost", "captures"])
+    parser.add_argument("parts", nargs="*", default=PARTS)
     parser.add_argument("--pairs", type=int, default=12, help="servers with a dormant collector, and as many without")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--batches", type=int, default=3, help="of that many pairs, one after another")
     options, results, began = parser.parse_args(), record.load("serving"), time.monotonic()
-    if set(options.parts) - {"cost", "captures"} or options.pairs < 2 or options.rounds < 1:
-        parser.error("the parts are cost and captures; it takes at least 2 pairs and 1 round")
+    if set(options.parts) - set(PARTS) or options.pairs < 2 or options.batches < 1:
+        parser.error(f"the parts are {', '.join(PARTS)}; it takes at least 2 pairs and 1 batch")
 
     def keep(name, found):
         results.update({"machine": record.machine(), name: found})
@@ -240,9 +250,13 @@ def main():
                 keep(f"captures {mode}", attempt(functools.partial(captures, mode, Path(folder))))
             finally:
                 stop_kept(PLAIN.pop("TMPDIR"))
-    if "cost" in options.parts:
-        for name, found in costs(options.pairs, options.rounds):
-            keep(name, found)
+    if "windows" in options.parts:
+        with servers(1, len(SLICES)) as ([control], subjects):
+            for mode, subject in zip(SLICES, subjects, strict=True):  # the eager one never touches a graph
+                keep(f"windows {mode}", attempt(functools.partial(window_costs, mode, subject, control)))
+    if "dormant" in options.parts:
+        for mode, found in dormant_costs(options.pairs, options.batches).items():
+            keep(f"dormant {mode}", found)
     sys.exit(any("error" in found for found in results.values()))
 
 

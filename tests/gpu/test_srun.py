@@ -66,5 +66,6 @@ def test_nccl_reads_the_levers_settings_and_still_sums_right(user):
     logging = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "ENV", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
     done = user.run(*SRUN, "-n2", "--gitm=on", "python", "-c", NCCL_SUM, env=settings | logging, timeout=60)
     read = dict(re.findall(r"(NCCL_\w+) set by environment to (\d+)", done.stdout + done.stderr))
-    over_sockets = {name: value for name, value in settings.items() if not name.startswith("NCCL_IB_")}
-    assert len(over_sockets) == 4 and over_sockets.items() <= read.items()
+    unread = ("NCCL_IB_", "NCCL_CROSS_NIC")  # NCCL looks at these only with InfiniBand, or several network cards
+    over_sockets = {name: value for name, value in settings.items() if not name.startswith(unread)}
+    assert len(over_sockets) == 3 and over_sockets.items() <= read.items()
