@@ -18,7 +18,7 @@ from gitmd.levers import caches
 
 STDOUT = "/dev/stdout"
 SET_UP_S = 60
-_HOME_CACHES = (".cache", ".nv", ".triton", ".cupy", ".config/matplotlib", ".keras", ".numba")
+_HOME_CACHES = (".cache", ".nv", ".triton", ".cupy", ".config/matplotlib", ".config/miopen", ".keras", ".numba")
 _CACHE_VARIABLES = (
     *caches.FOLDERS,
     "XDG_CACHE_HOME",
@@ -26,6 +26,14 @@ _CACHE_VARIABLES = (
     "TORCH_HOME",
     "TORCH_EXTENSIONS_DIR",
     "NUMBA_CACHE_DIR",
+    "PYTHONPYCACHEPREFIX",
+    "MPLCONFIGDIR",
+    "VLLM_CACHE_ROOT",
+    "HF_HUB_CACHE",
+    "HF_DATASETS_CACHE",
+    "PYTORCH_KERNEL_CACHE_PATH",
+    "MIOPEN_CUSTOM_CACHE_DIR",
+    "MIOPEN_USER_DB_PATH",
 )
 _SLURM_COMMANDS = ("srun", "sbatch", "salloc", "scancel")
 

@@ -24,6 +24,7 @@ MAX_FILES = 256
 MAX_CHUNKS = 1 << 18
 MAX_NAMES = 1 << 16
 MAX_DEVICES = 64
+MAX_OVERLAP = 4  # kernels of one stream, which a dependent launch may start early
 MAX_FILE_BYTES = 1 << 32
 BATCH_BYTES = 1 << 18  # stays in the processor's cache while each column is copied out of it
 
@@ -147,7 +148,7 @@ def parse(data: bytes | memoryview) -> Trace:
     elif not (whole and flags & Flag.CLOSED):
         warnings.append(f"the trace of process {pid} is truncated")
     return Trace(
-        activities=activities,
+        activities=_until_overwritten(activities),
         calls=calls,
         names=tuple(name.decode(errors="replace") for name in names),
         devices=tuple(devices),
@@ -160,6 +161,19 @@ def parse(data: bytes | memoryview) -> Trace:
         warnings=tuple(warnings),
         window=window,
     )
+
+
+def _until_overwritten(activities: Activities) -> Activities:
+    """Replays just after a window overwrite the end times of a graph's last recorded launch, whose kernels then all
+    seem to run at once. The trace is cut where that launch begins."""
+    if not activities.graph.any():
+        return activities
+    running = activities.take((activities.graph > 0) & (activities.end_ns > activities.start_ns.max()))
+    _, queue, counts = np.unique(
+        running.stream.astype(np.int64) << 16 | running.device, return_inverse=True, return_counts=True
+    )
+    starts_ns = running.start_ns[counts[queue] > MAX_OVERLAP]
+    return activities.take(activities.start_ns < starts_ns.min()) if len(starts_ns) else activities
 
 
 def _split(body: memoryview) -> tuple[dict[int, list[memoryview]], bool]:

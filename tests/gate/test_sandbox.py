@@ -121,6 +121,12 @@ def test_caches_last_between_runs_and_are_not_outputs(trial, tmp_path):
     assert not any(home.iterdir())
 
 
+def test_bytecode_that_is_kept_in_a_folder_of_its_own_is_no_output(trial, tmp_path):
+    script = "echo > own.py; env -u PYTHONDONTWRITEBYTECODE python -c 'import own; print(own.__cached__)'"
+    files = trial(script, env={"PYTHONPYCACHEPREFIX": str(tmp_path / "bytecode")})["files"]
+    assert files.pop("/dev/stdout").startswith(f"{tmp_path}/bytecode/") and list(files) == ["own.py"]
+
+
 def test_a_working_directory_with_a_submount_is_still_copy_on_write(trial, user):
     (user.folder / "data").mkdir()
     mounted = [

@@ -32,6 +32,20 @@ def test_a_file_cut_at_any_byte_gives_its_whole_records():
     assert parse(SMALL[:-1]).warnings == ("the trace of process 7 is truncated",)
 
 
+def test_a_graph_launch_whose_end_times_were_overwritten_is_cut_off():
+    """As on an H100: the last launch's ends came 10.6 ms late, after the copy that followed it."""
+    launches = [[(1500 * n + 10 * k, 1500 * n + 10 * k + 8) for k in range(20)] for n in range(3)]
+    late, sound = [(start, end + 10_580) for start, end in launches[2]], kernels(launches[0] + launches[1], graph=2)
+
+    def count(last, **columns):
+        return len(parse(trace_file(sound, kernels(last, **columns), copies([(3210, 3212)]))).activities)
+
+    assert count(late, graph=2) == 40
+    assert count(launches[2], graph=2) == 61
+    assert count(late, graph=2, stream=range(20)) == 61  # parallel branches
+    assert count(launches[2][:17] + late[17:], graph=2) == 61
+
+
 def test_a_chunk_of_an_unknown_type_is_skipped():
     assert len(parse(trace_file(CHUNK.pack(99, 3) + b"new", kernels(every(10, 5, 3)))).activities) == 3
 
