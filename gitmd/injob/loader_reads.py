@@ -114,6 +114,12 @@ def settings() -> tuple[Any, ...]:
     )
 
 
+def _is_global_draw(value: Any) -> bool:
+    """`np.random.default_rng(n).normal()` seems to name two of these. A real call shows in the global stream."""
+    stream = getattr(sys.modules.get("numpy.random.mtrand"), "_rand", None)
+    return type(value) is types.MethodType and value.__self__ is stream and value.__name__ != "get_state"
+
+
 class Snapshot(state.Snapshot):
     """Leaves `large` containers to be compared by rows."""
 
@@ -163,7 +169,7 @@ class Snapshot(state.Snapshot):
             self._pending += Packed(next(iter(value.values() if type(value) is dict else value)), is_row=True).classes
         elif issubclass(type(value), pathlib.PurePath):  # immutable, but for its caches
             self._pending.append(type(value))
-        else:
+        elif not _is_global_draw(value):
             super()._object(value)
 
     def _builtin(self, function: Any) -> None:
@@ -191,5 +197,5 @@ class Snapshot(state.Snapshot):
     def _opaque(self, value: Any) -> None:
         cls = type(value)
         is_numpys = cls.__name__ == "cython_function_or_method" and _package(value) == "numpy"
-        if not is_numpys and cls is not struct.Struct:
+        if (not is_numpys or value.__name__ == "get_bit_generator") and cls is not struct.Struct:
             super()._opaque(value)

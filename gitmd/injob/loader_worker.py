@@ -8,6 +8,7 @@ import ctypes
 import gc
 import os
 import pickle
+import random
 import socket
 import stat
 import sys
@@ -33,6 +34,10 @@ def signature(path: Any) -> tuple[int, ...] | None:
     except OSError:
         return None
     return found.st_mode, found.st_ctime_ns, found.st_mtime_ns, found.st_size, found.st_ino, found.st_dev
+
+
+def _numpy_seed() -> list[Callable[[int], object]]:
+    return [module.seed] if (module := sys.modules.get("numpy.random")) else []
 
 
 def check_ownership(batch: Packed, snapshot: Snapshot, rows: loader_rows.Watch | None = None) -> None:
@@ -136,7 +141,8 @@ class Worker(Reads):
     def _answer(self, index: Any, address: int, room: int) -> int:
         """The length of what it has written, or 0 if the main process must fetch this batch itself."""
         self._files, self._is_fresh, snapshot = {}, False, self._snapshot
-        torch.default_generator.manual_seed(time.time_ns())
+        for seed in (torch.default_generator.manual_seed, random.seed, *_numpy_seed()):  # so that reseeding shows
+            seed(time.time_ns() % 2**32)
         stream, asked = torch.default_generator.get_state(), repr(index)
         with loader_rows.Watch(snapshot.large, self._give_up) as rows:
             try:

@@ -6,6 +6,8 @@ import collections
 import contextlib
 import dis
 import functools
+import pickle
+import random
 import sys
 import types
 from collections.abc import Iterator
@@ -99,6 +101,12 @@ def _imported(name: str, package: str) -> Iterator[dict[str, Any]]:
             yield vars(module)
 
 
+def _streams() -> object:
+    """Python's and NumPy's global random numbers. No call to NumPy's is seen, and a module may come as an argument."""
+    numpys = getattr(sys.modules.get("numpy.random"), "get_state", None)
+    return random.getstate(), numpys and pickle.dumps(numpys(legacy=False))
+
+
 class Reads:
     def __init__(self) -> None:
         self.codes: dict[types.CodeType, tuple[dict[str, Any], set[int]]] = {}
@@ -113,6 +121,7 @@ class Reads:
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
+        streams = _streams()
         sys.setprofile(self._on_native)
         sys.settrace(self._on_call)
         try:
@@ -122,6 +131,8 @@ class Reads:
                 sys.settrace(None)
             if sys.getprofile() == self._on_native:
                 sys.setprofile(None)
+        if _streams() != streams:
+            self._give_up("draws from Python's or NumPy's global random numbers")
 
     def _give_up(self, obstacle: str) -> None:
         self.obstacle = self.obstacle or obstacle

@@ -97,6 +97,10 @@ def _is_library(name: object) -> bool:
     return package in ("torch", "numpy") or package in sys.stdlib_module_names
 
 
+def _unless_library(values: Iterable[Any]) -> list[Any]:
+    return [each for each in values if not (type(each) is types.ModuleType and _is_library(vars(each).get("__name__")))]
+
+
 def _items(tables: list[Any]) -> list[Any]:
     return [*itertools.chain(*map(dict.keys, tables), *map(dict.values, tables))]
 
@@ -199,7 +203,7 @@ class Snapshot:
                 self._named.add((id(table), name))
                 self._tables.append(table)
                 self._keys.append(name)
-                self._pending.append(table[name])
+                self._pending += _unless_library([table[name]])
         for name in names:
             value = table.get(name)
             if isinstance(value, types.ModuleType) and (key := (id(value), repr(id(names)))) not in self._named:
@@ -207,10 +211,13 @@ class Snapshot:
                 self._follow(vars(value), names)
 
     def _module(self, module: Any) -> None:
+        """A library gets here as a value, as in `self.rng = random`, and so any line may have read it."""
         table = vars(module)
-        if not _is_library(table.get("__name__")):
+        if _is_library(table.get("__name__")):
+            self._follow(table, self._names)
+        else:
             self._dicts.append(table)
-            self._pending += [table[name] for name in self._names & table.keys()]
+            self._pending += _unless_library(table[name] for name in self._names & table.keys())
 
     def _class(self, cls: type) -> None:
         if not _is_native(cls):
@@ -275,7 +282,7 @@ class Snapshot:
 
     def _object(self, value: Any) -> None:
         if value is sys.modules:
-            self._pending += [value[name] for name in self._names & value.keys()]
+            self._pending += _unless_library(value[name] for name in self._names & value.keys())
             return
         self._contents(value)
         if type(value) not in _CONTAINERS:

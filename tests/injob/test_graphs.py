@@ -17,6 +17,7 @@ REASONS = {
     "counts_its_calls": "changes its own state",
     "appends_to_a_list": "changes its own state",
     "draws_on_the_host": "Random.random",
+    "holds_a_library_as_a_value": "global random numbers",
     "reads_values_back": "Tensor.item",
     "prints_and_warns": "print",
     "takes_a_cache_or_changes_its_input": "passes a Cache",

@@ -164,6 +164,17 @@ def draws_on_the_host():
 
 
 @case
+def holds_a_library_as_a_value():
+    infer(fresh(lambda self, x, y, rng=np.random: y * (1 + (rng.rand() < 0.1))))
+    infer(fresh(lambda self, x, y: y * (lambda rng: 1 + (rng.rand() < 0.1))(np.random)))
+    model, x = fresh(lambda self, x, y, system=sys: y * len(system.path)), torch.randn(4, 32, device=DEVICE)
+    with torch.no_grad():
+        for step in range(STEPS):
+            sys.path += ["more"] * (step == LATE)
+            see(model(x))
+
+
+@case
 def reads_values_back():
     infer(fresh(lambda self, x, y: y * y.sum().item()))
     infer(fresh(lambda self, x, y: y * y.tolist()[0][0]))

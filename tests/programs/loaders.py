@@ -143,6 +143,11 @@ def seeded_numpy():
 
 
 @case
+def seeded_numpy_spelt_out():
+    yield from load(Of(lambda self, n: np.random.default_rng(n).normal(size=4)))
+
+
+@case
 def own_generator():
     generator = torch.Generator().manual_seed(1)
     for batch in load(Of(noise), generator=generator):
@@ -416,6 +421,43 @@ def numpy_random():
 @case
 def python_random():
     yield from load(Of(lambda self, n: random.random()))
+
+
+@case
+def held_random_modules():
+    for module in (random, np.random):
+        yield from load(Of(lambda self, n: self.rng.uniform(0, 1) < 0.01, rng=module))
+
+
+def is_rare(rng):
+    return rng.uniform(0, 1) < 0.01
+
+
+@case
+def passed_random_modules():
+    yield from load(Of(lambda self, n: is_rare(random)))
+    yield from load(Of(lambda self, n: is_rare(np.random)))
+
+
+@case
+def reseeds_numpy():
+    yield from changing(Of(lambda self, n: (np.random.seed(0), np.random.rand())[1]), np.random.rand)
+
+
+@case
+def reads_numpy_state():
+    yield from changing(Of(lambda self, n: np.random.get_state()[2]), np.random.rand)
+
+
+@case
+def late_numpy_draw():
+    yield from load(Of(lambda self, n: np.random.random() if n == 250 else 0.0), shuffle=False)
+
+
+@case
+def held_module_changed():
+    dataset = Of(lambda self, n: len(self.system.path), system=sys)
+    yield from changing(dataset, lambda: sys.path.append("more"))
 
 
 @case
