@@ -18,6 +18,22 @@ CACHES = {
     "sweep": "warm disk; one untimed run of each arm",
 }
 
+BRIEF = {  # for one untimed run, so that no arm pays for a cold disk, Python's bytecode or CuPy's kernels
+    "orderbook.py": "--events 5000000",
+    "lidar.py": "--frames 2",
+    "fold.py": "--proteins 1",
+    "embed.py": "--documents 3",
+    "train.py": "--steps 2",
+    "sampler.py": "--grids 1",
+    "tuned.py": "--steps 2",
+    "cupy_diffusion.py": "--steps 2",
+    "generate_text.py": "--batches 1",
+    "geometric_train.py": "--epochs 1",
+    "lightning_train.py": "--steps 2",
+    "timm_classify.py": "--batches 1",
+    "trainer_finetune.py": "--steps 2",
+}
+
 
 @dataclass(frozen=True)
 class Case:

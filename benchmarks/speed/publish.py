@@ -79,7 +79,7 @@ def _sweep(rows: Sequence[Row], name: str) -> str:
 def _mean(rows: Sequence[Row], arm: str) -> str:
     replays = _of(rows, "replay", arm)
     if missing := sum(row["state"] != "measured" for row in replays):
-        return f"no geometric mean, as {missing} of the {len(replays)} jobs are refuted or not run"
+        return f"no geometric mean, with {missing} of the {len(replays)} jobs refuted or not run"
     own, whole = (statistics.geometric_mean(speedup(row, clock) for row in replays) for clock in ("seconds", "wall_s"))
     return f"a geometric mean of **{own:.2f}x** ({whole:.2f}x for the whole `srun`)"
 

@@ -6,7 +6,6 @@ import json
 import re
 import shutil
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -17,7 +16,7 @@ from typing import Any
 import numpy as np
 import pynvml
 
-from benchmarks.speed.cases import CASES
+from benchmarks.speed.cases import BRIEF, CASES
 from demo.cluster import Cluster, Daemon, gpu_files
 
 HERE = Path(__file__).parent
@@ -59,8 +58,8 @@ class Site:
         if file.endswith(".cu"):
             subprocess.run(["nvcc", "-O2", "-arch=native", file, "-o", name], cwd=folder, check=True)
             self._command = [f"./{name}", *arguments, "result"]
-        else:  # so that no arm pays for a cold disk
-            subprocess.run([sys.executable, file, "--help"], cwd=folder, check=True, stdout=subprocess.DEVNULL)
+        else:
+            self._srun("python", file, *BRIEF[file].split(), "--out", "untimed")
         self._options = {"plain": [], "exact": ["--gitm=on"], "tolerant": ["--gitm-policy=tolerant"]}
         for arm, policy in (("exact", name), ("tolerant", f"{name}-tolerant")):
             if (path := HERE.parent / f"policies/{policy}.yaml").exists() and CASES[name].kind == "replay":

@@ -43,7 +43,7 @@ class Feed:
         self._seen: Reads | None = None
         self._snapshot: Snapshot | None = None
         self._guess: loader_order.Guess | None = None
-        self._kind = object()
+        self._kind, self._reason = object(), ""
         self._lessons = self._served = self._pause = self._setbacks = self._misses = 0
         self._fetch_s = self._saved_s = 0.0
 
@@ -78,9 +78,10 @@ class Feed:
         return self._guess
 
     def _stand_back(self, reason: object, least: int = 0) -> None:
-        """For twice as many batches each time, unless the workers had paid for themselves."""
+        """For twice as many batches each time, or four times if nothing is new, unless the workers had paid."""
         self._gate.excuse = f"the dataset or collate_fn {reason}"
-        self._setbacks = 0 if self._served >= REPAID_BATCHES and not least else self._setbacks + 1
+        is_same, self._reason = not self._served and str(reason) == self._reason != NEW, str(reason)
+        self._setbacks = 0 if self._served >= REPAID_BATCHES and not least else self._setbacks + 1 + is_same
         is_lesson = str(reason) == NEW and self._setbacks < MAX_LESSONS
         self._pause = 0 if is_lesson else max(least, 1) * 2**self._setbacks // 2
         self.crew = self._snapshot = None

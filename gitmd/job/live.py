@@ -110,8 +110,8 @@ class Orders:
                 elif search.min_gain != policy.min_gain:
                     self.ledger.update(search, min_gain=policy.min_gain)
                 if not (search and search.complete):
-                    screened = search and _screen(self.ledger, search)
-                    _order(folder, link.TRY, name, **terms, tolerance=_tolerance(run, name), screened=screened)
+                    past = {"screened": _screen(self.ledger, search), "attempts": search.blocks} if search else {}
+                    _order(folder, link.TRY, name, **terms, **past, tolerance=_tolerance(run, name))
         return bool(tried)
 
 

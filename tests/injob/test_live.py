@@ -101,6 +101,12 @@ def test_levers_are_tried_one_at_a_time_and_stack(tmp_path):
     assert assess(job.evidence()[-1], 0.02).speedup == pytest.approx(2, rel=0.15)
 
 
+def test_a_lever_that_had_a_run_without_a_verdict_goes_after_the_others(tmp_path):
+    job = Job(tmp_path, 3, 2)
+    (tmp_path / "try.lever").write_text('{"attempts": 1}')
+    assert [each.candidate.levers[0] for each in job.run(600).evidence()] == ["other", "other", "lever", "lever"]
+
+
 @pytest.mark.parametrize(("terms", "waits_s"), [({}, 100), ({"budget_s": 1}, math.inf)])
 def test_the_next_lever_waits_until_the_job_can_afford_it(tmp_path, terms, waits_s):
     job = Job(tmp_path, 1, 1, **terms)
