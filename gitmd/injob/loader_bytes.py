@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from . import hooks, state
+from . import hooks, kinds
 from .hooks import Unfit
 
 Span = tuple[int, int]  # address and length
@@ -118,7 +118,7 @@ class Packed(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         cls = type(value)
-        kind = state.kind_of(cls)
+        kind = kinds.kind_of(cls)
         if kind == "tensor" and hooks.is_ordinary(value) and value.is_cpu and not value.requires_grad:
             return self._reduce_tensor(value)
         if cls is torch.UntypedStorage and self.arrays and value is self.arrays[-1].untyped_storage():
@@ -130,7 +130,7 @@ class Packed(pickle.Pickler):
             return _class, (id(value),)
         if kind == "function" and value.__globals__ is globals():
             return NotImplemented
-        if kind in ("constant", "builtin") and (
+        if kind in ("constant", "record", "builtin") and (
             cls in (range, complex, torch.Size)
             or str(value.__module__ if callable(value) else cls.__module__)[:5] == "numpy"
         ):
@@ -141,7 +141,7 @@ class Packed(pickle.Pickler):
             return cls, (str(value),)
         if kind == "object" and isinstance(value, tuple) and not cls.__dictoffset__:
             return _tuple, (cls, tuple.__getitem__(value, slice(None)))
-        if kind == "object" and cls.__dictoffset__ and state.is_bare(cls):
+        if kind == "object" and cls.__dictoffset__ and kinds.is_bare(cls):
             base: Any = collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
             items = list(base.items(value)) if isinstance(value, dict) else []
             return _blank, (cls,), (object.__getattribute__(value, "__dict__"), items), None, None, _fill

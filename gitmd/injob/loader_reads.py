@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import io
 import logging
 import pathlib
@@ -17,7 +16,7 @@ from typing import Any
 
 import torch
 
-from . import hooks, loader_rows, reads, state
+from . import hooks, kinds, loader_rows, reads, state
 from .hooks import Unfit
 from .loader_bytes import Packed
 
@@ -125,15 +124,10 @@ class Snapshot(state.Snapshot):
 
     def __init__(self, root: Any, seen: reads.Reads) -> None:
         self.large: dict[int, Any] = {}
+        self._loggers: list[logging.Logger] = [logging.root]
         super().__init__(root, seen)
         if sum(each.nbytes for each in self._arrays) > MAX_WHOLE_BYTES:
             raise Unfit("holds too many small arrays to watch")
-        for value in self._values:
-            if type(value) is functools._lru_cache_wrapper and not (
-                state._is_library(value.__module__) or _package(value) == "PIL"
-            ):
-                raise Unfit("keeps a cache")
-        self._loggers = {logging.root, *(value for value in self._values if issubclass(type(value), logging.Logger))}
         self._before = self._outside()
 
     @property
@@ -146,6 +140,14 @@ class Snapshot(state.Snapshot):
 
     def holds(self) -> bool:
         return self._outside() == self._before and super().holds()
+
+    def _logger(self, logger: Any) -> None:
+        self._loggers.append(logger)
+        super()._logger(logger)
+
+    def _cache(self, cached: Any) -> None:
+        if not (kinds.is_library(cached.__module__) or _package(cached) == "PIL"):
+            raise Unfit("keeps a cache")
 
     def _array(self, array: Any) -> None:
         if not isinstance(array, torch.Tensor) and array.dtype.hasobject:
@@ -186,9 +188,9 @@ class Snapshot(state.Snapshot):
             _package(cls) in _CLASSES or cls in _OTHER_CLASSES or issubclass(cls, (io.IOBase, BaseException, tuple))
         )
         if (
-            state._is_native(cls)
+            kinds.is_native(cls)
             and not is_known
-            and state.kind_of(cls) == "opaque"
+            and kinds.kind_of(cls) == "opaque"
             and type(cls) is not type(torch.ByteTensor)
         ):
             raise Unfit(f"uses {reads.title(cls)}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import collections
 import contextlib
 import dis
@@ -10,10 +11,12 @@ import pickle
 import random
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+
+from .kinds import is_library
 
 MAX_EVENTS = 300_000
 
@@ -75,6 +78,7 @@ def is_pure(function: Any) -> bool:
 
 
 _NAMING = frozenset((*dis.hasname, *dis.hasconst))
+_SEARCHING = {"getattr", "vars", "__dict__", "attrgetter"}
 _ANY, _GLOBAL, _IMPORTED = range(3)
 
 
@@ -91,6 +95,14 @@ def _lines(code: types.CodeType) -> dict[tuple[int | None, int], set[str]]:
             if instruction.opname.endswith(("_GLOBAL", "_NAME", "_GLOBALS")):
                 found[line, _GLOBAL].add(name)
     return found
+
+
+def _modules(table: dict[str, Any], names: Iterable[str]) -> list[Any]:
+    return [table[name] for name in names if isinstance(table.get(name), types.ModuleType)]
+
+
+def _is_stock(builtin: Any) -> bool:
+    return type(builtin) in (type, types.BuiltinFunctionType)
 
 
 def _imported(name: str, package: str) -> Iterator[dict[str, Any]]:
@@ -174,11 +186,31 @@ class Reads:
         found = []
         for code, (table, _) in self.codes.items():
             spelt, package = self._named(code, _GLOBAL), table.get("__package__") or ""
-            modules = [vars(table[name]) for name in spelt if isinstance(table.get(name), types.ModuleType)]
+            modules: list[Any] = list(map(vars, _modules(table, spelt)))
             modules += [module for name in self._named(code, _IMPORTED) for module in _imported(name, package)]
             names = self._named(code, _ANY)
-            found += [(table, spelt), *((module, names) for module in modules)]
+            added = {name for name in spelt - table.keys() if not _is_stock(getattr(builtins, name, type))}
+            found += [(table, spelt), (vars(builtins), added), *((module, names) for module in modules)]
         return found
+
+    def _own_codes(self) -> Iterator[tuple[types.CodeType, dict[str, Any]]]:
+        return ((code, table) for code, (table, _) in self.codes.items() if not is_library(table.get("__name__")))
+
+    def absences(self) -> Iterator[tuple[dict[str, Any], set[str]]]:
+        """Namespaces, each with names that a function has looked for there, perhaps in vain."""
+        for code, table in self._own_codes():
+            spelt = self._named(code, _GLOBAL)
+            yield table, spelt
+            for module in _modules(table, spelt) if spelt & {"getattr", "hasattr"} else ():
+                yield vars(module), self._named(code, _ANY)
+
+    def searched_modules(self) -> Iterator[Any]:
+        """The user's that a line may have read under a computed name."""
+        for code, table in self._own_codes():
+            for line in self.codes[code][1]:
+                if _SEARCHING & _lines(code).get((line, _ANY), set()):
+                    found = _modules(table, _lines(code).get((line, _GLOBAL), ()))
+                    yield from (each for each in found if not is_library(vars(each).get("__name__")))
 
     def covers(self, other: Reads) -> bool:
         return all(code in self.codes and lines <= self.codes[code][1] for code, (_, lines) in other.codes.items())

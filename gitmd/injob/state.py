@@ -4,18 +4,12 @@ from __future__ import annotations
 
 import _thread
 import collections
-import contextvars
-import enum
 import functools
 import gc
 import itertools
-import logging
 import operator
-import re
 import sys
 import types
-import typing
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -23,82 +17,21 @@ import torch
 
 from . import hooks, reads
 from .hooks import Unfit
+from .kinds import CONTAINERS, is_library, is_native, kind_of
 
 MAX_ITEMS = 200_000
 MAX_ARRAY_BYTES = 1 << 16
 
-_CONSTANTS = (
-    *(type(None), int, float, complex, str, bytes, range, type(...), type(NotImplemented), re.Pattern, enum.Enum),
-    *(types.CodeType, types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType),
-    *(types.MemberDescriptorType, types.ClassMethodDescriptorType, types.GenericAlias, types.UnionType),
-    *(torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
-    *(logging.Logger, _thread.LockType, _thread.RLock, functools._lru_cache_wrapper),
-    *(torch._ops.OpOverload, torch._ops.OpOverloadPacket, torch._ops._OpNamespace, torch._ops._Ops),
-)
-_HOLDERS = {
-    *(object, tuple, frozenset, slice, types.CellType, types.MethodType, types.MethodWrapperType, functools.partial),
-    *(types.SimpleNamespace, types.MappingProxyType, property, classmethod, staticmethod, typing.Generic),
-    *(operator.attrgetter, operator.itemgetter, vars(collections)["_tuplegetter"], _thread._local),
-}
-_CONTAINERS = {dict, collections.OrderedDict, collections.defaultdict, list, set, collections.deque}
 _FUNCTIONS = (types.FunctionType, property, classmethod, staticmethod)
 _MISSING = object()
 _BOOKKEEPING = {name for name in vars(torch.nn.Module()) if "hook" in name or "persistent" in name}
 _version = torch._C._dynamo.guards.dict_version if sys.version_info < (3, 13) else None  # then attributes bypass it
-_ROUTINES = (types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType)
 
 
-@functools.lru_cache(4096)
-def _is_native(cls: type) -> bool:
-    """Written in C, so that an instance may hold state that Python cannot see."""
-    own = vars(cls)
-    routines = (value for name, value in own.items() if name not in ("__dict__", "__weakref__"))
-    return getattr(own.get("__new__"), "__self__", None) is cls or any(
-        isinstance(value, _ROUTINES) and value.__objclass__ is cls for value in routines
-    )
-
-
-def _kind_of(cls: Any) -> str:
-    library = str(cls.__module__).partition(".")[0]
-    bases = {base.__name__ for base in cls.__mro__}
-    if issubclass(cls, _CONSTANTS) or library in ("typing", "typing_extensions") or "__members__" in vars(cls):
-        return "constant"
-    if cls.__name__ == "instancemethod":  # of a native class, whose calls are followed
-        return "constant"
-    if library == "numpy" and bases & {"generic", "dtype", "ufunc", "_ArrayFunctionDispatcher", "ndarray"}:
-        return "array" if "ndarray" in bases else "constant"
-    for base, kind in (
-        (torch.Tensor, "tensor"),
-        (type, "class"),
-        (types.ModuleType, "module"),
-        (types.FunctionType, "function"),
-        (types.BuiltinFunctionType, "builtin"),
-        (weakref.ref, "reference"),
-        (contextvars.ContextVar, "variable"),
-    ):
-        if issubclass(cls, base):
-            return kind
-    return "object" if set(filter(_is_native, cls.__mro__)) <= _HOLDERS | _CONTAINERS else "opaque"
-
-
-kind_of: Callable[[Any], str] = functools.lru_cache(4096)(_kind_of)
-
-
-def is_bare(cls: type) -> bool:
-    """Whether an instance is no more than its attributes and, for a mapping, its items."""
-    natives = set(filter(_is_native, cls.__mro__)) - {typing.Generic}
-    hides = hasattr(cls, "__del__") or any(vars(base).get("__slots__") for base in cls.__mro__)
-    return natives <= {object, dict, collections.OrderedDict} and not hides
-
-
-def _is_library(name: object) -> bool:
-    """Whose modules hold no settings of the user's, and so matter only by the names that a function spells out."""
-    package = str(name).partition(".")[0]
-    return package in ("torch", "numpy") or package in sys.stdlib_module_names
-
-
-def _unless_library(values: Iterable[Any]) -> list[Any]:
-    return [each for each in values if not (type(each) is types.ModuleType and _is_library(vars(each).get("__name__")))]
+def _is_data(name: object, value: Any) -> bool:
+    """What a program might look up under a computed name, and change in place."""
+    is_code = kind_of(type(value)) in ("class", "module", "function", "builtin", "cache") or type(value) in _FUNCTIONS
+    return not (is_code or str(name).startswith("__"))
 
 
 def _items(tables: list[Any]) -> list[Any]:
@@ -133,6 +66,10 @@ class Snapshot:
         self.tensors: list[Any] = []
         for table, names in seen.globals():
             self._follow(table, names)
+        for table, names in seen.absences():
+            self._pin(table, names)
+        for module in seen.searched_modules():
+            self._module(module)
         while self._pending:
             value = self._pending.pop()
             if id(value) not in self._visited and (kind := kind_of(type(value))) != "constant":
@@ -196,14 +133,27 @@ class Snapshot:
         self._dicts.append(table)
         return [value for name, value in table.items() if name not in _BOOKKEEPING or name in self._names]
 
+    def _pin(self, table: dict[str, Any], names: Iterable[str]) -> list[str]:
+        """Watches what these names stand for, or that they are missing. Returns those that are new."""
+        fresh = [name for name in names if (id(table), name) not in self._named]
+        self._named.update((id(table), name) for name in fresh)
+        self._tables += [table] * len(fresh)
+        self._keys += fresh
+        return fresh
+
+    def _spelt(self, values: Iterable[Any]) -> None:
+        """Values that a line names. Of a module among them, only the names that lines spell out matter."""
+        for value in values:
+            if kind_of(type(value)) != "module":
+                self._pending.append(value)
+            elif not is_library((table := vars(value)).get("__name__")) and (id(table), "") not in self._named:
+                self._named.add((id(table), ""))
+                self._dicts.append(table)
+                self._spelt([table[name] for name in self._names & table.keys()])
+
     def _follow(self, table: dict[str, Any], names: Iterable[str]) -> None:
         """Through chains such as `torch.nn.functional.relu`."""
-        for name in names:
-            if (id(table), name) not in self._named and name in table:
-                self._named.add((id(table), name))
-                self._tables.append(table)
-                self._keys.append(name)
-                self._pending += _unless_library([table[name]])
+        self._spelt([table[name] for name in self._pin(table, [name for name in names if name in table])])
         for name in names:
             value = table.get(name)
             if isinstance(value, types.ModuleType) and (key := (id(value), repr(id(names)))) not in self._named:
@@ -211,20 +161,36 @@ class Snapshot:
                 self._follow(vars(value), names)
 
     def _module(self, module: Any) -> None:
-        """A library gets here as a value, as in `self.rng = random`, and so any line may have read it."""
-        table = vars(module)
-        if _is_library(table.get("__name__")):
-            self._follow(table, self._names)
-        else:
-            self._dicts.append(table)
-            self._pending += _unless_library(table[name] for name in self._names & table.keys())
+        """One that is held, as in `self.rng = random`, or searched: any line may have read it, under any name."""
+        self._spelt([module])
+        self._follow(table := vars(module), self._names)
+        if not is_library(table.get("__name__")):
+            self._pending += [value for name, value in table.items() if _is_data(name, value) or self._was_run(value)]
 
     def _class(self, cls: type) -> None:
-        if not _is_native(cls):
-            [table] = gc.get_referents(vars(cls))
+        if not is_native(cls):
+            [table], is_own = gc.get_referents(vars(cls)), not is_library(cls.__module__)
             self._dicts.append(table)
-            self._pending += [v for name, v in table.items() if name in self._names or self._was_run(v)]
-            self._pending += cls.__bases__
+            for name, value in table.items():
+                if name in self._names or self._was_run(value) or (is_own and _is_data(name, value)):
+                    self._pending.append(value)
+            self._pending += [*cls.__bases__, type(cls)]
+
+    def _adorned(self, constant: Any) -> None:
+        """Such as a member of an enumeration, or a number with attributes."""
+        self._pending += [type(constant), *self._attributes(constant)]
+
+    def _record(self, record: Any) -> None:
+        """A view of one row of a NumPy array."""
+        self._opaque(record)
+
+    def _logger(self, logger: Any) -> None:
+        self._dicts.append(vars(logger))
+
+    def _cache(self, cached: Any) -> None:
+        """A hit runs no line, and gives an object that the program may have changed."""
+        if not is_library(cached.__module__):
+            self._pending += gc.get_referents(cached)
 
     def _was_run(self, member: Any) -> bool:
         """As special methods are, without being named."""
@@ -238,7 +204,7 @@ class Snapshot:
             self._holders.append(function)
             self._pending += [function.__closure__, function.__defaults__, function.__kwdefaults__]
             self._pending += self._attributes(function)
-        elif function.__dict__:
+        elif function.__dict__ or not is_library(function.__module__):
             self._pending += self._attributes(function)
 
     def _builtin(self, function: Any) -> None:
@@ -269,23 +235,23 @@ class Snapshot:
         self._contents(tensor.__dict__)
 
     def _contents(self, container: Any) -> None:
-        if type(container) in _CONTAINERS and not container:
+        if type(container) in CONTAINERS and not container:
             self._empty.append(container)
         elif isinstance(container, dict):
             self._dicts.append(container)
             self._pending += [*dict.keys(container), *dict.values(container)]
             if isinstance(container, collections.OrderedDict):
                 self._views.append(collections.OrderedDict.keys(container))
-        elif type(container) in _CONTAINERS:
+        elif type(container) in CONTAINERS:
             self._views.append(container)
             self._pending += container
 
     def _object(self, value: Any) -> None:
         if value is sys.modules:
-            self._pending += _unless_library(value[name] for name in self._names & value.keys())
+            self._spelt([value[name] for name in self._pin(value, self._names) if name in value])
             return
         self._contents(value)
-        if type(value) not in _CONTAINERS:
+        if type(value) not in CONTAINERS:
             self._pending += self._attributes(value)
             if not isinstance(value, _thread._local):
                 self._pending += gc.get_referents(value)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from . import hooks, state
+from . import hooks, kinds
 from .hooks import Unfit
 
 MAX_PARTS = 2000
@@ -57,7 +57,7 @@ class Parts:
                 self._places[id(value)] = len(self.tensors)
                 self.tensors.append(value)
             return _TENSOR, self._places[id(value)]
-        if self._older is not None and (id(value) in self._older or state.kind_of(cls) == "constant"):
+        if self._older is not None and (id(value) in self._older or kinds.kind_of(cls) == "constant"):
             return _VALUE, _Same(value)
         if isinstance(value, tuple) and not hasattr(value, "__dict__") and len(value) < MAX_PARTS:
             return _SEQUENCE, cls, tuple(map(self._split, value))
@@ -73,7 +73,7 @@ class Parts:
     def _split_mutable(self, value: Any, cls: type) -> Any:
         if cls is list and len(value) < MAX_PARTS:
             return _SEQUENCE, cls, tuple(map(self._split, value))
-        if cls in (dict, collections.OrderedDict) or (self._older is not None and state.is_bare(cls)):
+        if cls in (dict, collections.OrderedDict) or (self._older is not None and kinds.is_bare(cls)):
             items = _base(cls).items(value) if isinstance(value, dict) else ()
             tables = items, getattr(value, "__dict__", {}).items()
             return _OBJECT, cls, *(tuple(map(self._split, table)) for table in tables)

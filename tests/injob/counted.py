@@ -115,6 +115,7 @@ modules = __import__("_gitm.modules").modules
 give_up = modules.Lever._give_up
 modules.Lever._give_up = lambda *args: (reasons.setdefault(case(), []).append(str(args[-1])), give_up(*args))
 del sys.argv[0]
+sys.path[0] = str(Path(sys.argv[0]).parent)
 try:
     runpy.run_path(sys.argv[0], run_name="__main__")
 finally:

@@ -20,6 +20,7 @@ import weakref
 import numpy as np
 import torch
 import torch.utils.checkpoint
+from hidden_state import WAYS
 from torch import nn
 
 DEVICE = sys.argv[1]
@@ -167,11 +168,15 @@ def draws_on_the_host():
 def holds_a_library_as_a_value():
     infer(fresh(lambda self, x, y, rng=np.random: y * (1 + (rng.rand() < 0.1))))
     infer(fresh(lambda self, x, y: y * (lambda rng: 1 + (rng.rand() < 0.1))(np.random)))
-    model, x = fresh(lambda self, x, y, system=sys: y * len(system.path)), torch.randn(4, 32, device=DEVICE)
-    with torch.no_grad():
-        for step in range(STEPS):
-            sys.path += ["more"] * (step == LATE)
-            see(model(x))
+
+
+@case
+def reads_hidden_state():
+    x = torch.randn(4, 32, device=DEVICE)
+    for read, change in WAYS.values():
+        model = fresh(lambda self, x, y, read=read: y * read())
+        with torch.no_grad():
+            see(*(model(x) for _ in range(5)), change(), model(x))
 
 
 @case

@@ -18,6 +18,7 @@ import time
 
 import numpy as np
 import torch
+from hidden_state import WAYS
 from numpy.random import default_rng, rand
 from torch.utils import data
 
@@ -455,9 +456,9 @@ def late_numpy_draw():
 
 
 @case
-def held_module_changed():
-    dataset = Of(lambda self, n: len(self.system.path), system=sys)
-    yield from changing(dataset, lambda: sys.path.append("more"))
+def hidden_state_changed():
+    for read, change in WAYS.values():
+        yield from changing(Of(lambda self, n, read=read: read()), change)
 
 
 @case

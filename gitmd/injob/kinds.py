@@ -1,0 +1,87 @@
+"""What sort of thing a value is, for a snapshot: a constant, something that it can look into, or opaque."""
+
+from __future__ import annotations
+
+import _thread
+import collections
+import contextvars
+import enum
+import functools
+import logging
+import operator
+import re
+import sys
+import types
+import typing
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_CONSTANTS = (
+    *(type(None), int, float, complex, str, bytes, range, type(...), type(NotImplemented), re.Pattern, enum.Enum),
+    *(types.CodeType, types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType),
+    *(types.MemberDescriptorType, types.ClassMethodDescriptorType, types.GenericAlias, types.UnionType),
+    *(torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
+    *(_thread.LockType, _thread.RLock),
+    *(torch._ops.OpOverload, torch._ops.OpOverloadPacket, torch._ops._OpNamespace, torch._ops._Ops),
+)
+_HOLDERS = {
+    *(object, tuple, frozenset, slice, types.CellType, types.MethodType, types.MethodWrapperType, functools.partial),
+    *(types.SimpleNamespace, types.MappingProxyType, property, classmethod, staticmethod, typing.Generic),
+    *(operator.attrgetter, operator.itemgetter, vars(collections)["_tuplegetter"], _thread._local),
+}
+CONTAINERS = {dict, collections.OrderedDict, collections.defaultdict, list, set, collections.deque}
+_ROUTINES = (types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType)
+
+
+@functools.lru_cache(4096)
+def is_native(cls: type) -> bool:
+    """Written in C, so that an instance may hold state that Python cannot see."""
+    own = vars(cls)
+    routines = (value for name, value in own.items() if name not in ("__dict__", "__weakref__"))
+    return getattr(own.get("__new__"), "__self__", None) is cls or any(
+        isinstance(value, _ROUTINES) and value.__objclass__ is cls for value in routines
+    )
+
+
+def _kind_of(cls: Any) -> str:
+    library = str(cls.__module__).partition(".")[0]
+    bases = {base.__name__ for base in cls.__mro__}
+    if issubclass(cls, _CONSTANTS) or library in ("typing", "typing_extensions") or "__members__" in vars(cls):
+        return "constant" if is_library(library) or is_native(cls) or not cls.__dictoffset__ else "adorned"
+    if cls.__name__ in ("instancemethod", "_lru_list_elem", "_abc_data"):  # calls and cached results are followed
+        return "constant"
+    if library == "numpy" and bases & {"generic", "dtype", "ufunc", "_ArrayFunctionDispatcher", "ndarray"}:
+        return "array" if "ndarray" in bases else "record" if "void" in bases else "constant"
+    for base, kind in (
+        (torch.Tensor, "tensor"),
+        (type, "class"),
+        (types.ModuleType, "module"),
+        (types.FunctionType, "function"),
+        (types.BuiltinFunctionType, "builtin"),
+        (logging.Logger, "logger"),
+        (functools._lru_cache_wrapper, "cache"),
+        (weakref.ref, "reference"),
+        (contextvars.ContextVar, "variable"),
+    ):
+        if issubclass(cls, base):
+            return kind
+    return "object" if set(filter(is_native, cls.__mro__)) <= _HOLDERS | CONTAINERS else "opaque"
+
+
+kind_of: Callable[[Any], str] = functools.lru_cache(4096)(_kind_of)
+
+
+def is_bare(cls: type) -> bool:
+    """Whether an instance is no more than its attributes and, for a mapping, its items."""
+    natives = set(filter(is_native, cls.__mro__)) - {typing.Generic}
+    hides = hasattr(cls, "__del__") or any(vars(base).get("__slots__") for base in cls.__mro__)
+    return natives <= {object, dict, collections.OrderedDict} and not hides
+
+
+def is_library(name: object) -> bool:
+    """Whose modules hold no settings of the user's, and so matter only by the names that a function spells out."""
+    package = str(name).partition(".")[0]
+    return package in ("torch", "numpy") or package in sys.stdlib_module_names
