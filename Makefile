@@ -10,6 +10,8 @@ HARDEN := -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Werror -U_FORTIFY_SOURCE -D_FO
           -fvisibility=hidden -fPIC -Wl,-z,relro,-z,now,-z,noexecstack
 CLIENT := spank/wire.c spank/env.c spank/ask.c spank/ballot.c spank/digest.c spank/packages.c
 HEADERS := $(wildcard spank/*.h prolog/*.h)
+# pip compiles on one core, the packages' own tests included. Some ship files that are for another Python.
+COMPILE := .venv/bin/python -W ignore -m compileall -qq -j0 -x '/tests/' .venv/lib || true
 LINK = mkdir -p $(@D) && $(CC) $(CFLAGS) $(HARDEN) -o $@ $(filter %.c,$^)
 
 .PHONY: all native slurm packages demo test test-heavy test-sanitized test-gpu lint bench bench-cpu bench-gpu clean
@@ -27,12 +29,14 @@ packages:
 .venv/.installed: pyproject.toml
 	@echo "Installing gitm and its Python packages into .venv"
 	test -x .venv/bin/pip || "$$(deploy/packages.sh python)" -m venv .venv
-	.venv/bin/pip install --quiet --editable '.[dev]'
+	.venv/bin/pip install --quiet --no-compile --editable '.[dev]'
+	$(COMPILE)
 	touch $@
 
 .venv/.torch: .venv/.installed
 	@echo "Installing PyTorch (up to 3 GB) and transformers into .venv, for the tests of live levers and servers"
-	.venv/bin/pip install --quiet --editable '.[test]'
+	.venv/bin/pip install --quiet --no-compile --editable '.[test]'
+	$(COMPILE)
 	touch $@
 
 include collector/build.mk pool/build.mk pod/build.mk deploy/glibc/build.mk deploy/package/build.mk

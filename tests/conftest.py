@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 from hypothesis import settings
 
 from demo.postgres import Postgres
+from tests import staging
 from tests.support import ROOT, User
 from tests.telemetry.card import Card
 
@@ -68,6 +70,8 @@ def _install(source, venv):
         subprocess.run(["git", *step.split()], cwd=source, check=True)
     python = subprocess.run([ROOT / "deploy/packages.sh", "python"], capture_output=True, text=True, check=True)
     subprocess.run([python.stdout.strip() or sys.executable, "-m", "venv", venv], check=True)
+    for packages in venv.glob(f"lib/python{sysconfig.get_python_version()}/site-packages"):
+        staging.link_distributions(staging.needed()[1:], packages)  # which pip would spend a minute unpacking again
     subprocess.run([venv / "bin/pip", "install", "--quiet", f"git+file://{source}"], check=True)
     shutil.rmtree(source)
 

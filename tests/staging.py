@@ -59,7 +59,8 @@ def _python(folder):
     return folder / "bin" / python.name
 
 
-def _needed():
+def needed():
+    """gitm, and then all that it declares."""
     found, waiting = {}, ["gitm"]
     while waiting:
         with contextlib.suppress(metadata.PackageNotFoundError):  # a GPU machine may lack what no test there imports
@@ -67,19 +68,23 @@ def _needed():
                 found[each.name] = each
                 wanted = map(Requirement, each.requires or ())
                 waiting += [one.name for one in wanted if not one.marker or one.marker.evaluate({"extra": ""})]
-    return found.values()
+    return list(found.values())
+
+
+def link_distributions(distributions, packages):
+    for distribution in distributions:
+        for file in distribution.files or ():
+            if file.parts[0] not in ("..", "gitmd") and file.suffix != ".pth":
+                _link(file.locate(), packages / file)
+                if file.suffix == ".py":  # users cannot write these, and would compile at every start
+                    _link(cache_from_source(file.locate()), cache_from_source(packages / file))
 
 
 def install(folder):
     """Returns the folder that holds python, gitm, gitmd, the shim and the hooks."""
     bin, python = folder / "bin", _python(folder / "python")
     packages = folder / f"lib/python{sysconfig.get_python_version()}/site-packages"
-    for distribution in _needed():
-        for file in distribution.files or ():
-            if file.parts[0] not in ("..", "gitmd") and file.suffix != ".pth":
-                _link(file.locate(), packages / file)
-                if file.suffix == ".py":  # users cannot write these, and would compile at every start
-                    _link(cache_from_source(file.locate()), cache_from_source(packages / file))
+    link_distributions(needed(), packages)
     _link_tree(ROOT / "gitmd", packages / "gitmd")
     _link_tree(ROOT / "policies", bin / "policies")
     for name in ("gitm.so", "gitm-prolog", "gitm-epilog"):
