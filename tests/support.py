@@ -7,10 +7,12 @@ import subprocess
 from pathlib import Path
 
 from demo.cluster import BIN
+from tests import forked
 
 ROOT = Path(__file__).parents[1]
 JOB = ROOT / "tests/programs/job.py"
 TRIAL = "trial: {work: 'items=(\\d+)', seconds: 'seconds=([\\d.]+)'}"
+_READ_AT_START = {"LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONPATH", "TZ"}
 _QUEUED = re.compile(r"srun: job \d+ (queued and waiting for|has been allocated) resources\n")  # on a busy machine
 
 
@@ -23,7 +25,7 @@ class User:
     """Someone at a shell, in a folder of their own that holds job.py."""
 
     def __init__(self, folder, environment=None, bin=BIN, **popen):
-        self.folder, self.popen = folder, popen
+        self.folder, self.popen, self._is_ours = folder, popen, bin == BIN and not popen
         folder.mkdir(exist_ok=True)
         shutil.copy(JOB, folder)
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("GITM_", "SLURM", "PYTHON"))}
@@ -43,6 +45,11 @@ class User:
         return subprocess.Popen(command, cwd=self.folder, env=self.env | (env or {}), text=True, **options)
 
     def run(self, *command, status=0, input="", timeout=120, **options):
+        is_plain = self._is_ours and not (input or options or self.env.keys() & _READ_AT_START)
+        if is_plain and command[0] == "gitm" and command[1:] and command[1] in forked.COMMANDS:
+            done = forked.run(command, self.folder, self.env, timeout)
+            assert status is None or done.returncode == status, done.stdout + done.stderr
+            return done
         process = self.start(*command, **options)
         try:
             out, err = process.communicate(input, timeout=timeout)

@@ -5,6 +5,7 @@ from tests.serving.support import kept, read, traffic
 
 def test_transformers_is_driven_kept_listed_and_watched(user):
     load = (
+        f"--model={real.model_folder()}",  # it lists only what is in the user's own cache
         "--requests=4",
         "--concurrency=2",
         "--input-tokens=8",
