@@ -19,6 +19,7 @@ from . import hooks
 aten = torch.ops.aten
 _STATISTICS = ("running_mean", "running_var")  # batch norm changes them, and its schemas do not say so
 _SHAPE_QUESTIONS = ("aten::_fused_sdp_choice", "aten::is_same_size")
+_UNTAGGED = (aten._unique.default, aten.nonzero_numpy.default, aten.where.default, aten.repeat_interleave.self_Tensor)
 
 
 class Slot(int):
@@ -65,6 +66,14 @@ def _traits(operator: Any) -> tuple[list[str], set[str], set[str], bool]:
     declared = {each.name for each in arguments if each.alias_info and each.alias_info.is_write}
     hidden = set(_STATISTICS) if "backward" not in operator.__name__ else set()
     return [each.name for each in arguments], declared, hidden, torch.Tag.nondeterministic_seeded in operator.tags
+
+
+def _is_sized_by_values(operator: Any, given: dict[str, Any]) -> bool:
+    """PyTorch does not report every such wait for the GPU, and a step whose size alone is used is never captured."""
+    if operator is aten.index.Tensor:
+        return any(each is not None and each.dtype in (torch.bool, torch.uint8) for each in given["indices"])
+    is_told = given.get("output_size") is not None or given.get("num_classes", -1) >= 0
+    return (torch.Tag.dynamic_output_shape in operator.tags or operator in _UNTAGGED) and not is_told
 
 
 def is_random(steps: Iterable[Step]) -> bool:
@@ -169,8 +178,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             step = Step(aten.clone.default, [args[0].clone()], {}, [], [self._add(args[0])], False, False)
             self.steps.append(step)
             return args[0]
-        everything = list(_flat(list(given.values())))
-        operands = [each for each in everything if isinstance(each, torch.Tensor)]
+        operands = [each for each in _flat(list(given.values())) if isinstance(each, torch.Tensor)]
         if not all(map(hooks.is_ordinary, operands)):
             self.obstacles.append(f"runs {operator.__name__} on a tensor that is not plain")
             return operator(*args, **kwargs)
@@ -186,21 +194,23 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         result = operator(*args, **kwargs)
         results = list(_flat(result))
         made = [each for each in results if isinstance(each, torch.Tensor)]
-        if obstacle := self._obstacle(operator, everything, operands, made, results):
+        if obstacle := self._obstacle(operator, given, operands, made, results):
             self.obstacles.append(f"runs {operator.__name__}, which {obstacle}")
         else:
             slots = [self._add(each) if isinstance(each, torch.Tensor) else None for each in results]
             self.steps.append(Step(operator, *templates, reads, slots, bool(written) or draws, torch.is_grad_enabled()))
         return result
 
-    def _obstacle(self, operator: Any, everything: Any, operands: Any, made: Any, results: Any) -> str | None:
-        here = [each.device == self._device for each in operands]
+    def _obstacle(self, operator: Any, given: Any, operands: Any, made: Any, results: Any) -> str | None:
+        here, everything = [each.device == self._device for each in operands], _flat(list(given.values()))
         if operator.namespace != "aten" or not all(map(hooks.is_ordinary, made)):
             return "is not one of PyTorch's plain operators"
         if any(isinstance(each, (torch.Generator, torch.UntypedStorage, torch.Stream)) for each in everything):
             return "takes a generator, storage or stream"
         if any(here) and any(isinstance(each, (int, float, complex)) for each in results) and not made:
             return None if operator._schema.name in _SHAPE_QUESTIONS else "reads a value back"
+        if any(here) and _is_sized_by_values(operator, given):
+            return "gives a size that depends on values"
         if any(here) and made and made[0].device != self._device:
             return "copies off the GPU"
         strays = [each for each, is_here in zip(operands, here) if not is_here and each.numel()]

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from gitmd.injob import card, patch, planner
-from tests.injob.runtime import COUNTED, DEVICES, PROGRAMS, sees_the_same, shown, verdicts
+from tests.injob.runtime import COUNTED, DEVICES, PROGRAMS, on_the_cpu, sees_the_same, shown, verdicts
 
 REASONS = {
     "counts_its_calls": "changes its own state",
@@ -33,7 +33,7 @@ WHOLE = (
     *("outputs_kept_across_calls", "three_shapes_and_odd_inputs", "returns_a_cache_object", "empties_the_cache"),
     *("two_forwards_before_one_backward", "shares_weights_and_inputs_with_the_outside"),
     *("returns_a_loss_and_later_gets_other_gradients", "weights_replaced_or_changed_in_place"),
-    *("adds_two_weights_and_clips", "uses_an_input_thrice_under_autocast"),
+    *("adds_two_weights_and_clips", "uses_an_input_thrice_under_autocast", "gathers_and_is_told_its_sizes"),
 )
 CONVOLUTIONS = """
 import sys, torch
@@ -63,6 +63,15 @@ def test_programs_meant_to_fool_it_see_the_same(user, spool, ordered, device):
     assert replays["empties_the_cache_at_every_step"] < 12  # each is a check of a graph made in vain
     assert not reasons.keys() & set(WHOLE), reasons
     assert (shown(spool), verdicts(spool)) == ({"graphs"}, [])
+
+
+@on_the_cpu
+def test_the_guards_let_a_stock_librarys_models_through(user, ordered):
+    sees_the_same(user, ordered("use.graphs"), PROGRAMS / "stock_models.py", runner=[COUNTED])
+    replays, reasons = counted(user).values()
+    assert replays.keys() == {"embeds", "classifies", "generates"}
+    assert "embeds" not in reasons
+    assert reasons["generates"][0] == "passes a DynamicCache"
 
 
 @pytest.mark.gpu

@@ -190,6 +190,36 @@ def reads_values_back():
 
 
 @case
+def has_sizes_that_depend_on_values():
+    for select in (
+        lambda y: y[y > 0],
+        lambda y: y.masked_select(y > 0),
+        lambda y: y.round(decimals=2).unique(),
+        lambda y: (y.T[:, :4] > 0).int().unique(dim=0),
+        lambda y: (y.T[:, 0] > 0).int().unique_consecutive(dim=0),
+        lambda y: torch.where(y > 0)[0],
+        lambda y: torch.nonzero(y > 0, as_tuple=True)[0],
+        lambda y: y.flatten().repeat_interleave((y.flatten() > 0).long()),
+        lambda y: (y[0, :1].abs() * 99).long().bincount(),
+        lambda y: nn.functional.one_hot((y[0, 0].abs() * 99).long()),
+    ):
+        for mode in (torch.no_grad, torch.inference_mode):  # the second shows operators before they are decomposed
+            with mode():
+                infer(fresh(lambda self, x, y, select=select: y * len(select(y))))
+
+
+@case
+def gathers_and_is_told_its_sizes():
+    def then(self, x, y):
+        best = y.argmax(1)
+        twice = y.repeat_interleave(torch.full_like(best, 2), 0, output_size=16)
+        return twice[best % 16] * nn.functional.one_hot(best, 32)
+
+    with torch.inference_mode():
+        infer(fresh(then))
+
+
+@case
 def changes_behaviour_late():
     def by_global(self, x, y):
         return y * SCALE
