@@ -48,16 +48,18 @@ class User:
         is_plain = self._is_ours and not (input or options or self.env.keys() & _READ_AT_START)
         if is_plain and command[0] == "gitm" and command[1:] and command[1] in forked.COMMANDS:
             done = forked.run(command, self.folder, self.env, timeout)
-            assert status is None or done.returncode == status, done.stdout + done.stderr
-            return done
+        else:
+            done = self._wait_for(command, input, timeout, options)
+        assert status is None or done.returncode == status, done.stdout + done.stderr
+        return done
+
+    def _wait_for(self, command, input, timeout, options):
         process = self.start(*command, **options)
         try:
             out, err = process.communicate(input, timeout=timeout)
         finally:
             process.kill()
-        assert status is None or process.returncode == status, out + err
-        err = err and _QUEUED.sub("", err)
-        return subprocess.CompletedProcess(command, process.returncode, out, err)
+        return subprocess.CompletedProcess(command, process.returncode, out, err and _QUEUED.sub("", err))
 
     def is_running(self, *argv):
         """In this user's folder, since other tests run beside this one."""

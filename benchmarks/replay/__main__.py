@@ -19,10 +19,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from scipy import stats
-
 from benchmarks import record
 from demo.cluster import Cluster, Daemon, gpu_files, wait_for
+from gitmd.injob.statistics import paired
 from gitmd.job.drift import MIN_WINDOW_JOB_S
 from gitmd.job.watch import CHECK_AFTER_S
 
@@ -87,10 +86,9 @@ def measure(cluster: Cluster, work: Path, name: str, rounds: int) -> dict[str, A
         if (seen := replays())["traced"] == traced or not (seen["traceable"] and seen["fingerprints"]):
             raise SystemExit(f"a replay had no window, or no fingerprint, or did not detach: {seen}")
         pairs.append({"plain": pair[True], "replay": pair[False]})
-    costs = [shortest_job_cost(**pair) for pair in pairs]
-    interval = [float(end) for end in stats.t.interval(0.95, rounds - 1, fmean(costs), stats.sem(costs))]
+    cost = paired([shortest_job_cost(**pair) for pair in pairs])
     extra = {key: fmean(pair["replay"][key] - pair["plain"][key] for pair in pairs) for key in pairs[0]["plain"]}
-    summary = {"extra": extra, "cost": fmean(costs), "interval": interval, "meets_target": interval[1] < TARGET}
+    summary = {"extra": extra, "cost": cost.mean, "interval": [cost.low, cost.high], "meets_target": cost.high < TARGET}
     print(name, summary)
     return summary | {"kernels": kernels, "pairs": pairs}
 

@@ -15,14 +15,13 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import fmean, median
+from statistics import median
 from typing import Any
-
-from scipy import stats
 
 from benchmarks import record
 from benchmarks.ceiling.programs import build
 from benchmarks.collector.overhead import Arm, Process
+from gitmd.injob.statistics import paired
 from gitmd.job.watch import SAMPLE_EVERY_S, WINDOW_S
 from gitmd.telemetry import gpm
 from gitmd.telemetry.nvml import Nvml
@@ -39,11 +38,11 @@ def launch_s(process: Process, count: int) -> float:
 
 
 def summary(shares: list[float]) -> dict[str, Any]:
-    ends = stats.t.interval(0.95, len(shares) - 1, fmean(shares), stats.sem(shares))
-    return {"cost": fmean(shares), "interval": list(map(float, ends)), "samples": [round(each, 5) for each in shares]}
+    cost = paired(shares)
+    return {"cost": cost.mean, "interval": [cost.low, cost.high], "samples": [round(each, 5) for each in shares]}
 
 
-def sampling(process: Process, read: Callable[[], object], rounds: int = ROUNDS) -> dict[str, Any]:
+def sampling(process: Process, read: Callable[[], object]) -> dict[str, Any]:
     """Reads about fifty times as often as gitmd, and scales back the time that the program loses."""
 
     def keep_reading(done: threading.Event) -> int:
@@ -56,7 +55,7 @@ def sampling(process: Process, read: Callable[[], object], rounds: int = ROUNDS)
     gpm.MIN_INTERVAL_S = 0  # or readings this close would share their counters
     launches, shares = 25_000, []
     with ThreadPoolExecutor(1) as pool:
-        for _ in range(rounds):
+        for _ in range(ROUNDS):
             alone_s, done = launch_s(process, launches), threading.Event()
             readings = pool.submit(keep_reading, done)
             try:
