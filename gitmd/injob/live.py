@@ -20,6 +20,8 @@ from .turns import Turns
 
 BLOCK_S = 0.1
 WARMING_S = 0.3
+MAX_WARMING = 120  # iterations
+MAX_LOSS_S = 1.0  # and one block, over all of a lever's pairs
 ABSENCE_S = 0.5
 CALIBRATION_BLOCKS = 3
 FIRST_PAIRS = 6  # at most, doubling with each confirmation: the job and the next lever are waiting
@@ -56,7 +58,8 @@ class LiveGate:
         self._random = random.Random()  # the program's own stream stays untouched
         self.order: Order | None = None  # set from another thread
         self.washes_out = False  # whether a block is discarded after each switch
-        self.patience = 12  # iterations in which the lever must apply for the first time
+        self.least_work = 1  # in a block
+        self.patience = 12  # iterations in which the lever must apply for the first time, or say that it `hopes`
         self.is_kept = self.has_ended = self.was_on = False
         self.excuse = "found nothing to apply to"
         self.was_asked = self._applied = False
@@ -66,7 +69,8 @@ class LiveGate:
         self._identical = True
         self._checked_at: dict[object, float] = {}
         self._landmark, self._steps = iteration.Landmark(), self._try()
-        self._work = self._spoilt = self._unequal = self._one_offs = self._misses = 0
+        self._work = self._spoilt = self._unequal = self._one_offs = self._misses = self._idle = 0
+        self._settling, self._loss_s = (0.0, 0), 0.0  # the time and work before the last block; the pairs' net cost
         self._sizes = collections.deque([0], RECENT_ITERATIONS)  # the last is the iteration under way
 
     @property
@@ -84,6 +88,10 @@ class LiveGate:
     def lacks_memory(self) -> None:
         """Unlike other excuses, this one may not hold next time."""
         self.excuse, self._verdict = "the job leaves too little GPU memory", "oom"
+
+    def hopes(self) -> None:
+        """The lever has met a call that it may yet apply to."""
+        self._idle = 0
 
     def missed(self) -> None:
         """The program made a call that is too small for the lever, which has yet to earn its place there."""
@@ -213,9 +221,11 @@ class LiveGate:
             self.was_on = self._ranks.is_on(self.lever)
             yield
         has_switched, self.was_on, self._work = self.was_on != on, on, 0
+        switched, one_offs = self._clock(), self._one_offs
         while has_switched and self._work < (work if self.washes_out else work * COLD_SHARE - max(self._sizes)):
             yield
         self._wait()
+        self._settling = (self._clock() - switched, self._work) if one_offs == self._one_offs else (0.0, 0)
         started, self._work, one_offs = self._clock(), 0, self._one_offs
         yield
         while self._work < work or self._clock() - started < seconds:
@@ -240,21 +250,29 @@ class LiveGate:
     def _pairs(self, count: int, work: int) -> Steps:
         pairs = []
         for baseline_first in stats.balanced_order(count, self._random):
-            seconds = {}
+            seconds, spent_s, done = {}, 0.0, 0
             for on in (not baseline_first, baseline_first):
                 seconds[on] = yield from self._timed(on, work)
+                spent_s, done = spent_s + seconds[on] + self._settling[0], done + work + self._settling[1]
             pairs.append((seconds[False], seconds[True]))
-            self._turns.lost_s += max(0.0, seconds[True] - seconds[False]) * (1 + self.washes_out)
+            self._charge(spent_s - seconds[False] * done / work, seconds[False])
         return pairs
+
+    def _charge(self, loss_s: float, block_s: float) -> None:
+        self._turns.lost_s += max(0.0, loss_s)
+        self._loss_s += loss_s
+        if self._loss_s > MAX_LOSS_S + block_s and not self.can_afford:
+            raise _Refusal("skipped", "slowed the job while it was being timed")
 
     def _warm(self) -> Steps:
         """On, untimed, until the lever has passed its checks."""
         while not self._link.is_untraced():
             yield
         self.was_on, self._applied, started, iterations = True, False, self._clock(), 0
+        self.hopes()
         while not self._applied:
-            iterations += 1
-            if iterations > self.patience and self._clock() - started > WARMING_S:
+            iterations, self._idle = iterations + 1, self._idle + 1
+            if (self._idle > self.patience or iterations > MAX_WARMING) and self._clock() - started > WARMING_S:
                 if self.can_afford:
                     raise _Refusal(self._verdict, self.excuse)
                 self._turns.release(self)  # it starts over when it can be afforded
@@ -265,7 +283,7 @@ class LiveGate:
         self._link.mark(BEGAN, self.lever)
         self._ranks.announce(self.lever, False)
         yield from self._warm()
-        size = 1, BLOCK_S
+        size = self.least_work, BLOCK_S
         while True:
             try:
                 return (yield from self._compare(order, *size))

@@ -28,6 +28,7 @@ MAX_LESSONS = 6
 MAX_MISSES = 3  # wrong guesses in a row; two fall at each epoch's end
 PATIENCE = 100  # batches in which to learn, and for the workers to start
 REPAID_BATCHES = 32
+REPAYING_S = 0.5  # of fetching, past or foreseen, before a loader other than the first gets workers
 MAX_LOSS_S, SLOW_PAUSE = 0.25, 4096
 
 _data = torch.utils.data
@@ -36,8 +37,8 @@ _data = torch.utils.data
 class Feed:
     """One loader, across its epochs. Its fetches are followed until one shows nothing new and changes nothing."""
 
-    def __init__(self, gate: LiveGate, fetcher: Any, original: Any) -> None:
-        self.fetcher = copy.copy(fetcher)
+    def __init__(self, gate: LiveGate, fetcher: Any, original: Any, owed_s: float) -> None:
+        self.fetcher, self._owed_s = copy.copy(fetcher), owed_s
         self._gate, self._fetch = gate, functools.partial(original, self.fetcher)
         self.crew: Crew | None = None
         self._seen: Reads | None = None
@@ -139,7 +140,10 @@ class Feed:
                 raise Unfit("draws from PyTorch's global random numbers")
             if self._snapshot and not self._snapshot.holds():
                 raise Unfit("changes state, or reads state that the program keeps changing")
-            if self._snapshot and self._seen and self._seen.covers(seen):
+            owed, self._owed_s = int(self._owed_s / fetch_s), 0.0
+            if not loader_order.is_plain(guess.ahead(owed)):
+                self._pause = owed
+            elif self._snapshot and self._seen and self._seen.covers(seen):
                 packed = Packed(batch)
                 check_ownership(packed, self._snapshot)
                 if any(
@@ -148,6 +152,7 @@ class Feed:
                     raise Unfit("gives pinned or shared tensors")
                 self.crew = Crew(self._fetch, seen, self._snapshot, packed.length + len(packed.text), fetch_s)
                 self._kind, self._saved_s = object(), 0.0
+                self._gate.least_work = self.crew.count  # batches come in bursts, one from each worker
                 self.crew.order(guess)
             elif (lessons := self._lessons + 1) > MAX_LESSONS:
                 raise Unfit(NEW)
@@ -161,7 +166,7 @@ class Feed:
 
 class Lever:
     def __init__(self, gate: LiveGate) -> None:
-        self._gate = gate
+        self._gate, self._owed_s = gate, 0.0
         gate.washes_out, gate.patience = True, PATIENCE
         self._feeds: dict[int, tuple[Feed, object]] = {}  # by sampler, which lives as long as its loader
         self.patches = [Patch(_data._utils.fetch._MapDatasetFetcher, "fetch", [gate], self._fetch)]
@@ -197,6 +202,6 @@ class Lever:
             return feed
         if not type(sampler).__weakrefoffset__ or (not feed and len(feeds) >= MAX_LOADERS):
             return None
-        feed = Feed(self._gate, fetcher, original)
+        feed, self._owed_s = Feed(self._gate, fetcher, original, self._owed_s), REPAYING_S
         feeds[key] = feed, weakref.ref(sampler, lambda _: feeds.pop(key, None))
         return feed

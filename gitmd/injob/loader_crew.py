@@ -41,6 +41,7 @@ class Crew:
         if (count := min(by_cpus, by_memory)) < 1:
             raise Unfit(f"has no {'CPU' if by_cpus < 1 else 'memory'} to spare for a worker")
         self._snapshot, self._patience_ms = snapshot, 1000 * (PATIENCE_S + PATIENCE_FETCHES * fetch_s)
+        self.count = count
         self._slots, self._room = DEPTH * count, 8 * batch_bytes + SLACK_BYTES
         self._memory = mmap.mmap(-1, mmap.PAGESIZE + self._slots * self._room, mmap.MAP_SHARED)
         self._floor = ctypes.c_int64.from_buffer(self._memory)  # the first ticket that is still wanted

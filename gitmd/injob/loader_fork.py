@@ -18,7 +18,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from . import hooks, loader_room
+from . import hooks, loader_room, loader_threads
 from .hooks import Unfit
 
 Job = tuple[Callable[[], object], int]  # with the one descriptor that it needs
@@ -128,13 +128,14 @@ def _isolate(kept: list[int], output: int) -> None:
 def _keep(jobs: list[Job], lifeline: int, output: int, program: int, reserve_bytes: int) -> None:
     _isolate([lifeline, *(number for _, number in jobs)], output)
     keeper = os.getpid()
-    for job, number in jobs:
-        if not os.fork():
-            _libc.prctl(_PR_SET_PDEATHSIG, _signal.SIGKILL, 0, 0, 0)
-            if os.getppid() == keeper:
-                job()
-            os._exit(0)
-        os.close(number)
+    with loader_threads.crowded():
+        for job, number in jobs:
+            if not os.fork():
+                _libc.prctl(_PR_SET_PDEATHSIG, _signal.SIGKILL, 0, 0, 0)
+                if os.getppid() == keeper:
+                    job()
+                os._exit(0)
+            os.close(number)
     poll = select.poll()
     poll.register(lifeline, select.POLLIN)
     while not poll.poll(WATCH_MS) and loader_room.is_running(program) and loader_room.free_bytes() > reserve_bytes:

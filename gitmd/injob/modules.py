@@ -25,7 +25,6 @@ MAX_FAILURES = 3  # of one class, before its other instances are not looked at
 
 class Lever:
     def __init__(self, graphs: LiveGate, *others: LiveGate) -> None:
-        graphs.patience = 120
         self._gates = (graphs, *others)
         self._patch = CallPatch(torch.nn.Module, "_call_impl", list(self._gates), self._call)
         self.patches = [self._patch]
@@ -114,6 +113,7 @@ class Lever:
     def _serve(self, site: Site, module: Any, parts: structure.Parts, run: Any, call: Any, arguments: Any) -> Any:
         planner, kind = self._planner, sites.kind_of(module, parts)
         case, gate = site.find(kind), planner.on[-1]
+        self._gates[0].hopes()
         is_known = case is not None and case.seen is None
         if case and is_known:
             names = planner.variants(case)

@@ -89,6 +89,34 @@ def test_a_slower_lever_is_undone(tmp_path):
     assert (job.verdicts(), set(job.states[-150:])) == (["not-faster"], {"-"})
 
 
+def test_a_lever_that_stalls_outside_its_timed_blocks_is_stopped(tmp_path):
+    job = Job(tmp_path, 1.1)
+    [gate] = job.gates
+    gate.washes_out = True
+    for _ in range(600):
+        if job.call() == "+" and job.states[-2] == "-":
+            job.now += 1.5
+    assert job.evidence()[-1].refusal == ("skipped", "slowed the job while it was being timed")
+    assert 2 < job.turns.lost_s < 5 and job.states[-1] == "-"
+
+
+def test_a_block_is_as_large_as_its_lever_asks(tmp_path):
+    job = Job(tmp_path, 3)
+    next(iter(job.gates)).least_work = 300
+    assert {each.work for each in job.run(600).evidence()} == {300}
+
+
+@pytest.mark.parametrize(("hoped", "given"), [(0, 16), (40, 52), (1000, live.MAX_WARMING)])
+def test_a_lever_may_warm_up_for_as_long_as_it_has_hope(tmp_path, hoped, given):
+    job = Job(tmp_path, None)
+    [gate] = job.gates
+    while not gate.has_ended:
+        job.call()
+        if len(job.states) < hoped:
+            gate.hopes()
+    assert given - 2 <= len(job.states) <= given + 8
+
+
 def test_a_lever_that_never_applies_is_skipped_and_the_next_has_its_turn(tmp_path):
     assert Job(tmp_path, None, 2).run(300).verdicts() == ["skipped", "inconclusive", "kept"]
 
@@ -101,9 +129,9 @@ def test_levers_are_tried_one_at_a_time_and_stack(tmp_path):
     assert assess(job.evidence()[-1], 0.02).speedup == pytest.approx(2, rel=0.15)
 
 
-def test_a_lever_that_had_a_run_without_a_verdict_goes_after_the_others(tmp_path):
+def test_a_lever_of_a_higher_rank_goes_after_the_others(tmp_path):
     job = Job(tmp_path, 3, 2)
-    (tmp_path / "try.lever").write_text('{"attempts": 1}')
+    (tmp_path / "try.lever").write_text('{"rank": 1}')
     assert [each.candidate.levers[0] for each in job.run(600).evidence()] == ["other", "other", "lever", "lever"]
 
 

@@ -1,6 +1,7 @@
 """The loader lever in real PyTorch: on the CPU here, and on the GPU under `make test-gpu`."""
 
 import json
+import os
 import signal
 
 import pytest
@@ -46,6 +47,44 @@ while True:
         time.sleep(0.005)
         if any(name.startswith("verdict.") for name in os.listdir(os.environ["GITM_SPOOL"])):
             sys.exit()
+"""
+SPINNING = """
+import os, threading, time, torch
+from gitmd.injob.loader_threads import crowded
+
+def work(patience):
+    torch.set_num_threads(2)
+    before = set(os.listdir("/proc/self/task"))
+    torch.ones(1 << 20).sum()
+    [helper] = set(os.listdir("/proc/self/task")) - before
+    for _ in range(patience):
+        time.sleep(0.01)
+        if (state := open(f"/proc/self/task/{helper}/stat").read().split()[2]) == "S":
+            break
+    print(state, flush=True)
+
+def fork(patience):
+    if not os.fork():
+        (thread := threading.Thread(target=work, args=[patience])).start()
+        thread.join()
+        os._exit(0)
+    os.wait()
+
+fork(10)
+with crowded():
+    fork(1000)
+"""
+TWO_LOADERS = """
+import sys, torch
+lever = sys.modules["_gitm.loader"]
+sys.modules["_gitm.loader_room"]._cpus = lambda: 2
+sys.modules["_gitm.turns"].Turns.can_afford = lambda *_: True
+lever.REPAYING_S, crew, crews = 20, lever.Crew, []
+lever.Crew = lambda *args: crews.append(1) or crew(*args)
+for size in (80, 80, 10**8):
+    for _ in zip(range(10), torch.utils.data.DataLoader(range(size), batch_size=8)):
+        pass
+    print(len(crews))
 """
 
 
@@ -96,6 +135,16 @@ def test_the_gate_switches_it_on_and_off_and_times_it(user, spool, ordered):
     assert user.run("python", "-c", GATED, env=ordered("try.loader")).stderr == ""
     evidence = json.loads(min(spool.glob(f"{link.VERDICT}*")).read_text())
     assert evidence["identical"] and evidence["pairs"]
+
+
+@on_the_cpu
+def test_a_second_loader_gets_workers_only_if_it_can_repay_them(user, ordered):
+    assert user.run("python", "-c", TWO_LOADERS, env=ordered("use.loader")).stdout.split() == ["1", "1", "2"]
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="on one CPU, no thread spins")
+def test_a_workers_threads_sleep_where_the_programs_would_spin(user):
+    assert user.run("python", "-c", SPINNING, env={"GOMP_SPINCOUNT": "infinite"}).stdout.split() == ["R", "S"]
 
 
 @pytest.mark.parametrize(

@@ -524,6 +524,7 @@ if live := sys.modules.get("_gitm.live"):
     live.LiveGate.applied = lambda self: served.append(self) or applied(self)
     live.LiveGate.can_afford = True
     sys.modules["_gitm.loader"].MAX_LOSS_S = 1e9
+    sys.modules["_gitm.loader"].REPAYING_S = 0
     sys.modules["_gitm.loader_crew"].STARTING_MS = 10_000
 
 for name in sys.argv[2:] or CASES:
