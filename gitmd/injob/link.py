@@ -28,7 +28,7 @@ class Order:
     share: float = 0.01  # of the process's life so far, that trying may cost
     speedup: float = 1.0  # as proved
     screened: tuple[tuple[float, float], ...] = ()  # pairs from an earlier run
-    rank: int = 0  # the lowest is tried first
+    attempts: int = 0  # earlier runs that gave no verdict
 
 
 class Link:

@@ -93,6 +93,11 @@ class LiveGate:
         """The lever has met a call that it may yet apply to."""
         self._idle = 0
 
+    def gives_way(self) -> None:
+        """The lever has seen little to gain, and waits until the others have been tried."""
+        self._turns.order.sort(key=lambda gate: gate is self)
+        self._turns.release(self)
+
     def missed(self) -> None:
         """The program made a call that is too small for the lever, which has yet to earn its place there."""
         self._misses += 1

@@ -27,6 +27,7 @@ MIN_AHEAD = 3  # batches left in the epoch, for set-up to be worth it
 MAX_LESSONS = 6
 MAX_MISSES = 3  # wrong guesses in a row; two fall at each epoch's end
 PATIENCE = 100  # batches in which to learn, and for the workers to start
+WEIGHED_BATCHES, MIN_SHARE = 5, 0.2  # of an iteration, for fetching to be tried before anything else
 REPAID_BATCHES = 32
 REPAYING_S = 0.5  # of fetching, past or foreseen, before a loader other than the first gets workers
 MAX_LOSS_S, SLOW_PAUSE = 0.25, 4096
@@ -167,6 +168,7 @@ class Feed:
 class Lever:
     def __init__(self, gate: LiveGate) -> None:
         self._gate, self._owed_s = gate, 0.0
+        self._weighed: list[tuple[float, float]] = []  # when each of the first fetches began and ended
         gate.washes_out, gate.patience = True, PATIENCE
         self._feeds: dict[int, tuple[Feed, object]] = {}  # by sampler, which lives as long as its loader
         self.patches = [Patch(_data._utils.fetch._MapDatasetFetcher, "fetch", [gate], self._fetch)]
@@ -187,6 +189,8 @@ class Lever:
         if not loader_order.is_plain(index) or not hooks.is_plain() or torch.is_autocast_enabled("cpu"):
             self._gate.excuse = "the indices are not plain integers, or a mode of PyTorch's is at work"
             return PASS
+        if not self._gate.is_kept and len(self._weighed) < WEIGHED_BATCHES:
+            return self._weigh(original, fetcher, index)
         if not (feed := self._feed(iterator._index_sampler, fetcher, original)):
             return PASS
         hooks.State.is_inside = True  # a loader inside a dataset, and other levers
@@ -194,6 +198,17 @@ class Lever:
             return feed.fetch(iterator._sampler_iter, index)
         finally:
             hooks.State.is_inside = False
+
+    def _weigh(self, original: Any, fetcher: Any, index: Any) -> Any:
+        """Forking costs most of what a young job may lose, so it is not spent on a small part of an iteration."""
+        started = time.perf_counter()
+        batch = hooks.as_program(original, fetcher, index)
+        self._weighed.append((started, time.perf_counter()))
+        if len(self._weighed) == WEIGHED_BATCHES:
+            fetching_s = sum(end - start for start, end in self._weighed[1:])
+            if fetching_s < MIN_SHARE * (self._weighed[-1][1] - self._weighed[0][1]):
+                self._gate.gives_way()
+        return batch
 
     def _feed(self, sampler: Any, fetcher: Any, original: Any) -> Feed | None:
         feeds, key = self._feeds, id(sampler)

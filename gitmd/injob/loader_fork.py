@@ -78,6 +78,7 @@ def start(jobs: list[Job], lifeline: int, output: int) -> None:
     """They run until the other end of `lifeline` closes. Of shared memory they can write only that at `output`."""
     _check()
     program, reserve_bytes = os.getpid(), loader_room.own_bytes()
+    homes = loader_threads.homes(len(jobs), _libc.sched_getcpu())
     with hooks.undisturbed():
         handlers = [(each, each[:]) for each in _handlers()]
         mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
@@ -87,7 +88,7 @@ def start(jobs: list[Job], lifeline: int, output: int) -> None:
             with hooks.unheard(), _tokenizers_quiet():
                 child = os.fork()
             if not child:
-                _in_child(lambda: _keep(jobs, lifeline, output, program, reserve_bytes))
+                _in_child(lambda: _keep(jobs, homes, lifeline, output, program, reserve_bytes))
         finally:
             if os.getpid() != program:
                 os._exit(0)
@@ -125,14 +126,15 @@ def _isolate(kept: list[int], output: int) -> None:
     _libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
 
 
-def _keep(jobs: list[Job], lifeline: int, output: int, program: int, reserve_bytes: int) -> None:
+def _keep(jobs: list[Job], homes: list[set[int]], lifeline: int, output: int, program: int, reserve_bytes: int) -> None:
     _isolate([lifeline, *(number for _, number in jobs)], output)
     keeper = os.getpid()
     with loader_threads.crowded():
-        for job, number in jobs:
+        for (job, number), home in zip(jobs, homes):
             if not os.fork():
                 _libc.prctl(_PR_SET_PDEATHSIG, _signal.SIGKILL, 0, 0, 0)
                 if os.getppid() == keeper:
+                    os.sched_setaffinity(0, home)
                     job()
                 os._exit(0)
             os.close(number)

@@ -1,8 +1,7 @@
-"""Keeps the workers' OpenMP threads from spinning.
+"""Makes each worker's OpenMP team, which is as large as the program's, take turns on one CPU.
 
-Each worker has a team as large as the program's. GNU OpenMP knows nothing of the other teams, so their threads would
-spin at each barrier for milliseconds, on the CPUs that the awaited ones need. It stops that only in a process that has
-more threads than CPUs, and a fork inherits its count of them.
+Teams that share CPUs hold each other up at every operator. GNU OpenMP's threads also spin there for milliseconds,
+unless their process has more threads than CPUs, and a fork inherits its count of those.
 """
 
 from __future__ import annotations
@@ -10,9 +9,19 @@ from __future__ import annotations
 import _thread
 import contextlib
 import ctypes
+import os
+import random
 from collections.abc import Iterator
 
 import torch
+
+
+def homes(count: int, taken: int) -> list[set[int]]:
+    """Each worker's CPUs. They are drawn, since other ranks may have the same ones to choose from."""
+    allowed = os.sched_getaffinity(0)
+    if torch.get_num_threads() == 1 or len(allowed) <= count:
+        return [allowed] * count
+    return [{cpu} for cpu in random.Random().sample(sorted(allowed - {taken}), count)]
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ class Turns:
         self.clock, self._started = clock, started
         self.holder: object = None
         self.order: list[object] = []  # of all gates, the most promising first
-        self._asked: dict[object, tuple[float, float, int]] = {}  # first, last, and its order's rank
+        self._asked: dict[object, tuple[float, float, int]] = {}  # first, last, and its earlier attempts
         self.lost_s = self.saved_s = 0.0
         self._seen, self._patience_s = started, PATIENCE_S
 
@@ -24,10 +24,10 @@ class Turns:
         """What kept levers have saved may be spent again."""
         return self.lost_s <= min(order.budget_s, grace_s + order.share * (self.clock() - self._started) + self.saved_s)
 
-    def _is_next(self, gate: object, rank: int, now: float) -> bool:
-        """The lowest in rank, and then first in `order`, of those that the program calls, once all could ask."""
+    def _is_next(self, gate: object, attempts: int, now: float) -> bool:
+        """The least tried and then first in `order` of those that the program calls, once all had time to ask."""
         since = self._asked[gate][0] if gate in self._asked else now
-        self._asked[gate] = since, now, rank
+        self._asked[gate] = since, now, attempts
         asking = [each for each in self.order if each in self._asked and now - self._asked[each][1] < self._patience_s]
         return now - since >= NOTICE_S and min(asking, key=lambda each: self._asked[each][2]) is gate
 
@@ -35,7 +35,7 @@ class Turns:
         """A holder that the program no longer calls loses its turn."""
         now = self.clock()
         if self.holder is not gate:
-            if not self._is_next(gate, order.rank, now):
+            if not self._is_next(gate, order.attempts, now):
                 return False
             if (self.holder and now - self._seen < self._patience_s) or not self.can_afford(order, 0):
                 return False

@@ -110,8 +110,7 @@ class Orders:
                 elif search.min_gain != policy.min_gain:
                     self.ledger.update(search, min_gain=policy.min_gain)
                 if not (search and search.complete):
-                    rank = (search.blocks if search else 0) + (bottleneck in LIVE_LEVERS[name].yields_on)
-                    past = {"screened": search and _screen(self.ledger, search), "rank": rank}
+                    past = {"screened": _screen(self.ledger, search), "attempts": search.blocks} if search else {}
                     _order(folder, link.TRY, name, **terms, **past, tolerance=_tolerance(run, name))
         return bool(tried)
 

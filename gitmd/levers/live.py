@@ -15,7 +15,6 @@ class LiveLever:
     numerics: Literal["exact", "tolerant", "either"] = "exact"
     needs: str | None = None  # another lever, which the policy must not deny
     by_trial_only: bool = False
-    yields_on: tuple[str, ...] = ()  # bottlenecks for which the other levers are tried first
 
     def in_trials(self) -> Lever:
         def propose(job: Situation) -> list[Settings]:
@@ -43,7 +42,7 @@ IN_JOB = {
         LiveLever("scans", frozenset({"serialized"})),
         LiveLever("reuse", frozenset({"serialized", "memory-bound"})),
         LiveLever("graphs", _HOST, "either"),
-        LiveLever("loader", _HOST | {"serialized"}, yields_on=("launch-bound",)),
+        LiveLever("loader", _HOST | {"serialized"}),
         LiveLever("staging", _KERNELS | {"serialized"}),
         LiveLever("fused-optimizer", _HOST, "tolerant"),
         LiveLever("tf32", _KERNELS, "tolerant", needs="graphs"),

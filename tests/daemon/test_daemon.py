@@ -170,7 +170,7 @@ def test_a_job_too_short_for_a_live_verdict_is_left_alone_after_three_runs(daemo
         orders.append(line.order("scans"))
         line.mark(link.BEGAN, "scans")
         converse(daemon, "exit", token=token, wait_status="0")
-    assert orders == [*(link.Order(proved=False, rank=count) for count in range(3)), None]
+    assert orders == [*(link.Order(proved=False, attempts=count) for count in range(3)), None]
 
 
 def pairs(count):

@@ -129,9 +129,18 @@ def test_levers_are_tried_one_at_a_time_and_stack(tmp_path):
     assert assess(job.evidence()[-1], 0.02).speedup == pytest.approx(2, rel=0.15)
 
 
-def test_a_lever_of_a_higher_rank_goes_after_the_others(tmp_path):
+def test_a_lever_that_gives_way_has_its_turn_after_the_others(tmp_path):
     job = Job(tmp_path, 3, 2)
-    (tmp_path / "try.lever").write_text('{"rank": 1}')
+    first, _ = job.gates
+    while job.turns.holder is not first:
+        job.call()
+    first.gives_way()
+    assert [each.candidate.levers[0] for each in job.run(600).evidence()] == ["other", "other", "lever", "lever"]
+
+
+def test_a_lever_that_had_a_run_without_a_verdict_goes_after_the_others(tmp_path):
+    job = Job(tmp_path, 3, 2)
+    (tmp_path / "try.lever").write_text('{"attempts": 1}')
     assert [each.candidate.levers[0] for each in job.run(600).evidence()] == ["other", "other", "lever", "lever"]
 
 

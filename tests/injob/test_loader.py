@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from demo.cluster import wait_for
-from gitmd.injob import link, loader_room
+from gitmd.injob import link, loader_room, loader_threads
 from tests.injob.runtime import DEVICES, on_the_cpu
 from tests.support import ROOT, User
 
@@ -74,6 +74,24 @@ fork(10)
 with crowded():
     fork(1000)
 """
+WEIGHED = """
+import sys, torch
+from types import SimpleNamespace
+from _gitm import live, loader, turns
+now, order = [0.0], []
+loader.time = SimpleNamespace(perf_counter=lambda: now[0])
+turns.Turns.can_afford = lambda *_: True
+loader.Lever._feed = lambda *_: order.append("fork")
+live.LiveGate.gives_way = lambda _: order.append("gives way")
+
+def collate(rows):
+    now[0] += float(sys.argv[1])
+
+for _ in torch.utils.data.DataLoader(range(10**8), collate_fn=collate):
+    now[0] += 1
+    if order:
+        sys.exit(print(order[0]))
+"""
 TWO_LOADERS = """
 import sys, torch
 lever = sys.modules["_gitm.loader"]
@@ -135,6 +153,21 @@ def test_the_gate_switches_it_on_and_off_and_times_it(user, spool, ordered):
     assert user.run("python", "-c", GATED, env=ordered("try.loader")).stderr == ""
     evidence = json.loads(min(spool.glob(f"{link.VERDICT}*")).read_text())
     assert evidence["identical"] and evidence["pairs"]
+
+
+@on_the_cpu
+@pytest.mark.parametrize(("fetch_s", "first"), [("0.2", "gives way"), ("0.3", "fork")])
+def test_other_levers_go_first_where_fetching_is_a_small_part(user, ordered, fetch_s, first):
+    assert user.run("python", "-c", WEIGHED, fetch_s, env=ordered("try.loader")).stdout.strip() == first
+
+
+@pytest.mark.parametrize(("threads", "count", "sizes"), [(8, 3, {1}), (1, 3, {4}), (8, 4, {4})])
+def test_each_team_has_a_cpu_of_its_own_beside_the_programs(monkeypatch, threads, count, sizes):
+    monkeypatch.setattr(loader_threads.os, "sched_getaffinity", lambda pid: {2, 3, 6, 7})
+    monkeypatch.setattr(loader_threads.torch, "get_num_threads", lambda: threads)
+    homes = loader_threads.homes(count, taken=3)
+    assert (len(homes), set(map(len, homes))) == (count, sizes)
+    assert set().union(*homes) == ({2, 6, 7} if sizes == {1} else {2, 3, 6, 7})
 
 
 @on_the_cpu

@@ -198,14 +198,6 @@ def test_stops_do_not_use_up_a_live_levers_attempts(job):
     assert all(job.week(mode="on", policy=LIVE, wait_status=signal.SIGTERM) and job.order for _ in range(5))
 
 
-@pytest.mark.parametrize(("bottleneck", "rank"), [("launch-bound", 1), ("host-bound", 0)])
-def test_the_diagnosis_says_whether_the_loader_waits_for_graphs(job, bottleneck, rank):
-    job.week(mode="on", policy="version: 1")
-    store_profile(job.ledger, job.ledger.latest(Run).id, Diagnosis(bottleneck, ""), "window")
-    line = link.Link(job.start(mode="on", policy="version: 1")[1].spool)
-    assert (line.order("graphs").rank, line.order("loader").rank) == (0, rank)
-
-
 def test_a_year_replays_nothing_that_was_withdrawn(tmp_path, monkeypatch):
     for event, chance in {"script": 0.05, "drift": 0.1, "revoke": 0.02, "fail": 0.02}.items():
         monkeypatch.setitem(CHANCES, event, chance)
