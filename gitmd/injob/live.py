@@ -70,7 +70,8 @@ class LiveGate:
         self._checked_at: dict[object, float] = {}
         self._landmark, self._steps = iteration.Landmark(), self._try()
         self._work = self._spoilt = self._unequal = self._one_offs = self._misses = self._idle = 0
-        self._settling, self._loss_s = (0.0, 0), 0.0  # the time and work before the last block; the pairs' net cost
+        self._settling = 0.0, 0  # the time and work before the last block
+        self._spare_s = MAX_LOSS_S
         self._sizes = collections.deque([0], RECENT_ITERATIONS)  # the last is the iteration under way
 
     @property
@@ -255,19 +256,17 @@ class LiveGate:
     def _pairs(self, count: int, work: int) -> Steps:
         pairs = []
         for baseline_first in stats.balanced_order(count, self._random):
+            if self._spare_s < 0 and not self.can_afford:
+                raise _Refusal("skipped", "slowed the job while it was being timed")
             seconds, spent_s, done = {}, 0.0, 0
             for on in (not baseline_first, baseline_first):
                 seconds[on] = yield from self._timed(on, work)
                 spent_s, done = spent_s + seconds[on] + self._settling[0], done + work + self._settling[1]
             pairs.append((seconds[False], seconds[True]))
-            self._charge(spent_s - seconds[False] * done / work, seconds[False])
+            loss_s = spent_s - seconds[False] * done / work
+            self._turns.lost_s += max(0.0, loss_s)
+            self._spare_s -= loss_s
         return pairs
-
-    def _charge(self, loss_s: float, block_s: float) -> None:
-        self._turns.lost_s += max(0.0, loss_s)
-        self._loss_s += loss_s
-        if self._loss_s > MAX_LOSS_S + block_s and not self.can_afford:
-            raise _Refusal("skipped", "slowed the job while it was being timed")
 
     def _warm(self) -> Steps:
         """On, untimed, until the lever has passed its checks."""
@@ -305,6 +304,7 @@ class LiveGate:
             first_step = self._ranks.step()
             block = yield from self._block(False, least_work, least_s)
         baseline_s, work = [block[0]], block[1]
+        self._spare_s += block[0]
         self._ranks.alternate(self.lever, self._ranks.step() - first_step, block[0])
 
         def report(stage: str, pairs: list[tuple[float, float]]) -> list[float]:

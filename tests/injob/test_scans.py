@@ -15,10 +15,11 @@ from tests.injob.runtime import DEVICES, on_the_cpu
 from tests.support import ROOT
 
 LOOP = """
-import os, sys, torch
+import os, sys, time, torch
+torch.set_num_threads(1)
 x = torch.arange(70_000) % 999
 while not os.path.exists("stop"):
-    x.cummax(0)
+    x.cummax(0), time.sleep(0.002)  # without the pause, the lever is so slow here that its timing is cut short
 sys.exit(int(open("stop").read() or 0))
 """
 ODD = """
