@@ -71,6 +71,7 @@ class LiveGate:
         self._landmark, self._steps = iteration.Landmark(), self._try()
         self._work = self._spoilt = self._unequal = self._one_offs = self._misses = self._idle = 0
         self._settling = 0.0, 0  # the time and work before the last block
+        self._pace = 0, 0.0  # the ranks' steps in a block, and its time
         self._spare_s = MAX_LOSS_S
         self._sizes = collections.deque([0], RECENT_ITERATIONS)  # the last is the iteration under way
 
@@ -254,10 +255,12 @@ class LiveGate:
                 raise _Refusal(*(unequal if block else ("skipped", "the job keeps bringing new kinds of input")))
 
     def _pairs(self, count: int, work: int) -> Steps:
-        pairs = []
+        pairs: list[tuple[float, float]] = []
         for baseline_first in stats.balanced_order(count, self._random):
             if self._spare_s < 0 and not self.can_afford:
-                raise _Refusal("skipped", "slowed the job while it was being timed")
+                if pairs and pairs[-1][0] < pairs[-1][1]:
+                    raise _Refusal("skipped", "slowed the job while it was being timed")
+                yield from self._save_up()
             seconds, spent_s, done = {}, 0.0, 0
             for on in (not baseline_first, baseline_first):
                 seconds[on] = yield from self._timed(on, work)
@@ -267,6 +270,14 @@ class LiveGate:
             self._turns.lost_s += max(0.0, loss_s)
             self._spare_s -= loss_s
         return pairs
+
+    def _save_up(self) -> Steps:
+        """The switches are costly, but the lever may be worth them to a job that goes on."""
+        self._ranks.announce(self.lever, False)
+        self.was_on = False
+        while not self.can_afford:
+            yield
+        self._ranks.alternate(self.lever, *self._pace)
 
     def _warm(self) -> Steps:
         """On, untimed, until the lever has passed its checks."""
@@ -305,7 +316,8 @@ class LiveGate:
             block = yield from self._block(False, least_work, least_s)
         baseline_s, work = [block[0]], block[1]
         self._spare_s += block[0]
-        self._ranks.alternate(self.lever, self._ranks.step() - first_step, block[0])
+        self._pace = self._ranks.step() - first_step, block[0]
+        self._ranks.alternate(self.lever, *self._pace)
 
         def report(stage: str, pairs: list[tuple[float, float]]) -> list[float]:
             samples = [[{"seconds": each, "wall_s": each} for each in pair] for pair in pairs]

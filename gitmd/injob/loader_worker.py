@@ -22,6 +22,7 @@ from . import hooks, loader_bytes, loader_reads, loader_room, loader_rows
 from .hooks import Unfit
 from .loader_bytes import Packed
 from .loader_reads import Reads, Snapshot
+from .loader_solo import Solo
 
 MAX_MESSAGE = 1 << 17
 NEW = "keeps running lines that it has not run before"
@@ -58,7 +59,7 @@ class Worker(Reads):
     def __init__(self, fetch: Callable[[Any], Any], seen: Reads, snapshot: Snapshot, line: socket.socket, floor: Any):
         super().__init__()
         self.codes, self._fetch, self._snapshot, self._line, self._floor = seen.codes, fetch, snapshot, line, floor
-        self._settings = loader_reads.settings()
+        self._settings, self._solo = loader_reads.settings(), Solo()
         self._files: dict[Any, object] = {}
         self._is_fetching, self._is_fresh, self._ticket = False, False, -1
 
@@ -73,6 +74,11 @@ class Worker(Reads):
             self._line.send(pickle.dumps((self._ticket, obstacle)))
         finally:
             os._exit(0)
+
+    def _on_native(self, frame: Any, event: str, function: Any) -> None:
+        super()._on_native(frame, event, function)
+        if event.startswith("c_") and frame.f_code in self.codes:
+            self._solo.follow(event, function)
 
     def _on_call(self, frame: Any, event: str, _: object) -> Any:
         code, table = frame.f_code, frame.f_globals

@@ -89,15 +89,32 @@ def test_a_slower_lever_is_undone(tmp_path):
     assert (job.verdicts(), set(job.states[-150:])) == (["not-faster"], {"-"})
 
 
-def test_a_lever_that_stalls_outside_its_timed_blocks_is_stopped(tmp_path):
-    job = Job(tmp_path, 1.1)
-    [gate] = job.gates
-    gate.washes_out = True
-    for _ in range(600):
-        if job.call() == "+" and job.states[-2] == "-":
-            job.now += 1.5
+def stalling(folder, speedup):
+    """Each switch to the lever takes 1.5 s, outside its timed blocks."""
+    job = Job(folder, speedup)
+    next(iter(job.gates)).washes_out = True
+
+    def run(calls):
+        for _ in range(calls):
+            if job.call() == "+" and job.states[-2] == "-":
+                job.now += 1.5
+        return job
+
+    return run
+
+
+def test_a_slower_lever_that_costs_too_much_to_time_is_stopped(tmp_path):
+    job = stalling(tmp_path, 0.1)(600)
     assert job.evidence()[-1].refusal == ("skipped", "slowed the job while it was being timed")
     assert 2 < job.turns.lost_s < 5 and job.states[-1] == "-"
+
+
+def test_a_faster_lever_that_costs_too_much_to_time_waits_for_the_job_to_grow(tmp_path):
+    run = stalling(tmp_path, 3)
+    job = run(600)
+    assert job.turns.lost_s < 4 and "+" not in job.states[-300:] and "skipped" not in job.verdicts()
+    while job.verdicts()[-1:] != ["kept"]:
+        assert run(2000).turns.lost_s < 0.01 * job.now + 3 and job.now < 5000
 
 
 def test_a_block_is_as_large_as_its_lever_asks(tmp_path):

@@ -13,6 +13,7 @@ from tests.support import ROOT, User
 
 STANDS_BACK = {
     "endless_sampler": "cannot be foreseen",
+    "flushed_denormals": "denormal",
     "counter": "changes state",
     "collate_with_state": "changes state",
     "hidden_counter": "holds a count",

@@ -128,6 +128,25 @@ def large_sums():
 
 
 @case
+def large_products_of_nans():
+    def product(self, index):
+        bits = torch.randint(1 << 22, (2, 100_010), generator=torch.Generator().manual_seed(index), dtype=torch.int32)
+        a, b = (bits + (0x7FC00000 if index > 6 else 0x3F000000)).view(torch.float32)
+        return a.mul(b)
+
+    yield from itertools.islice(load(Of(product), batch_size=None, shuffle=False), 16)
+
+
+@case
+def flushed_denormals():
+    torch.set_flush_denormal(True)
+    yield from load(
+        Of(lambda self, n: torch.full((70_000,), 1e-30 if n > 40 else 1.0).mul(1e-10).count_nonzero()), shuffle=False
+    )
+    torch.set_flush_denormal(False)
+
+
+@case
 def inference():
     with torch.inference_mode():
         yield from load(Of(noise))
