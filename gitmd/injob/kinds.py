@@ -84,4 +84,4 @@ def is_bare(cls: type) -> bool:
 def is_library(name: object) -> bool:
     """Whose modules hold no settings of the user's, and so matter only by the names that a function spells out."""
     package = str(name).partition(".")[0]
-    return package in ("torch", "numpy") or package in sys.stdlib_module_names
+    return package in ("torch", "numpy", "typing_extensions") or package in sys.stdlib_module_names

@@ -147,7 +147,7 @@ class Snapshot(state.Snapshot):
 
     def _cache(self, cached: Any) -> None:
         if not (kinds.is_library(cached.__module__) or _package(cached) == "PIL"):
-            raise Unfit("keeps a cache")
+            raise Unfit(f"keeps a cache in {reads.title(cached)}")
 
     def _array(self, array: Any) -> None:
         if not isinstance(array, torch.Tensor) and array.dtype.hasobject:

@@ -18,6 +18,7 @@ import time
 
 import numpy as np
 import torch
+import typing_extensions
 from hidden_state import WAYS
 from numpy.random import default_rng, rand
 from torch.utils import data
@@ -144,6 +145,12 @@ def flushed_denormals():
         Of(lambda self, n: torch.full((70_000,), 1e-30 if n > 40 else 1.0).mul(1e-10).count_nonzero()), shuffle=False
     )
     torch.set_flush_denormal(False)
+
+
+@case
+def cached_type_hints():
+    """Pillow's classes lead to one."""
+    yield from load(Of(noise, hint=functools.cache(typing_extensions.is_typeddict)))
 
 
 @case
