@@ -72,7 +72,7 @@ class LiveGate:
         self._work = self._spoilt = self._unequal = self._one_offs = self._misses = self._idle = 0
         self._settling = 0.0, 0  # the time and work before the last block
         self._pace = 0, 0.0  # the ranks' steps in a block, and its time
-        self._spare_s = MAX_LOSS_S
+        self._loss_s = 0.0  # the pairs' net cost
         self._sizes = collections.deque([0], RECENT_ITERATIONS)  # the last is the iteration under way
 
     @property
@@ -257,7 +257,7 @@ class LiveGate:
     def _pairs(self, count: int, work: int) -> Steps:
         pairs: list[tuple[float, float]] = []
         for baseline_first in stats.balanced_order(count, self._random):
-            if self._spare_s < 0 and not self.can_afford:
+            if self._loss_s > MAX_LOSS_S + self._pace[1] and not self.can_afford:
                 if pairs and pairs[-1][0] < pairs[-1][1]:
                     raise _Refusal("skipped", "slowed the job while it was being timed")
                 yield from self._save_up()
@@ -268,7 +268,7 @@ class LiveGate:
             pairs.append((seconds[False], seconds[True]))
             loss_s = spent_s - seconds[False] * done / work
             self._turns.lost_s += max(0.0, loss_s)
-            self._spare_s -= loss_s
+            self._loss_s += loss_s
         return pairs
 
     def _save_up(self) -> Steps:
@@ -315,7 +315,6 @@ class LiveGate:
             first_step = self._ranks.step()
             block = yield from self._block(False, least_work, least_s)
         baseline_s, work = [block[0]], block[1]
-        self._spare_s += block[0]
         self._pace = self._ranks.step() - first_step, block[0]
         self._ranks.alternate(self.lever, *self._pace)
 

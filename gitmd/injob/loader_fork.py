@@ -57,7 +57,7 @@ def _check() -> None:
     with open("/proc/self/maps") as maps:
         if any("/libmpi" in line or "/libfabric" in line for line in maps):
             raise Unfit("runs beside MPI or libfabric, which may object to a fork")
-    if not sys.float_info.min / 2:  # on this thread, and perhaps not on the rest of its team
+    if loader_threads.flushes_denormals():
         raise Unfit("runs in a program that flushes denormal numbers")
     if len(_handlers()) != 3:
         raise Unfit("runs in a program whose at-fork handlers cannot be held back")

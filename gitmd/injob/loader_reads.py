@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from . import hooks, kinds, loader_rows, reads, state
+from . import hooks, kinds, loader_rows, loader_threads, reads, state
 from .hooks import Unfit
 from .loader_bytes import Packed
 
@@ -108,7 +108,7 @@ def settings() -> tuple[Any, ...]:
         *(torch.get_num_threads(), torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
         *(torch.get_default_dtype(), torch._C._get_deterministic_algorithms(), torch._C._get_mkldnn_enabled()),
         *(torch._C._get_fp32_precision_getter("mkldnn", each) for each in ("matmul", "conv")),
-        sys.float_info.min / 2 > 0,  # whether denormal numbers are flushed
+        loader_threads.flushes_denormals(),
         numpy and numpy.geterr(),
     )
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import ctypes
 from typing import Any
 
 import torch
+
+from .loader_threads import openmp
 
 _COPIES = {"clone", "contiguous", "flip", "float", "stack", "cat"}
 _ARITHMETIC = {name + suffix for name in ("add", "sub", "mul", "div") for suffix in ("", "_")}
@@ -13,7 +14,7 @@ _NAMES = {*_COPIES, *_ARITHMETIC, "to"}
 _FLOATS = (torch.float32, torch.float64)
 _DTYPES = (*_FLOATS, torch.uint8, torch.int16, torch.int32, torch.int64)
 
-_set_threads = getattr(ctypes.CDLL(torch._C.__file__), "omp_set_num_threads", lambda count: None)
+_set_threads = getattr(openmp, "omp_set_num_threads", lambda count: None)
 
 
 def _is_plain(value: Any) -> bool:

@@ -11,9 +11,17 @@ import contextlib
 import ctypes
 import os
 import random
+import sys
 from collections.abc import Iterator
 
 import torch
+
+openmp = ctypes.CDLL(torch._C.__file__)
+
+
+def flushes_denormals() -> bool:
+    """On this thread, and perhaps not on the rest of its team."""
+    return not sys.float_info.min / 2
 
 
 def homes(count: int, taken: int) -> list[set[int]]:
@@ -27,7 +35,6 @@ def homes(count: int, taken: int) -> list[set[int]]:
 @contextlib.contextmanager
 def crowded() -> Iterator[None]:
     """For a child of the program's, around its own forks. The idle team ends with the thread that made it."""
-    openmp = ctypes.CDLL(torch._C.__file__)
     made, forked = _thread.allocate_lock(), _thread.allocate_lock()
 
     def hold() -> None:
