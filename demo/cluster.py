@@ -54,9 +54,12 @@ class Daemon:
         lines = {"socket": self.socket, "state_dir": self.state, **(settings or {})}
         self.config.write_text("".join(f"{key}: {value}\n" for key, value in lines.items()))
 
-    def start(self) -> Self:
+    def _spawn(self, command: Sequence[str | Path]) -> subprocess.Popen[bytes]:
         with self.log.open("wb") as log:
-            self.process = subprocess.Popen([*self._command, "--config", self.config], stderr=log, **self._popen)
+            return subprocess.Popen(command, stderr=log, **self._popen)
+
+    def start(self) -> Self:
+        self.process = self._spawn([*self._command, "--config", self.config])
         wait_for(lambda: "listening" in self.log.read_text() or self.process.poll() is not None, "gitmd")
         if self.process.poll() is not None:
             raise RuntimeError(self.log.read_text())

@@ -1,4 +1,4 @@
-"""Runs gitm's reading commands in a fork of a process that has imported it, since importing is most of their time."""
+"""Starts `gitm` and `gitmd` as forks of a process that has imported them, since importing is most of their time."""
 
 import multiprocessing
 import os
@@ -7,29 +7,68 @@ import sys
 import tempfile
 from pathlib import Path
 
-COMMANDS = ("ledger", "report", "analyze", "diff", "policy")
+import demo.cluster
 
 _context = multiprocessing.get_context("forkserver")
-_MODULES = ("cli.main", "job.server", "report.tables", "report.page", "review.text", "diagnosis.compare", "trace.load")
-_context.set_forkserver_preload([f"gitmd.{name}" for name in _MODULES])
+_MODULES = ("cli.main", "cli.launch", "daemon.main", "report.tables", "report.page", "review.text", "trace.load")
+_MODULES += ("diagnosis.compare", "serving.session")
+_context.set_forkserver_preload([__name__, "alembic.command", *(f"gitmd.{name}" for name in _MODULES)])
+_READ_AT_START = {"LD_LIBRARY_PATH", "LD_PRELOAD", "TMPDIR", "TZ"}
 
 
-def _main(argv, cwd, environment, folder):
+def can_have(environment):
+    return not any(name in _READ_AT_START or name.startswith("PYTHON") for name in environment)
+
+
+def _main(argv, cwd, environment, stdout, stderr):
     from gitmd.cli import entry
+    from gitmd.daemon import main
+    from gitmd.job import install
 
-    for number in (1, 2):
-        os.dup2(os.open(f"{folder}/{number}", os.O_WRONLY | os.O_CREAT), number)
+    for number, path in enumerate((os.devnull, stdout, stderr)):
+        os.dup2(os.open(path, os.O_RDWR | os.O_APPEND), number)
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment)
+    install.original_environment = environment.copy  # /proc has the fork server's
     sys.argv = argv
-    entry.main()
+    {"gitm": entry.main, "gitmd": main.main}[Path(argv[0]).name]()
+
+
+class Process:
+    """As much of `Popen` as the tests use. Its output goes to files."""
+
+    def __init__(self, command, cwd, environment, stdout, stderr):
+        for path in (stdout, stderr):
+            Path(path).write_text("")
+        self.args = list(map(str, command))
+        self._process = _context.Process(target=_main, args=(self.args, cwd, environment, stdout, stderr))
+        self._process.start()
+        self.pid, self.kill, self.terminate = self._process.pid, self._process.kill, self._process.terminate
+
+    def poll(self):
+        return self._process.exitcode
+
+    def send_signal(self, number):
+        os.kill(self.pid, number)
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+        if self.poll() is None:
+            raise subprocess.TimeoutExpired(self.args, timeout)
+        return self.poll()
+
+
+class Daemon(demo.cluster.Daemon):
+    def _spawn(self, command):
+        return Process(command, os.getcwd(), self._popen["env"], os.devnull, self.log)
 
 
 def run(command, cwd, environment, timeout):
     with tempfile.TemporaryDirectory() as folder:
-        process = _context.Process(target=_main, args=(list(map(str, command)), cwd, environment, folder))
-        process.start()
-        process.join(timeout)
-        process.kill()
-        return subprocess.CompletedProcess(command, process.exitcode, *(Path(folder, n).read_text() for n in "12"))
+        outputs = Path(folder, "stdout"), Path(folder, "stderr")
+        process = Process(command, cwd, environment, *outputs)
+        try:
+            return subprocess.CompletedProcess(command, process.wait(timeout), *map(Path.read_text, outputs))
+        finally:
+            process.kill()

@@ -12,7 +12,6 @@ from tests import forked
 ROOT = Path(__file__).parents[1]
 JOB = ROOT / "tests/programs/job.py"
 TRIAL = "trial: {work: 'items=(\\d+)', seconds: 'seconds=([\\d.]+)'}"
-_READ_AT_START = {"LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONPATH", "TZ"}
 _QUEUED = re.compile(r"srun: job \d+ (queued and waiting for|has been allocated) resources\n")  # on a busy machine
 
 
@@ -44,12 +43,13 @@ class User:
         options = pipes | self.popen | options
         return subprocess.Popen(command, cwd=self.folder, env=self.env | (env or {}), text=True, **options)
 
-    def run(self, *command, status=0, input="", timeout=120, **options):
-        is_plain = self._is_ours and not (input or options or self.env.keys() & _READ_AT_START)
-        if is_plain and command[0] == "gitm" and command[1:] and command[1] in forked.COMMANDS:
-            done = forked.run(command, self.folder, self.env, timeout)
+    def run(self, *command, status=0, input="", timeout=120, env=None, anew=False, **options):
+        """`anew`: gitm's own start and exit matter to the test, so a fork will not do."""
+        environment = self.env | (env or {})
+        if command[0] == "gitm" and self._is_ours and not (anew or input or options) and forked.can_have(environment):
+            done = forked.run(command, self.folder, environment, timeout)
         else:
-            done = self._wait_for(command, input, timeout, options)
+            done = self._wait_for(command, input, timeout, options | {"env": env})
         assert status is None or done.returncode == status, done.stdout + done.stderr
         return done
 

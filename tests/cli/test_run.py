@@ -105,7 +105,7 @@ def test_an_argument_proved_on_another_program_is_not_given_to_the_job(user):
 
 
 def test_the_jobs_own_command_is_rerun_only_when_asked(user):
-    user.write("policy.yaml", policy_text(trial=""))
+    user.write("policy.yaml", policy_text(trial="", knob=["crash"]))
     run(user)
     assert user.json("ledger", "trials") == []
     run(user, mode="tune")
@@ -123,7 +123,8 @@ def test_stdin_stdout_and_status_are_the_jobs_own_around_trials(user):
 def test_the_environment_and_signal_state_are_as_without_gitm(user):
     probe = ("sh", "-c", "env | sort; grep -E 'SigBlk|SigIgn' /proc/self/status | cut -c1-6,18-; ls /proc/self/fd")
     plain, under = (
-        set(done.stdout.splitlines()) for done in (user.run(*probe), run(user, *probe, mode="replay", policy=None))
+        set(done.stdout.splitlines())
+        for done in (user.run(*probe), run(user, *probe, mode="replay", policy=None, anew=True))
     )
     assert plain <= under
     assert [line.partition("=")[0] for line in under - plain] == ["GITM_SPOOL"]

@@ -2,13 +2,14 @@
 
 import os
 import secrets
+import threading
 from pathlib import Path
 
 import pytest
 
 from demo.cluster import wait_for
 from gitmd.diagnosis.result import Diagnosis
-from gitmd.job import analysis, watch
+from gitmd.job import analysis, observer, watch
 from gitmd.job.caller import Caller
 from gitmd.job.node import Node
 from gitmd.job.wire import run_id
@@ -72,3 +73,22 @@ def test_with_no_utilization_only_the_users_own_profile_traces_and_later_runs_us
     for identifier, *_ in unasked:
         assert "run it once with --gitm=profile" in node.closer.close(identifier, 0).profile.reason
     assert (start(node)[1] / "try.scans").exists()
+
+
+def test_a_job_that_ends_before_its_analysis_is_not_held_and_the_ledger_gets_the_diagnosis(node_with, monkeypatch):
+    node, began, ended = node_with("serialized", 50), threading.Event(), threading.Event()
+
+    def slowly(*_):
+        began.set()
+        ended.wait(60)
+        return Diagnosis("serialized", "late")
+
+    monkeypatch.setattr(analysis, "analyse", slowly)
+    monkeypatch.setattr(observer, "ANALYSIS_WAIT_S", 0.01)
+    identifier, spool, _ = start(node)
+    start_cuda(spool)
+    assert began.wait(60)
+    assert "still being analysed" in node.closer.close(identifier, 0).profile.reason
+    ended.set()
+    wait_for(lambda: node.ledger.latest(Run, id=identifier).profile.reason == "late", "the diagnosis")
+    wait_for(lambda: not spool.exists(), "the spool's removal")

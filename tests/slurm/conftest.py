@@ -2,7 +2,8 @@ import itertools
 
 import pytest
 
-from demo.cluster import Cluster, Daemon, wait_for
+from demo.cluster import Cluster, wait_for
+from tests import forked
 from tests.support import User
 
 _NUMBERS = itertools.count()
@@ -27,7 +28,7 @@ def cluster(_site):
 @pytest.fixture
 def daemon(cluster):
     """With an empty ledger."""
-    daemon = Daemon(cluster.folder.parent, env=cluster.environment)
+    daemon = forked.Daemon(cluster.folder.parent, env=cluster.environment)
     daemon.state = daemon.state.with_name(f"state-{next(_NUMBERS)}")
     daemon.config.write_text(f"socket: {daemon.socket}\nstate_dir: {daemon.state}\n")
     yield daemon.start()
