@@ -1,4 +1,5 @@
 import fcntl
+import gc
 import os
 import shutil
 import signal
@@ -32,11 +33,27 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     """The long files start first, so that no worker is left alone with one at the end."""
     items.sort(key=lambda item: not item.nodeid.startswith(("tests/slurm/", "tests/gate/test_serving")))
+    gc.freeze()  # or each full collection walks all that the tests import
 
 
 @pytest.fixture
 def user(tmp_path):
     return User(tmp_path / "work")
+
+
+@pytest.fixture(scope="module")
+def once(tmp_path_factory):
+    """`once(make, state)` calls `make` for a file's first test, and gives later ones a copy of what it left."""
+    saved = tmp_path_factory.mktemp("once") / "state"
+
+    def fill(make, state):
+        if saved.exists():
+            shutil.copytree(saved, state, dirs_exist_ok=True)
+        else:
+            make()
+            shutil.copytree(state, saved)
+
+    return fill
 
 
 @pytest.fixture

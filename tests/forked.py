@@ -13,11 +13,11 @@ _context = multiprocessing.get_context("forkserver")
 _MODULES = ("cli.main", "cli.launch", "daemon.main", "report.tables", "report.page", "review.text", "trace.load")
 _MODULES += ("diagnosis.compare", "serving.session")
 _context.set_forkserver_preload([__name__, "alembic.command", *(f"gitmd.{name}" for name in _MODULES)])
-_READ_AT_START = {"LD_LIBRARY_PATH", "LD_PRELOAD", "TMPDIR", "TZ"}
+_READ_AT_START = ("LD_", "PYTHON", "TMPDIR", "TZ", "LANG", "LC_")
 
 
 def can_have(environment):
-    return not any(name in _READ_AT_START or name.startswith("PYTHON") for name in environment)
+    return not any(name.startswith(_READ_AT_START) for name, _ in environment.items() - os.environ.items())
 
 
 def _main(argv, cwd, environment, stdout, stderr):
@@ -61,7 +61,10 @@ class Process:
 
 class Daemon(demo.cluster.Daemon):
     def _spawn(self, command):
-        return Process(command, os.getcwd(), self._popen["env"], os.devnull, self.log)
+        environment = self._popen.get("env") or dict(os.environ)
+        if not can_have(environment):
+            return super()._spawn(command)
+        return Process(command, os.getcwd(), environment, os.devnull, self.log)
 
 
 def run(command, cwd, environment, timeout):

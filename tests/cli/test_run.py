@@ -24,9 +24,9 @@ def tuner_of(process):
 
 
 @pytest.fixture
-def tuned(user):
+def tuned(user, once):
     user.policy()
-    user.tune(*JOB, "--seed", "1", "--out", "2026-12-25.json")
+    once(lambda: user.tune(*JOB, "--seed", "1", "--out", "2026-12-25.json"), user.env["GITM_HOME"])
     return user
 
 

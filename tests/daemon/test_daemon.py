@@ -10,13 +10,14 @@ from demo.cluster import Daemon, wait_for
 from gitmd.daemon import config
 from gitmd.injob import link
 from gitmd.job import key, wire
+from tests import forked
 from tests.support import policy_text
 
 
 @pytest.fixture
 def daemon(public):
     (folder := public / secrets.token_hex(4)).mkdir()
-    daemon = Daemon(folder).start()
+    daemon = forked.Daemon(folder).start()
     yield daemon
     daemon.stop()
 

@@ -19,10 +19,11 @@ def named(differences):
 
 
 @pytest.fixture
-def tuned(user):
+def tuned(user, once):
     user.write("c.yaml", "width: 1")
     user.policy()
-    user.shape = user.tune(*JOB, "--seed", "1")["shape"]
+    once(lambda: user.tune(*JOB, "--seed", "1"), user.env["GITM_HOME"])
+    user.shape = user.json("ledger", "runs")[0]["shape"]
     return user
 
 

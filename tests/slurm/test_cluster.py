@@ -13,10 +13,11 @@ import urllib.request
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from demo.cluster import Cluster, Daemon, wait_for
+from demo.cluster import Cluster, wait_for
 from gitmd.injob import link
 from gitmd.job import install, wire
 from gitmd.review import slurm
+from tests import forked
 from tests.ledger.nodes import TWICE_AS_FAST
 from tests.support import User
 
@@ -49,7 +50,7 @@ def daemons(site, postgres, database):
             address = f"127.0.0.1:{free.getsockname()[1]}"
         settings = {"ledger_url": postgres.url(database), "key_file": folder / "key", "sync_seconds": 0.3}
         settings |= {"state_dir": folder / name / database, "node_name": name, "slurm_conf": site.folder / "slurm.conf"}
-        started.append(Daemon(folder / name, settings=settings | {"metrics": address}).start())
+        started.append(forked.Daemon(folder / name, settings=settings | {"metrics": address}).start())
         started[-1].address = address
     yield started
     for daemon in started:

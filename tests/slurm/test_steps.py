@@ -11,8 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from demo.cluster import Cluster, Daemon, wait_for
+from demo.cluster import Cluster, wait_for
 from gitmd.injob import link
+from tests import forked
 from tests.support import ROOT, TRIAL, User
 
 POLICY = "--gitm-policy=policy.yaml"
@@ -39,7 +40,7 @@ class Site:
             self.daemons[name].stop()
         settings = {"ledger_url": self.postgres.url(self.database), "key_file": self.folder / "key"}
         settings |= {"sync_seconds": 0.3, "node_name": name, **changes}
-        self.daemons[name] = Daemon(self.folder / name, settings=settings, env=env).start()
+        self.daemons[name] = forked.Daemon(self.folder / name, settings=settings, env=env).start()
 
     def kill(self, name):
         self.daemons[name].process.kill()

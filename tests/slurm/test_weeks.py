@@ -12,9 +12,17 @@ JOB = ("python", "job.py")
 
 
 @pytest.fixture
-def tuned(user):
+def tuned(user, daemon, once):
+    def tune():
+        daemon.start()
+        assert "HOW=fast: kept" in user.run("srun", "-n1", "-c1", POLICY, *JOB).stderr
+        wait_for(lambda: not user.run("squeue", "--noheader").stdout, "the epilog")
+        daemon.stop()
+
     user.policy()
-    assert "HOW=fast: kept" in user.run("srun", "-n1", "-c1", POLICY, *JOB).stderr
+    daemon.stop()
+    once(tune, daemon.state)
+    daemon.start()
     return user
 
 
