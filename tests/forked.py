@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -31,7 +32,7 @@ def _main(argv, cwd, environment, stdout, stderr):
     os.environ.clear()
     os.environ.update(environment)
     install.original_environment = environment.copy  # /proc has the fork server's
-    sys.argv = argv
+    sys.argv = [shutil.which(argv[0]), *argv[1:]]
     {"gitm": entry.main, "gitmd": main.main}[Path(argv[0]).name]()
 
 
