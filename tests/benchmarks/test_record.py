@@ -1,5 +1,8 @@
+import contextlib
+
 import pytest
 
+from benchmarks.speed import __main__ as speed
 from benchmarks.speed import publish, rows
 
 
@@ -22,3 +25,32 @@ def test_other_bytes_refute_an_exact_row(arm, digests, state, equivalence):
     for plain, changed in digests:
         rows.add_pair(row, {"seconds": 3, "digest": plain}, {"seconds": 2, "digest": changed})
     assert (row["state"], row["equivalence"], rows.speedup(row)) == (state, equivalence, pytest.approx(1.5))
+
+
+class Site:
+    """Its first run with gitm takes twice as long as any other."""
+
+    def __init__(self):
+        self.has_ledger = False
+
+    def run(self, arm):
+        is_first = arm != "plain" and not self.has_ledger
+        self.has_ledger |= is_first
+        return {"seconds": 2 if is_first else 1, "digest": "a"}
+
+    def new_trials(self):
+        return []
+
+    def deviation(self, arm):
+        return 0
+
+
+@pytest.mark.parametrize(("case", "seconds"), [("timm", [2, 1, 1]), ("train", [1, 1, 1]), ("first-train", [2, 2, 2])])
+@pytest.mark.parametrize("sittings", [[3], [1, 2, 3]])
+def test_resuming_does_not_change_which_rounds_are_first_runs(monkeypatch, case, seconds, sittings):
+    monkeypatch.setattr(speed, "fresh_site", lambda name: contextlib.nullcontext(Site()))
+    monkeypatch.setattr(rows, "save", lambda _: None)
+    record = {(case, arm): rows.blank(case, arm) for arm in ("exact", "tolerant")}
+    for wanted in sittings:
+        speed.measure(record, case, wanted)
+    assert [changed["seconds"] for _, changed in record[case, "exact"]["pairs"]] == seconds
