@@ -13,7 +13,7 @@ import pytest
 from hypothesis import settings
 
 from demo.postgres import Postgres
-from tests import staging
+from tests import forked, staging
 from tests.support import ROOT, User
 from tests.telemetry.card import Card
 
@@ -33,6 +33,10 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     """The long files start first, so that no worker is left alone with one at the end."""
     items.sort(key=lambda item: not item.nodeid.startswith(("tests/slurm/", "tests/gate/test_serving")))
+
+
+def pytest_collection_finish(session):
+    forked.is_allowed = not any(mark.name in ("gpu", "heavy") for item in session.items for mark in item.iter_markers())
     gc.freeze()  # or each full collection walks all that the tests import
 
 

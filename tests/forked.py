@@ -15,10 +15,12 @@ _MODULES = ("cli.main", "cli.launch", "daemon.main", "report.tables", "report.pa
 _MODULES += ("diagnosis.compare", "serving.session")
 _context.set_forkserver_preload([__name__, "alembic.command", *(f"gitmd.{name}" for name in _MODULES)])
 _READ_AT_START = ("LD_", "PYTHON", "TMPDIR", "TZ", "LANG", "LC_")
+_OURS = set(os.environ.items())
+is_allowed = True
 
 
 def can_have(environment):
-    return not any(name.startswith(_READ_AT_START) for name, _ in environment.items() - os.environ.items())
+    return is_allowed and not any(name.startswith(_READ_AT_START) for name, _ in environment.items() - _OURS)
 
 
 def _main(argv, cwd, environment, stdout, stderr):
