@@ -117,7 +117,8 @@ class Cluster:
             *("ProctrackType=proctrack/linuxproc", "SelectType=select/cons_tres", "SelectTypeParameters=CR_CPU"),
             *("SlurmdParameters=config_overrides", "SchedulerParameters=batch_sched_delay=0,sched_min_interval=0"),
             *("PropagateResourceLimits=NONE", "MailProg=/bin/true", "KillWait=2", "GresTypes=gpu"),
-            "FirstJobId=700001",  # as at a real site: a short id is easily taken for another number in a path
+            # Clusters side by side must not share ids, and a short one is easily taken for another number in a path.
+            f"FirstJobId={port}001",
             *([f"PluginDir={plugins}"] if plugins.is_dir() else []),
             *(
                 f"NodeName={name} NodeHostname=localhost NodeAddr=127.0.0.1 Port={number} CPUs={cpus} RealMemory=65536"
