@@ -26,18 +26,26 @@ if live := sys.modules.get("_gitm.live"):
     sys.modules["_gitm.loader_crew"].STARTING_MS = 10_000
 
 
-def workers():
-    """The keeper first."""
+def parents():
+    """Of every keeper and worker, oldest first."""
     found = []
     for process in pathlib.Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            if rest := (process / "stat").read_text().partition("(gitm-loader)")[2].split():
-                found += [int(process.name)] if int(rest[2]) == os.getpgrp() and rest[0] != "Z" else []
-    return sorted(found)
+            rest = (process / "stat").read_text().partition("(gitm-loader)")[2].split()
+            if rest and int(rest[2]) == os.getpgrp() and rest[0] != "Z":
+                found.append((int(rest[19]), int(process.name), int(rest[1])))
+    return {pid: parent for _, pid, parent in sorted(found)}
+
+
+def workers():
+    """The newest keeper's, since an earlier one may still be dying."""
+    found = parents()
+    keepers = [parent for parent in found.values() if parent in found]
+    return [pid for pid, parent in found.items() if parent in keepers[-1:]]
 
 
 def ticks():
-    return [pathlib.Path(f"/proc/{pid}/stat").read_text().split()[13:15] for pid in workers()[1:]]
+    return [pathlib.Path(f"/proc/{pid}/stat").read_text().split()[13:15] for pid in workers()]
 
 
 def epoch(name, meanwhile=lambda: None):
@@ -79,7 +87,7 @@ def interrupted():
     """The alarm comes while the program waits for a worker that has stopped."""
     batches = iter(DataLoader(range(400), batch_size=8))
     seen = [next(batches) for _ in range(5)]
-    for pid in workers()[1:]:
+    for pid in workers():
         os.kill(pid, signal.SIGSTOP)
     signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
     signal.setitimer(signal.ITIMER_REAL, 0.2)
@@ -110,7 +118,7 @@ with open("served", "w") as log:
 
 
 def die():
-    pathlib.Path("workers").write_text(" ".join(map(str, workers())))
+    pathlib.Path("workers").write_text(" ".join(map(str, parents())))
     sys.stdout.flush()
     os.kill(os.getpid(), signal.SIGKILL)
 
