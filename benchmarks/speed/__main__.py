@@ -30,10 +30,9 @@ def measure(rows: record.Rows, name: str, wanted: int) -> None:
     arms, every = ARMS[kind], ("plain", *ARMS[kind])
     while (done := len(rows[name, arms[0]]["pairs"])) < wanted:
         with fresh_site(name) as site:
-            if kind == "unharmed" and done:  # a resumed case has lost its ledger, and its first run is already counted
-                rows[name, "exact"]["tuning"].append(site.run("exact"))
-                note(rows, name, "exact", site.new_trials())
-            for arm in arms if kind in ("replay", "compile") else ():
+            # A resumed "unharmed" case has lost its ledger, and its first run is already counted.
+            is_primed = kind in ("replay", "compile") or (kind == "unharmed" and done)
+            for arm in arms if is_primed else ():
                 for index in range(MAX_TUNING_RUNS if kind == "replay" else 1):
                     rows[name, arm]["tuning"].append(site.run(arm))
                     note(rows, name, arm, news := site.new_trials())
