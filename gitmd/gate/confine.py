@@ -160,8 +160,11 @@ def regular_files(folder: str) -> list[str]:
 
 
 def copy_file(source: str, target: str) -> None:
+    """Without extended attributes: an overlay's own would nest at each run, until the file had no room for them."""
     os.makedirs(os.path.dirname(target), exist_ok=True)
-    shutil.copy2(source, target)
+    shutil.copy(source, target)
+    was = os.stat(source)
+    os.utime(target, ns=(was.st_atime_ns, was.st_mtime_ns))
 
 
 def build(spec: dict[str, Any]) -> Layers:

@@ -17,7 +17,7 @@ import json, os, sys
 from pathlib import Path
 from gitmd.gate.sandbox import Sandbox
 options, results = json.loads(sys.argv[2]), Path(sys.argv[3])
-for run in "ab"[: options.pop("runs", 1)]:
+for run in map(str, range(options.pop("runs", 1))):
     sandbox = Sandbox(os.getcwd(), dict(os.environ), **options)
     outcome = sandbox.run(["sh", "-c", sys.argv[1]], {}, results / run, results / "cache", 20)
 files = {name: path.read_text() for name, path in outcome.files.items()}
@@ -100,7 +100,7 @@ def test_stdin_is_empty_and_processes_run_and_network_are_private(trial, user):
 def test_a_trial_does_not_start_if_its_tuner_dies_while_the_sandbox_starts(user, tmp_path):
     dying = "import os, subprocess\nsubprocess.run = lambda argv, **_: (subprocess.Popen(argv), os._exit(0))"
     user.run("python", "-c", dying + DRIVER, "true", "{}", tmp_path)  # returns once the sandbox has let go of stderr
-    assert (tmp_path / "a").is_dir() and not (tmp_path / "a/stdout").exists()
+    assert (tmp_path / "0").is_dir() and not (tmp_path / "0/stdout").exists()
 
 
 def test_writes_are_capped(trial):
@@ -119,6 +119,14 @@ def test_caches_last_between_runs_and_are_not_outputs(trial, tmp_path):
     result = trial(script, env={"HOME": str(home)}, runs=2)
     assert result["files"] == {"seen": "x\nx\n", "log": "x\n", "/dev/stdout": ""}
     assert not any(home.iterdir())
+
+
+def test_a_cache_of_the_users_keeps_its_mode_and_time_through_a_long_search(trial, tmp_path):
+    (index := tmp_path / "home/.nv/index").parent.mkdir(parents=True)
+    index.write_text("")
+    script = "cd ~/.nv; stat -c '%a %Y %s' index; echo >> index; chmod 700 index; touch -d @1000 index"
+    result = trial(script, env={"HOME": str(tmp_path / "home")}, runs=35)
+    assert result["files"] == {"/dev/stdout": "700 1000 34\n"}
 
 
 def test_bytecode_that_is_kept_in_a_folder_of_its_own_is_no_output(trial, tmp_path):
