@@ -27,7 +27,8 @@ POOLED = SETTINGS | {"LD_PRELOAD": preloads(PRELOAD, SETTINGS)}
 
 
 def run(*command, **env):
-    result = subprocess.run(command, env=os.environ | env, capture_output=True, text=True, timeout=60)
+    settings = map("=".join, env.items())  # in the command, so that a time-out names its arm
+    result = subprocess.run(["env", *settings, *command], capture_output=True, text=True, timeout=60)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 

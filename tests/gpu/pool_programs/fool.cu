@@ -167,6 +167,7 @@ void reset() {
 
 int main(int, char **argv) {
     std::string part = argv[1];
+    setlinebuf(stdout); // shows how far a run that hangs has come
     if (part == "reset") CHECK(cudaDeviceReset());
     int *freed = churn(), *more;
     say("pool.holds", is_held(freed));
