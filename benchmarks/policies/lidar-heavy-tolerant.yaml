@@ -1,5 +1,6 @@
 version: 1
 numerics: tolerant
+budget: 15m
 trial:
   command: python lidar.py --preset heavy --frames 512 --out result.json
   work: 'items=(\d+)'
