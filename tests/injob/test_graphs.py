@@ -48,6 +48,23 @@ with torch.no_grad():
 assert (first.dtype, first.stride()) == (last.dtype, last.stride()) and not torch.is_autocast_enabled(sys.argv[1])
 print(float((first - last).norm() / first.norm()), torch.backends.cuda.matmul.fp32_precision)
 """
+ATTENDS = """
+import sys, torch
+from torch import nn
+torch.manual_seed(0)
+exec(sys.argv[2])
+class Attends(nn.Linear):
+    def forward(self, x):
+        for _ in range(4):
+            x = x + nn.functional.scaled_dot_product_attention(super().forward(x), x.cos(), x)
+        return x
+model, x = Attends(64, 64).to(sys.argv[1]).bfloat16(), torch.randn(1, 4, 512, 64, device=sys.argv[1]).bfloat16()
+with torch.no_grad():
+    first, order = model(x).float(), torch._C._get_sdp_priority_order()
+    *_, last = [model(x) for _ in range(8)]
+assert torch._C._get_sdp_priority_order() == order
+print(float((first - last).norm() / first.norm()))
+"""
 
 
 def counted(user):
@@ -107,6 +124,15 @@ def test_variants_keep_to_the_tolerance_and_to_the_programs_settings(
     assert 0 < float(moved) < tolerance if on else float(moved) == 0
     assert precision == ("ieee" if setting else "none")
     assert [each["refusal"][0] for each in verdicts(spool)] == [verdict] * bool(verdict)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("setting", "on"), [("", {"attention"}), ("torch.backends.cudnn.deterministic = True", set())])
+def test_another_attention_kernel_is_used_unseen_unless_the_program_forbids(user, spool, ordered, device, setting, on):
+    env = ordered("use.attention", tolerance=0.05)
+    moved = float(user.run("python", COUNTED, user.write("job.py", ATTENDS), device, setting, env=env).stdout)
+    assert (shown(spool), verdicts(spool)) == (on, [])
+    assert 0 < moved < 0.05 if on and device == "cuda" else moved == 0  # a CPU has one such kernel
 
 
 @pytest.mark.parametrize("device", DEVICES)
