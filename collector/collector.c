@@ -11,6 +11,7 @@
 #include "clock.h"
 #include "session.h"
 #include "spool.h"
+#include "threads.h"
 
 #define MAX_EXIT_WAIT_MS 2000
 #define FIRST_STEP_MS 20
@@ -63,7 +64,7 @@ static void *run(void *unused)
 
 static void initialize(void)
 {
-    if (!spool_init())
+    if (!spool_init() || !threads_init())
         return;
     sigset_t all, before;
     sigfillset(&all);

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "calls.h"
+#include "threads.h"
 #include "writer.h"
 
 /* Small, because a profiler that starts during a window loses what lands in the buffer that is in use. */
@@ -123,6 +124,7 @@ static void convert(const CUpti_Activity *record)
 static void lend_buffer(uint8_t **buffer, size_t *bytes, size_t *max_records)
 {
     int saved_errno = errno;
+    threads_note();
     *buffer = buffers_lent < MAX_BUFFERS ? malloc(BUFFER_BYTES) : NULL;
     *bytes = *buffer ? BUFFER_BYTES : 0;
     *max_records = 0;
@@ -163,14 +165,14 @@ static void take_buffer(CUcontext context, uint32_t stream, uint8_t *buffer, siz
 bool records_open(const struct window *window)
 {
     pthread_mutex_lock(&lock);
-    kind_count = window->calls ? ALL_KINDS : GPU_KINDS;
     bool opened = is_open = writer_open(window, cupti.version);
     pthread_mutex_unlock(&lock);
     return opened;
 }
 
-CUptiResult records_enable(void)
+CUptiResult records_enable(bool calls)
 {
+    kind_count = calls ? ALL_KINDS : GPU_KINDS;
     CUptiResult result =
         cupti.ActivityRegisterCallbacks(lend_buffer, take_buffer) ?: cupti.ActivityFlushPeriod(FLUSH_PERIOD_MS);
     for (int i = kind_count - 1; i >= 0 && !result; i--)

@@ -4,7 +4,7 @@
 #include "spool.h"
 
 bool records_open(const struct window *window);
-CUptiResult records_enable(void);
+CUptiResult records_enable(bool calls);
 CUptiResult records_disable(void);
 /* Buffers that CUPTI holds now, and how many it has ever handed back. */
 int records_buffers_lent(void);

@@ -2,6 +2,7 @@
 
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "calls.h"
@@ -79,11 +80,18 @@ static const char *midway_hazard(void)
     return NULL;
 }
 
+static bool may_detach(void)
+{
+    pinned |= saw_graphs() || records_have_holes();
+    return attached && !pinned && !midway_hazard();
+}
+
 /* Ends the window while holding the subscription, and gives that up or leaves it to carry out the detach. */
 static void release(void)
 {
-    pinned |= saw_graphs() || records_have_holes();
-    if (!attached || pinned || midway_hazard() || watch_request_detach() != CUPTI_SUCCESS)
+    if (may_detach() && watch_follow_calls() == CUPTI_SUCCESS)
+        watch_request_detach();
+    else
         watch_stop();
     enter(DORMANT);
 }
@@ -103,7 +111,7 @@ static void begin_recording(void)
         explain("the trace could not be written: %s", strerror(writer_error()));
         return release();
     }
-    CUptiResult result = records_enable();
+    CUptiResult result = records_enable(window.calls);
     attached = newly_attached = true;
     recorded_ms = 0;
     if (result) {
@@ -218,8 +226,29 @@ static void probe(void)
     }
 }
 
+/*
+ * CUPTI makes room for a call's handler when that is first enabled, without excluding a thread that is making the call,
+ * which then crashes. The room outlasts a detach, so it is made here, before the job can make any call.
+ */
+static void rehearse(void)
+{
+    if (library_load() || cupti.version < CUPTI_OF_CUDA_12_4)
+        return;
+    calls_init();
+    /* A flush succeeds only for a profiler that came first, whose settings the detach would wipe. */
+    if (cupti.ActivityFlushAll(0) == CUPTI_SUCCESS || watch_start() != CUPTI_SUCCESS)
+        return;
+    records_enable(true);
+    records_disable();
+    watch_follow_calls();
+    watch_stop();
+    attached = pinned = cupti.Finalize() != CUPTI_SUCCESS;
+}
+
 void session_start(void)
 {
+    if (strcmp(getenv("GITM_REHEARSE") ?: "", "1") == 0)
+        rehearse();
     wait_for_window(false);
     publish();
 }
@@ -235,6 +264,8 @@ int session_step(void)
         drain();
     } else if ((!window_is_open() || writer_is_full()) && end_recording()) {
         pinned |= records_disable() != CUPTI_SUCCESS;
+        if (may_detach())
+            watch_follow_calls(); /* for threads that begin during the drain */
         enter(DRAINING);
     }
     publish();

@@ -6,6 +6,9 @@
 #include "calls.h"
 #include "driver.h"
 #include "spool.h"
+#include "threads.h"
+
+#define FOLLOWED_CALLS (KIND(CALL_LAUNCH) | KIND(CALL_COPY) | KIND(CALL_SYNCHRONIZATION))
 
 static CUpti_SubscriberHandle subscriber;
 static atomic_bool saw_graphs;
@@ -14,6 +17,12 @@ static _Atomic enum detach detach;
 static bool advance(enum detach from, enum detach to)
 {
     return atomic_compare_exchange_strong(&detach, &from, to);
+}
+
+/* Detaching waits for the GPU, and a kernel that talks to another GPU may need this thread's next launch. */
+static bool may_detach_after(enum call_kind kind)
+{
+    return kind == CALL_SYNCHRONIZATION || (KIND(kind) & FOLLOWED_CALLS && driver_device_count() == 1);
 }
 
 /* Runs on the job's threads. */
@@ -26,11 +35,14 @@ static void on_callback(void *unused, CUpti_CallbackDomain domain, CUpti_Callbac
         return;
     }
     const CUpti_CallbackData *call = data;
-    if (calls_kind(domain, id) == CALL_OTHER || call->callbackSite != CUPTI_API_EXIT || !spool_is_ours() ||
-        !advance(DETACH_WAITING, DETACH_RUNNING))
-        return;
     int saved_errno = errno;
-    detach = !saw_graphs && cupti.Finalize() == CUPTI_SUCCESS ? DETACH_DONE : DETACH_REFUSED;
+    threads_note();
+    if (detach == DETACH_WAITING && may_detach_after(calls_kind(domain, id)) && call->callbackSite == CUPTI_API_EXIT &&
+        spool_is_ours() && threads_hold()) {
+        if (advance(DETACH_WAITING, DETACH_RUNNING))
+            detach = !saw_graphs && cupti.Finalize() == CUPTI_SUCCESS ? DETACH_DONE : DETACH_REFUSED;
+        threads_release();
+    }
     errno = saved_errno;
 }
 
@@ -61,16 +73,14 @@ bool watch_saw_graphs(void)
     return saw_graphs;
 }
 
-CUptiResult watch_request_detach(void)
+CUptiResult watch_follow_calls(void)
 {
-    /* Detaching waits for the GPU, and a kernel that talks to another GPU may need this thread's next launch. */
-    unsigned kinds = KIND(CALL_SYNCHRONIZATION);
-    if (driver_device_count() == 1)
-        kinds |= KIND(CALL_LAUNCH) | KIND(CALL_COPY);
-    CUptiResult result = calls_enable_callbacks(subscriber, kinds);
-    if (!result)
-        detach = DETACH_WAITING;
-    return result;
+    return calls_enable_callbacks(subscriber, FOLLOWED_CALLS);
+}
+
+void watch_request_detach(void)
+{
+    detach = DETACH_WAITING;
 }
 
 enum detach watch_detach_progress(bool cancel)

@@ -11,7 +11,9 @@ bool watch_saw_graphs(void);
 
 enum detach { DETACH_IDLE, DETACH_WAITING, DETACH_RUNNING, DETACH_DONE, DETACH_REFUSED };
 
-/* Has one of the job's next calls detach CUPTI as it returns, unless a graph comes first. Needs watch_start(). */
-CUptiResult watch_request_detach(void);
+/* Notes the threads that launch, copy or synchronize from now on. Needs watch_start(). */
+CUptiResult watch_follow_calls(void);
+/* Has one of the next calls that it follows detach CUPTI as it returns, unless a graph comes first. */
+void watch_request_detach(void);
 /* Reports DONE or REFUSED once, with the subscription ended. With `cancel`, a detach that has not begun never will. */
 enum detach watch_detach_progress(bool cancel);

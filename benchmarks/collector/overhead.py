@@ -36,6 +36,7 @@ class Arm:
     stays_open: bool = False
     step: str = "launch"
     library: Path | None = COLLECTOR
+    rehearses: bool = True
     max_ratio: float | None = None
     max_bytes_per_kernel: int | None = None
     weight: int = 1  # processes differ by more than the dormant target, so its arms need more of them
@@ -44,7 +45,8 @@ class Arm:
 ARMS = (
     Arm("no collector", library=None, weight=8),
     Arm("no collector, again", library=None, weight=8),
-    Arm("dormant", max_ratio=1.01, weight=8),
+    Arm("dormant", rehearses=False, max_ratio=1.01, weight=8),
+    Arm("dormant, rehearsed", max_ratio=1.01, weight=8),
     Arm("kernels and copies", Window(1, calls=False, **LONG), True, max_ratio=1.40, max_bytes_per_kernel=64),
     Arm("full window", Window(1, **LONG), True),
     Arm("after detach", Window(1, 1.5)),
@@ -57,6 +59,7 @@ class Process:
     def __init__(self, arm: Arm, program: Path, folder: Path) -> None:
         self.arm, self.spool, self.samples_ns = arm, Path(tempfile.mkdtemp(dir=folder)), []
         injection = {"CUDA_INJECTION64_PATH": str(arm.library), "GITM_SPOOL": str(self.spool)} if arm.library else {}
+        injection["GITM_REHEARSE"] = f"{arm.rehearses:d}"
         pipe = subprocess.PIPE
         self.child = subprocess.Popen([program], stdin=pipe, stdout=pipe, text=True, env={**os.environ, **injection})
 

@@ -60,7 +60,7 @@ class Subject:
 
     def __init__(self, stack, has_collector):
         self.spool = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        collector = {"CUDA_INJECTION64_PATH": install.COLLECTOR, "GITM_SPOOL": str(self.spool)}
+        collector = install.INJECTION | {"GITM_SPOOL": str(self.spool)}
         self.server = Server(SERVER, PLAIN | (collector if has_collector else {}))
         self.endpoint, self.digests = None, set()
 

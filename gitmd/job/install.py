@@ -7,6 +7,7 @@ from pathlib import Path
 _PACKAGE = Path(__file__).resolve().parents[1]
 LAUNCHER = str(_PACKAGE / "native" / "gitm-launch")
 COLLECTOR = str(_PACKAGE / "native" / "libgitm-collector.so")
+INJECTION = {"CUDA_INJECTION64_PATH": COLLECTOR, "GITM_REHEARSE": "1"}  # for a job that may get a window midway
 PRELOAD = str(_PACKAGE / "native" / "libgitm-preload.so")
 BOOTSTRAP = str(_PACKAGE / "injob" / "bootstrap")
 

@@ -216,7 +216,7 @@ class Node:
         is_amd = any(gpu.vendor == "amd" for gpu in arrival.gpus)
         injects = arrival.mode != "replay" and not is_amd and "CUDA_INJECTION64_PATH" not in arrival.variables
         if injects:
-            variables["CUDA_INJECTION64_PATH"] = install.COLLECTOR
+            variables |= install.INJECTION
         elif arrival.mode != "replay":
             why = Diagnosis.unknown(
                 _ON_AMD if is_amd else "Not traced: CUDA_INJECTION64_PATH already names another tool."

@@ -56,7 +56,8 @@ class Found:
 
     def restart(self) -> str:
         """A shell's line that starts it again with a dormant collector. Of its variables, only the GPUs' is shown."""
-        words = [f"CUDA_INJECTION64_PATH={shlex.quote(install.COLLECTOR)}", "GITM_SPOOL=$(mktemp -d)"]
+        words = [f"{name}={shlex.quote(value)}" for name, value in install.INJECTION.items()]
+        words.append("GITM_SPOOL=$(mktemp -d)")
         if (gpus := processes.environment_of(self.root).get("CUDA_VISIBLE_DEVICES")) is not None:
             words.append(f"CUDA_VISIBLE_DEVICES={shlex.quote(gpus)}")
         with contextlib.suppress(psutil.Error):

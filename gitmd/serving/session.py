@@ -218,7 +218,7 @@ def serve(plan: Serve, out: Path, is_dry: bool) -> Taken:
 def _started(plan: Serve, environment: dict[str, str], traced: bool) -> Iterator[Server]:
     """A server that may stay gets a log file: it must hold neither this terminal nor a pipe that someone waits on."""
     folder, server = Path(tempfile.mkdtemp(prefix="gitm-server-")), None
-    collector = {"CUDA_INJECTION64_PATH": install.COLLECTOR, "GITM_SPOOL": str(folder)} if traced else {}
+    collector = install.INJECTION | {"GITM_SPOOL": str(folder)} if traced else {}
     with (folder / "server.log").open("a+b") as log:
         try:
             server = Server(plan.command, environment | collector, log if plan.keep else 2, may_outlive=plan.keep)

@@ -10,7 +10,7 @@ import pytest
 
 from gitmd.diagnosis.window import diagnose_window
 from gitmd.trace.native import read_window
-from gitmd.trace.spool import Window, open_window, read_statuses
+from gitmd.trace.spool import Window, close_window, open_window, read_statuses
 from tests.collector.harness import is_clean
 
 LAUNCHES = "call('cudaLaunchKernel', 5000)"
@@ -134,6 +134,38 @@ def test_a_pipe_for_a_marker_blocks_nothing(start, spool):
     job = start()
     job.until(lambda status: status.gpu_uuids)
     assert job.finish() == (0, "")
+
+
+@pytest.mark.parametrize("rehearse", ["0", "1"])
+def test_after_a_rehearsal_a_window_enables_nothing_for_the_first_time(start, rehearse):
+    job = start(GITM_REHEARSE=rehearse)
+    assert (job.status.state, job.do("variable('finalized').value")) == ("clean", rehearse)
+    job.serve(Window(1, 0.5))
+    job.until(is_clean)
+    assert (job.do("variable('first_enables_midway').value") == "0") == (rehearse == "1")
+    assert job.finish() == (0, "")
+
+
+@pytest.mark.parametrize("careless", [False, True])
+def test_there_is_no_rehearsal_under_another_profiler(start, careless):
+    job = start(f"cupti().standin_start_rival({careless})", GITM_REHEARSE="1")
+    assert job.do("variable('finalized').value") == "0"
+    assert job.finish() == (0, "")
+
+
+@pytest.mark.parametrize("phase", ["recording", "draining"])
+def test_a_thread_that_ends_during_the_detach_waits_for_it(traced, spool, phase):
+    traced.do("variable('kernel_runs').value, variable('finalize_ms').value = 1, 200")
+    if phase == "draining":
+        close_window(spool)
+        traced.work(0.5)
+    traced.do("import threading; called = threading.Event()")
+    wait = "any(time.sleep(0.001) or variable('finalizing').value for _ in range(20_000))"
+    traced.do(f"threading.Thread(target=lambda: ({LAUNCHES}, called.set(), {wait})).start(); called.wait()")
+    traced.do("variable('kernel_runs').value = 0")
+    traced.end(1)
+    traced.until(is_clean)
+    assert traced.finish() == (0, "")
 
 
 def test_a_profiler_that_came_first_is_left_alone(start, spool):

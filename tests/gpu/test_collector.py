@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from gitmd.job.install import INJECTION
 from gitmd.trace.events import CallKind, Kind, Memory
 from gitmd.trace.native import read_window
 from gitmd.trace.spool import Window, open_window
@@ -28,21 +29,21 @@ def program(tmp_path_factory: pytest.TempPathFactory) -> Path:
 
 @pytest.fixture
 def native(program: Path, tmp_path: Path) -> Iterator[Job]:
-    with Job(tmp_path, [program], "launch", POISON_FREED_MEMORY) as job:
+    with Job(tmp_path, [program], "launch", INJECTION | POISON_FREED_MEMORY) as job:
         job.do("launch")
         yield job
 
 
 @pytest.fixture
 def torch(tmp_path: Path) -> Iterator[Job]:
-    with Job(tmp_path, PYTHON_JOB, "train()", {"PYTHONPATH": str(PROGRAMS)}) as job:
+    with Job(tmp_path, PYTHON_JOB, "train()", INJECTION | {"PYTHONPATH": str(PROGRAMS)}) as job:
         job.do("from torch_job import *")
         yield job
 
 
 @pytest.fixture
 def jax(tmp_path: Path) -> Iterator[Job]:
-    env = {"PYTHONPATH": str(PROGRAMS), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    env = INJECTION | {"PYTHONPATH": str(PROGRAMS), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     with Job(tmp_path, PYTHON_JOB, "step()", env) as job:
         job.do("from jax_job import *")
         yield job
@@ -80,11 +81,11 @@ def test_a_whole_run_is_recorded_exactly(program, tmp_path):
 
 
 @pytest.mark.parametrize("calls", [True, False])
-@pytest.mark.parametrize("step", ["launch", "threads"])
+@pytest.mark.parametrize("step", ["launch", "threads", "linger"])
 def test_a_native_job_is_traced_and_detached_many_times(native, step, calls):
     native.step = step
     for window_id in range(1, 26):
-        native.serve(Window(window_id, 0.5, calls=calls))
+        native.serve(Window(window_id, 0.5 if window_id == 1 else 0.2, calls=calls))
         # Under concurrent launches CUPTI may not hand everything back, and the collector then stays attached.
         if step == "launch":
             native.until(is_clean, seconds=5)

@@ -1,6 +1,7 @@
 /* Stands in for libcupti, and aborts the process wherever the real one could hurt a job. */
 #include <cupti.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -38,6 +39,9 @@ static __thread bool in_exit_callback;
 
 int standin_finalized, standin_rival_records;
 int standin_kernel_runs, standin_flush_hangs, standin_holds_buffers, standin_enable_fails;
+int standin_first_enables_midway, standin_finalize_ms;
+atomic_int standin_finalizing;
+static pthread_key_t thread_key;
 
 static void unlock(int *held)
 {
@@ -51,6 +55,28 @@ static void require(bool condition, const char *violation)
         fprintf(stderr, "stand-in CUPTI: %s\n", violation);
         abort();
     }
+}
+
+static bool is_midway(void)
+{
+    return cuDeviceGetCount(&(int){0}) == CUDA_SUCCESS;
+}
+
+/* The real one grows a list that the job's threads read without a lock. A detach does not shrink it. */
+static void make_room(bool *has_room)
+{
+    standin_first_enables_midway += !*has_room && is_midway();
+    *has_room = true;
+}
+
+static void on_thread_end(void *)
+{
+    require(!standin_finalizing, "a thread ended during the detach");
+}
+
+__attribute__((constructor)) static void start(void)
+{
+    pthread_key_create(&thread_key, on_thread_end);
 }
 
 static void deliver(void)
@@ -106,6 +132,7 @@ static void on_call(const char *function, const char *kernel)
     size_t id = 1;
     while (strncmp(calls[id], function, strlen(function)) != 0)
         require(++id < CALLS, "no such function");
+    pthread_setspecific(thread_key, &state);
     notify(id, CUPTI_API_ENTER);
     struct timespec clock;
     clock_gettime(CLOCK_REALTIME, &clock);
@@ -178,17 +205,23 @@ CUptiResult cuptiEnableCallback(uint32_t on, CUpti_SubscriberHandle handle, CUpt
     LOCKED;
     if (!handle)
         return CUPTI_ERROR_INVALID_PARAMETER;
-    if (domain == CUPTI_CB_DOMAIN_RUNTIME_API)
+    static bool has_room[CALLS];
+    if (domain == CUPTI_CB_DOMAIN_RUNTIME_API) {
+        make_room(&has_room[id]);
         state.callbacks[id] = on;
+    }
     return CUPTI_SUCCESS;
 }
 
 CUptiResult cuptiFinalize(void)
 {
-    require(in_exit_callback, "finalized outside an exit callback");
+    require(in_exit_callback || !is_midway(), "finalized outside an exit callback");
     require(!state.graph_was_traced, "finalized after a graph was traced");
     require(!standin_kernel_runs, "finalized under a kernel that never ends");
     require(!state.has_rival, "finalized under another profiler");
+    standin_finalizing = true;
+    usleep(1000 * standin_finalize_ms);
+    standin_finalizing = false;
     memset(&state, 0, sizeof state);
     standin_hook = NULL;
     standin_finalized++;
@@ -208,6 +241,8 @@ CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc requ
 CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind)
 {
     LOCKED;
+    static bool has_room[CUPTI_ACTIVITY_KIND_COUNT];
+    make_room(&has_room[kind]);
     state.kinds[kind] = !standin_enable_fails;
     return standin_enable_fails ? CUPTI_ERROR_NOT_SUPPORTED : CUPTI_SUCCESS;
 }
@@ -229,6 +264,8 @@ CUptiResult cuptiActivityFlushAll(uint32_t flag)
     while (standin_flush_hangs)
         sleep(1);
     LOCKED;
+    if (!state.complete)
+        return CUPTI_ERROR_INVALID_OPERATION;
     if (flag || !standin_kernel_runs)
         deliver();
     return CUPTI_SUCCESS;

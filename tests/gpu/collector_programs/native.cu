@@ -11,6 +11,7 @@
     if (cudaError_t error = (call)) { fprintf(stderr, "%s: %s\n", #call, cudaGetErrorString(error)); exit(1); }
 
 constexpr int BATCH = 20;
+constexpr std::chrono::microseconds LINGER{200000};
 constexpr size_t UPLOAD_BYTES = 64 << 20;
 
 __global__ void increment(int *counter) { atomicAdd(counter, 1); }
@@ -74,6 +75,13 @@ int main() {
             std::vector<std::thread> threads;
             for (Worker &each : workers) threads.emplace_back([&each] { for (int i = 0; i < 20; i++) each.launch(); });
             for (std::thread &thread : threads) thread.join();
+        } else if (command == "linger") { // threads that end at any moment, long after their last call
+            for (int i = 0; i < 2; i++)
+                std::thread([device, pause = LINGER * rand() / RAND_MAX] {
+                    increment<<<1, 1>>>((int *)device);
+                    std::this_thread::sleep_for(pause);
+                }).detach();
+            worker.launch();
         } else if (command == "upload") {
             CHECK(cudaMemcpy(device, host.data(), UPLOAD_BYTES, cudaMemcpyHostToDevice));
             worker.launch();
@@ -90,4 +98,5 @@ int main() {
             return 2;
         }
     }
+    std::this_thread::sleep_for(LINGER);
 }

@@ -1,0 +1,46 @@
+#include "threads.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#define PATIENCE_MS 1000 /* the detach may be waiting for this very thread to end */
+
+static pthread_key_t key;
+static pthread_rwlock_t lock = PTHREAD_RWLOCK_INITIALIZER;
+static const char noted, ending;
+
+/* Setting the key again earns a second call, after every other destructor has had its first. */
+static void on_end(void *stage)
+{
+    if (stage == &ending) {
+        pthread_rwlock_unlock(&lock);
+        return;
+    }
+    for (int waited_ms = 0; pthread_rwlock_tryrdlock(&lock); waited_ms++) {
+        if (waited_ms == PATIENCE_MS)
+            return;
+        usleep(1000);
+    }
+    pthread_setspecific(key, &ending);
+}
+
+bool threads_init(void)
+{
+    return pthread_key_create(&key, on_end) == 0;
+}
+
+void threads_note(void)
+{
+    if (!pthread_getspecific(key))
+        pthread_setspecific(key, &noted);
+}
+
+bool threads_hold(void)
+{
+    return pthread_rwlock_trywrlock(&lock) == 0;
+}
+
+void threads_release(void)
+{
+    pthread_rwlock_unlock(&lock);
+}
