@@ -50,33 +50,47 @@ static int match_loaded(struct dl_phdr_info *object, size_t size, void *data)
     return 1;
 }
 
-static void *open_under(const char *root, int major)
+/* The last one wins: the package that is starting CUDA has only just been loaded. */
+static int find_python_packages(struct dl_phdr_info *object, size_t size, void *folder)
 {
-    /* Beside the runtime, in pip's CUDA 12 layout, and in a toolkit seen from its root, lib64 or targets/X/lib. */
-    static const char *const places[] = {
-        ".", "../../cuda_cupti/lib", "lib64",
-        "extras/CUPTI/lib64", "../extras/CUPTI/lib64", "../../../extras/CUPTI/lib64",
-    };
+    (void)size;
+    const char *name = object->dlpi_name, *end = strstr(strstr(name, "/python3") ?: "", "-packages/");
+    if (end)
+        snprintf(folder, PATH_MAX, "%.*s-packages", (int)(end - name), name);
+    return 0;
+}
+
+/* Beside the runtime, in pip's CUDA 12 layout, and in a toolkit seen from its root, lib64 or targets/X/lib. */
+static const char *const toolkit_places[] = {
+    ".", "../../cuda_cupti/lib", "lib64",
+    "extras/CUPTI/lib64", "../extras/CUPTI/lib64", "../../../extras/CUPTI/lib64", NULL,
+};
+/* Where pip and conda put it, seen from site-packages. */
+static const char *const python_places[] = {"nvidia/cuda_cupti/lib", "nvidia/cu13/lib", "../..", NULL};
+
+static void *open_under(const char *root, const char *const *places, int major)
+{
     void *library = NULL;
-    for (size_t i = 0; root && *root && !library && i < sizeof places / sizeof *places; i++) {
+    for (; root && *root && !library && *places; places++) {
         char path[PATH_MAX + 64];
-        snprintf(path, sizeof path, "%s/%s/libcupti.so.%d", root, places[i], major);
+        snprintf(path, sizeof path, "%s/%s/libcupti.so.%d", root, *places, major);
         library = dlopen(path, RTLD_LAZY);
     }
     return library;
 }
 
+/* A framework that is imported later gets whichever CUPTI is loaded, so the one installed with it goes first. */
 static void *open_major(const char *runtime_folder, int major)
 {
-    char soname[32], toolkit[32];
+    char soname[32], toolkit[32], packages[PATH_MAX] = "";
     snprintf(soname, sizeof soname, "libcupti.so.%d", major);
     snprintf(toolkit, sizeof toolkit, "/usr/local/cuda-%d", major);
+    dl_iterate_phdr(find_python_packages, packages);
     const char *toolkits[] = {getenv("CUDA_HOME"), getenv("CUDA_PATH"), "/usr/local/cuda", toolkit};
-    void *library = open_under(runtime_folder, major);
-    if (!library)
-        library = dlopen(soname, RTLD_LAZY);
+    void *library = open_under(packages, python_places, major) ?: open_under(runtime_folder, toolkit_places, major) ?:
+                    dlopen(soname, RTLD_LAZY);
     for (size_t i = 0; !library && i < sizeof toolkits / sizeof *toolkits; i++)
-        library = open_under(toolkits[i], major);
+        library = open_under(toolkits[i], toolkit_places, major);
     return library;
 }
 

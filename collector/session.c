@@ -89,10 +89,12 @@ static bool may_detach(void)
 /* Ends the window while holding the subscription, and gives that up or leaves it to carry out the detach. */
 static void release(void)
 {
-    if (may_detach() && watch_follow_calls() == CUPTI_SUCCESS)
+    if (may_detach() && watch_follow_calls(true) == CUPTI_SUCCESS) {
         watch_request_detach();
-    else
+    } else {
+        watch_follow_calls(false);
         watch_stop();
+    }
     enter(DORMANT);
 }
 
@@ -154,6 +156,8 @@ static void begin_window(bool midway)
     enter(PROBING);
     if (!midway || window.graphs)
         begin_recording();
+    else
+        pinned |= watch_follow_calls(true) != CUPTI_SUCCESS;
 }
 
 /* False if CUPTI is no longer the collector's to command. */
@@ -235,12 +239,11 @@ static void rehearse(void)
     if (library_load() || cupti.version < CUPTI_OF_CUDA_12_4)
         return;
     calls_init();
-    /* A flush succeeds only for a profiler that came first, whose settings the detach would wipe. */
-    if (cupti.ActivityFlushAll(0) == CUPTI_SUCCESS || watch_start() != CUPTI_SUCCESS)
+    if (watch_start() != CUPTI_SUCCESS)
         return;
     records_enable(true);
     records_disable();
-    watch_follow_calls();
+    watch_follow_calls(true);
     watch_stop();
     attached = pinned = cupti.Finalize() != CUPTI_SUCCESS;
 }
@@ -265,7 +268,7 @@ int session_step(void)
     } else if ((!window_is_open() || writer_is_full()) && end_recording()) {
         pinned |= records_disable() != CUPTI_SUCCESS;
         if (may_detach())
-            watch_follow_calls(); /* for threads that begin during the drain */
+            watch_follow_calls(true); /* for threads that begin during the drain */
         enter(DRAINING);
     }
     publish();

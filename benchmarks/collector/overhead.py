@@ -138,7 +138,7 @@ def summarise(group: list[Process], baseline: list[Process]) -> dict[str, object
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--program", type=Path, help="launches.cu, already built")
-    parser.add_argument("--copies", type=int, default=3, help="processes in an arm of weight 1")
+    parser.add_argument("--copies", type=int, default=1, help="processes in an arm of weight 1; 3 overfills 80 GB")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--launches", type=int, default=4000, help="in each sample")
     args = parser.parse_args()

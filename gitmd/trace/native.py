@@ -28,7 +28,7 @@ MAX_OVERLAP = 4  # kernels of one stream, which a dependent launch may start ear
 MAX_FILE_BYTES = 1 << 32
 BATCH_BYTES = 1 << 18  # stays in the processor's cache while each column is copied out of it
 
-# What a window adds to a launch, rounded from benchmarks/results/collector.json.
+# What a window adds to a launch, roughly: hosts differ. See benchmarks/results/collector.json.
 KERNELS_OVERHEAD_NS = 900
 CALLS_OVERHEAD_NS = 1500
 

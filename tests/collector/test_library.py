@@ -43,6 +43,14 @@ def test_the_cupti_of_the_loaded_runtime_comes_next(start, spool, standin, tmp_p
     assert job.do("loaded_cuptis()") == str([f"{tmp_path}/{folder}/libcupti.so.{major}"])
 
 
+@pytest.mark.parametrize("folder", ["nvidia/cuda_cupti/lib", "nvidia/cu13/lib", "../.."])
+def test_a_rehearsal_loads_the_cupti_that_a_framework_imported_later_would(start, standin, tmp_path, folder):
+    cupy = runtime((packages := tmp_path / "env/lib/python3.12/site-packages") / "cupy/core.so")
+    shutil.copytree(standin / "13", (packages / folder).resolve(), dirs_exist_ok=True)
+    job = start(cupy, GITM_REHEARSE="1")
+    assert job.do("loaded_cuptis()") == str([f"{(packages / folder).resolve()}/libcupti.so.13"])
+
+
 def test_a_static_runtime_gets_a_cupti_no_newer_than_the_driver(start, spool, standin, tmp_path):
     shutil.copytree(standin / "12", tmp_path / "extras/CUPTI/lib64")
     open_window(spool, Window(1, 60))

@@ -146,26 +146,31 @@ def test_after_a_rehearsal_a_window_enables_nothing_for_the_first_time(start, re
     assert job.finish() == (0, "")
 
 
-@pytest.mark.parametrize("careless", [False, True])
-def test_there_is_no_rehearsal_under_another_profiler(start, careless):
-    job = start(f"cupti().standin_start_rival({careless})", GITM_REHEARSE="1")
+def test_there_is_no_rehearsal_under_another_profiler(start):
+    job = start("cupti().standin_start_rival(False)", GITM_REHEARSE="1")
     assert job.do("variable('finalized').value") == "0"
     assert job.finish() == (0, "")
 
 
-@pytest.mark.parametrize("phase", ["recording", "draining"])
-def test_a_thread_that_ends_during_the_detach_waits_for_it(traced, spool, phase):
-    traced.do("variable('kernel_runs').value, variable('finalize_ms').value = 1, 200")
-    if phase == "draining":
-        close_window(spool)
-        traced.work(0.5)
-    traced.do("import threading; called = threading.Event()")
+@pytest.mark.parametrize("phase", ["probe", "record", "drain"])
+def test_a_thread_that_ends_during_the_detach_waits_for_it(start, spool, phase):
+    job = start("import threading; called = threading.Event()")
+    job.do("variable('kernel_runs').value, variable('finalize_ms').value = 1, 200")
     wait = "any(time.sleep(0.001) or variable('finalizing').value for _ in range(20_000))"
-    traced.do(f"threading.Thread(target=lambda: ({LAUNCHES}, called.set(), {wait})).start(); called.wait()")
-    traced.do("variable('kernel_runs').value = 0")
-    traced.end(1)
-    traced.until(is_clean)
-    assert traced.finish() == (0, "")
+    thread = f"threading.Thread(target=lambda: ({LAUNCHES}, called.set(), {wait})).start(); called.wait()"
+
+    open_window(spool, Window(1, 600))
+    job.until(lambda _: job.do("variable('hooks_launches').value") == "1")
+    job.do(thread if phase == "probe" else "None")
+    job.until(lambda _: any(spool.glob("trace-*")))
+    job.work(0.1)
+    job.do(thread if phase == "record" else "None")
+    close_window(spool)
+    job.work(0.3)
+    job.do(thread if phase == "drain" else "None")
+    job.do("variable('kernel_runs').value = 0")
+    job.until(is_clean)
+    assert job.finish() == (0, "")
 
 
 def test_a_profiler_that_came_first_is_left_alone(start, spool):

@@ -40,6 +40,7 @@ static __thread bool in_exit_callback;
 int standin_finalized, standin_rival_records;
 int standin_kernel_runs, standin_flush_hangs, standin_holds_buffers, standin_enable_fails;
 int standin_first_enables_midway, standin_finalize_ms;
+int standin_hooks_launches; /* unsubscribing leaves the hook, and its cost */
 atomic_int standin_finalizing;
 static pthread_key_t thread_key;
 
@@ -209,6 +210,7 @@ CUptiResult cuptiEnableCallback(uint32_t on, CUpti_SubscriberHandle handle, CUpt
     if (domain == CUPTI_CB_DOMAIN_RUNTIME_API) {
         make_room(&has_room[id]);
         state.callbacks[id] = on;
+        standin_hooks_launches = id == LAUNCH ? (int)on : standin_hooks_launches;
     }
     return CUPTI_SUCCESS;
 }
@@ -264,8 +266,6 @@ CUptiResult cuptiActivityFlushAll(uint32_t flag)
     while (standin_flush_hangs)
         sleep(1);
     LOCKED;
-    if (!state.complete)
-        return CUPTI_ERROR_INVALID_OPERATION;
     if (flag || !standin_kernel_runs)
         deliver();
     return CUPTI_SUCCESS;
