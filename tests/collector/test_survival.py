@@ -138,7 +138,7 @@ def test_a_pipe_for_a_marker_blocks_nothing(start, spool):
 
 @pytest.mark.parametrize("rehearse", ["0", "1"])
 def test_after_a_rehearsal_a_window_enables_nothing_for_the_first_time(start, rehearse):
-    job = start(GITM_REHEARSE=rehearse)
+    job = start("cupti()", GITM_REHEARSE=rehearse)
     assert (job.status.state, job.do("variable('finalized').value")) == ("clean", rehearse)
     job.serve(Window(1, 0.5))
     job.until(is_clean)
@@ -154,7 +154,7 @@ def test_there_is_no_rehearsal_under_another_profiler(start):
 
 @pytest.mark.parametrize("phase", ["probe", "record", "drain"])
 def test_a_thread_that_ends_during_the_detach_waits_for_it(start, spool, phase):
-    job = start("import threading; called = threading.Event()")
+    job = start("import threading; called = threading.Event(); cupti()")
     job.do("variable('kernel_runs').value, variable('finalize_ms').value = 1, 200")
     wait = "any(time.sleep(0.001) or variable('finalizing').value for _ in range(20_000))"
     thread = f"threading.Thread(target=lambda: ({LAUNCHES}, called.set(), {wait})).start(); called.wait()"

@@ -75,7 +75,7 @@ static void on_thread_end(void *)
     require(!standin_finalizing, "a thread ended during the detach");
 }
 
-__attribute__((constructor)) static void start(void)
+static void make_key(void)
 {
     pthread_key_create(&thread_key, on_thread_end);
 }
@@ -186,6 +186,8 @@ CUptiResult cuptiSubscribe(CUpti_SubscriberHandle *handle, CUpti_CallbackFunc ca
     LOCKED;
     if (state.subscriber)
         return CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED;
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, make_key);
     standin_hook = on_call;
     state.subscriber = callback;
     *handle = (CUpti_SubscriberHandle)&state;
