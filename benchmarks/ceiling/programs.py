@@ -22,7 +22,7 @@ def traced(folder: Path) -> dict[str, str]:
     """The environment in which a whole run is recorded, as window 1 of `folder`."""
     folder.mkdir()
     spool.open_window(folder, spool.Window(1, 600, spool.MAX_WINDOW_BYTES, graphs=True))
-    return {**os.environ, **install.INJECTION, "GITM_SPOOL": str(folder)}
+    return {**os.environ, "CUDA_INJECTION64_PATH": install.COLLECTOR, "GITM_SPOOL": str(folder)}
 
 
 def step_ns(printed: str) -> float:
