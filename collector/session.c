@@ -20,6 +20,7 @@
 #define OTHER_PROFILER CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED
 #define GRAPHS_REASON "the job uses CUDA graphs, after which a tracer cannot detach safely"
 #define PROFILER_REASON "another profiler is using CUPTI"
+#define FAILURE_REASON "a call to CUPTI failed"
 
 static enum { DORMANT, PROBING, RECORDING, DRAINING } phase;
 static struct window window;
@@ -27,13 +28,25 @@ static struct status status;
 static int64_t phase_began_ms, recorded_ms;
 static unsigned returned_before_drain;
 static bool attached; /* CUPTI has recorded, and slows each launch until it is finalized; a probe alone does not */
-static bool pinned;   /* it must never be finalized */
 static bool yielded;  /* another profiler came in during a window */
 static bool newly_attached;
+static const char *pinned; /* why CUPTI must never be finalized */
 
 static bool saw_graphs(void)
 {
     return watch_saw_graphs() || records_saw_graphs();
+}
+
+static void pin(bool is_needed, const char *why)
+{
+    if (is_needed && !pinned)
+        pinned = why;
+}
+
+/* No detach is to come, so the job is told why its launches stay slower. */
+static void stay(const char *why)
+{
+    status.stays = attached ? why : NULL;
 }
 
 static bool publish(void)
@@ -82,7 +95,8 @@ static const char *midway_hazard(void)
 
 static bool may_detach(void)
 {
-    pinned |= saw_graphs() || records_have_holes();
+    pin(saw_graphs(), GRAPHS_REASON);
+    pin(records_have_holes(), "CUPTI lost records, which may have shown CUDA graphs");
     return attached && !pinned && !midway_hazard();
 }
 
@@ -94,6 +108,7 @@ static void release(void)
     } else {
         watch_follow_calls(false);
         watch_stop();
+        stay(pinned ?: midway_hazard() ?: FAILURE_REASON);
     }
     enter(DORMANT);
 }
@@ -157,7 +172,7 @@ static void begin_window(bool midway)
     if (!midway || window.graphs)
         begin_recording();
     else
-        pinned |= watch_follow_calls(true) != CUPTI_SUCCESS;
+        pin(watch_follow_calls(true) != CUPTI_SUCCESS, FAILURE_REASON);
 }
 
 /* False if CUPTI is no longer the collector's to command. */
@@ -167,8 +182,9 @@ static bool end_recording(void)
     returned_before_drain = records_buffers_returned();
     CUptiResult result = watch_start();
     yielded = result == OTHER_PROFILER;
-    pinned |= result != CUPTI_SUCCESS;
+    pin(result != CUPTI_SUCCESS, yielded ? PROFILER_REASON : FAILURE_REASON);
     if (yielded) {
+        stay(pinned);
         close_trace();
         enter(DORMANT);
     }
@@ -189,7 +205,8 @@ static void drain(void)
         if (now_ms() - phase_began_ms < MAX_DRAIN_MS)
             return;
         force_flush();
-        pinned = true; /* Finalizing would wait for work that may never end. */
+        /* Finalizing would wait for work that may never end. */
+        pin(true, yielded ? PROFILER_REASON : "recorded work was still unfinished after the window");
     }
     close_trace();
     release();
@@ -204,8 +221,12 @@ static bool window_is_open(void)
 static bool is_detaching(bool cancel)
 {
     enum detach progress = watch_detach_progress(cancel);
-    if (progress == DETACH_DONE)
+    if (progress == DETACH_DONE) {
         attached = false;
+        stay(NULL);
+    } else if (progress == DETACH_REFUSED && !cancel) {
+        stay(saw_graphs() ? GRAPHS_REASON : FAILURE_REASON);
+    }
     return progress == DETACH_WAITING || progress == DETACH_RUNNING;
 }
 
@@ -245,7 +266,9 @@ static void rehearse(void)
     records_disable();
     watch_follow_calls(true);
     watch_stop();
-    attached = pinned = cupti.Finalize() != CUPTI_SUCCESS;
+    attached = cupti.Finalize() != CUPTI_SUCCESS;
+    pin(attached, FAILURE_REASON);
+    stay(pinned);
 }
 
 void session_start(void)
@@ -266,7 +289,7 @@ int session_step(void)
     } else if (phase == DRAINING) {
         drain();
     } else if ((!window_is_open() || writer_is_full()) && end_recording()) {
-        pinned |= records_disable() != CUPTI_SUCCESS;
+        pin(records_disable() != CUPTI_SUCCESS, FAILURE_REASON);
         if (may_detach())
             watch_follow_calls(true); /* for threads that begin during the drain */
         enter(DRAINING);

@@ -114,12 +114,14 @@ static int describe(char *text, const struct status *status)
     length += sprintf(text + length, "\nreason=");
     for (const char *c = status->reason; *c; c++)
         text[length++] = *c >= ' ' && *c <= '~' ? *c : '?';
+    if (status->stays)
+        length += sprintf(text + length, "\nstays=%.127s", status->stays);
     return length + sprintf(text + length, "\n");
 }
 
 bool spool_publish(const struct status *status)
 {
-    static char published[128 + MAX_DEVICES * 41 + sizeof status->reason], text[sizeof published];
+    static char published[320 + MAX_DEVICES * 41 + sizeof status->reason], text[sizeof published];
     int length = describe(text, status);
     if (strcmp(text, published) == 0)
         return true;

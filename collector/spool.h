@@ -14,6 +14,7 @@ struct status {
     bool graphs;
     uint64_t finished_window;
     char reason[256];
+    const char *stays; /* why CUPTI will not be detached, or null */
 };
 
 bool spool_init(void);

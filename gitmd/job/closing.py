@@ -20,6 +20,7 @@ from gitmd.job.watch import NEIGHBOUR
 from gitmd.ledger.records import Allocation, Kept, Run, Trial
 from gitmd.ledger.store import Ledger
 from gitmd.telemetry.devices import Telemetry
+from gitmd.trace.spool import read_statuses, why_attached
 
 _NEIGHBOUR = "another job used the same GPU, so this run's trace and timings are disturbed"
 _UNSEEN = "its end was not reported, so it counts as ended when gitmd last saw it"
@@ -121,6 +122,8 @@ class Closer:
         speedup, tuning_s = math.prod((run.speedup or 1.0, *(kept.speedup for kept in proofs))), run.tuning_s
         notes += [_NEIGHBOUR] if live.marked(run, NEIGHBOUR) else []
         notes += [_UNSEEN] if last_seen else []
+        if why := why_attached(read_statuses(folder)):
+            notes.append(f"the tracer stayed attached, so launches were slower from then on: {why}")
         gained: dict[str, object] = {"live": tuple(kept.id for kept in proofs), "speedup": speedup} if proofs else {}
         steps = []
         if run.door == "batch":

@@ -131,6 +131,5 @@ class Tracing:
 
     def aftermath(self) -> list[str]:
         """What lasts beyond the window."""
-        if not any(status.graphs and status.state != "clean" for _, status in self._statuses()):
-            return []
-        return ["it replays CUDA graphs, so CUPTI cannot be detached safely and slows its launches until it restarts"]
+        why = spool.why_attached(status for _, status in self._statuses())
+        return [f"the tracer stays attached, and slows its launches until it restarts: {why}"] if why else []

@@ -8,6 +8,7 @@ import re
 import stat
 import tempfile
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -26,7 +27,7 @@ _MARKER = re.compile(rb"gitm-window 1\nid=([0-9]{1,19})\nopened_ms=([0-9]{1,15})
 _STATUS = re.compile(
     r"gitm-status 1\npid=(?P<pid>[1-9][0-9]{0,8})\nstate=(?P<state>clean|tracing|residual)\ngraphs=(?P<graphs>[01])\n"
     r"finished_window=(?P<finished>[0-9]{1,19})\ngpus=(?P<gpus>(?:GPU-[0-9a-f-]{36},)*)\n"
-    r"reason=(?P<reason>[ -~]{0,255})\n"
+    r"reason=(?P<reason>[ -~]{0,255})\n(?:stays=(?P<stays>[ -~]{1,127})\n)?"
 )
 
 
@@ -59,6 +60,7 @@ class Status:
     graphs: bool
     gpu_uuids: tuple[str, ...]
     finished_window: int
+    stays: str | None = None  # why CUPTI will not be detached
 
 
 def open_window(spool: Path, window: Window) -> None:
@@ -123,9 +125,15 @@ def read_statuses(spool: Path) -> list[Status]:
                     graphs=match["graphs"] == "1",
                     gpu_uuids=tuple(match["gpus"].split(",")[:-1]),
                     finished_window=int(match["finished"]),
+                    stays=match["stays"],
                 )
             )
     return sorted(statuses, key=lambda status: status.pid)
+
+
+def why_attached(statuses: Iterable[Status]) -> str | None:
+    """The first reason for which a process is left with slower launches."""
+    return next((status.stays for status in statuses if status.stays), None)
 
 
 def entries(spool: Path, prefix: str) -> list[Path]:

@@ -184,6 +184,7 @@ def test_a_profiler_can_start_during_a_window_and_keeps_its_records(traced, spoo
     assert traced.do("cupti().standin_start_rival(False)") == "0"
     status = traced.end(1)
     assert (status.state, status.reason) == ("residual", "another profiler is using CUPTI")
+    assert status.stays == status.reason
     traced.do(f"before = variable('rival_records').value; {LAUNCHES}")
     assert int(traced.do("variable('rival_records').value - before")) >= 5000
     assert "another profiler" in read_window(spool, 1).warnings[0]
@@ -193,7 +194,7 @@ def test_a_profiler_can_start_during_a_window_and_keeps_its_records(traced, spoo
 
 def test_cupti_is_not_finalized_under_a_profiler_that_never_subscribed(traced):
     traced.do("cupti().standin_start_rival(True)")
-    assert "another profiler" in traced.end(1).reason
+    assert "another profiler" in traced.end(1).reason and traced.status.stays == traced.status.reason
     traced.work(0.3)
     assert traced.finish() == (0, "")
 

@@ -9,7 +9,7 @@ import pytest
 from gitmd.diagnosis.window import diagnose_window
 from gitmd.trace.events import CallKind, Kind, Memory
 from gitmd.trace.native import read_window
-from gitmd.trace.spool import Status, Window, open_window
+from gitmd.trace.spool import Status, Window, open_window, read_statuses
 from tests.collector.harness import COLLECTOR, is_clean
 
 FIRST_GPU, SECOND_GPU = "GPU-a0a0a0a0-a0a0-a0a0-a0a0-a0a0a0a0a0a0", "GPU-a1a1a1a1-a1a1-a1a1-a1a1-a1a1a1a1a1a1"
@@ -94,9 +94,26 @@ def test_removing_the_marker_ends_a_window_and_the_next_call_detaches(start, spo
     job.begin(Window(1, 600))
     assert job.status.state == "tracing"
     job.step = "None"
-    assert job.end(1).state == "residual"
+    status = job.end(1)
+    assert (status.state, status.stays) == ("residual", None)
     assert read_window(spool, 1).warnings == ()
     job.until(is_clean, step="call('cudaLaunchKernel')")
+
+
+def test_a_graph_just_before_the_detach_is_given_as_the_reason_to_stay(start):
+    job = start()
+    job.begin(Window(1, 600))
+    job.step = "None"
+    job.end(1)
+    assert "CUDA graphs" in job.until(lambda status: status.stays, step=GRAPH).stays
+
+
+def test_a_process_that_ends_in_a_window_was_not_left_slower(start, spool):
+    job = start()
+    job.begin(Window(1, 600))
+    job.do(GRAPH)
+    job.finish()
+    assert [(status.state, status.stays) for status in read_statuses(spool)] == [("residual", None)]
 
 
 def test_a_new_window_replaces_one_that_is_open(start, spool):
@@ -129,7 +146,7 @@ def test_where_attaching_midway_is_unsafe_a_process_is_traced_only_from_its_star
     job = start(**env)
     job.until(lambda status: status.gpu_uuids)
     job.step = "call('cudaStreamSynchronize')"
-    assert job.end(1).reason is None
+    assert job.end(1).reason is None and reason in job.status.stays
     job.work(0.3)
     assert (job.status.state, job.do("variable('finalized').value")) == ("residual", "0")
 
@@ -138,7 +155,7 @@ def test_a_kernel_that_does_not_end_rules_out_detaching(start):
     job = start("variable('kernel_runs').value = 1")
     assert job.serve(Window(1, 1)).reason is None
     job.work(0.3)
-    assert job.status.state == "residual"
+    assert job.status.state == "residual" and "unfinished" in job.status.stays
     assert job.finish() == (0, "")
 
 
@@ -157,7 +174,7 @@ def test_memory_is_capped_when_cupti_keeps_the_buffers(start, spool):
     job = start("variable('holds_buffers').value = 1")
     job.do("call('cudaLaunchKernel', 200_000)")
     job.step = "None"
-    job.end(1)
+    assert "lost records" in job.end(1).stays
     trace = read_window(spool, 1)
     assert trace.holes > 0
     assert len(trace.activities) + trace.holes == 200_000
@@ -209,6 +226,7 @@ def test_a_routine_window_backs_off_from_graphs(start, spool, step):
     job.step = step
     status = job.serve(Window(1, 600))
     assert (status.state, status.graphs, job.do("variable('hooks_launches').value")) == ("clean", True, "0")
+    assert status.stays is None
     assert not list(spool.glob("trace-*"))
     result = diagnose_window(spool, 1)
     assert (result.bottleneck, result.graphs) == ("unknown", True)
@@ -222,7 +240,7 @@ def test_a_traced_graph_rules_out_detaching(start, spool, allowed, calls):
     job = start()
     job.begin(Window(1, 600, graphs=allowed, calls=calls))
     job.do(GRAPH)
-    assert job.end(1).graphs
+    assert job.end(1).graphs and "CUDA graphs" in job.status.stays
     job.work(0.3)
     assert (job.status.state, job.do("variable('finalized').value")) == ("residual", "0")
     trace = read_window(spool, 1)

@@ -141,6 +141,16 @@ def test_a_live_proof_beside_a_neighbour_says_so(daemon, user):
     assert "runs were disturbed (another job was on the GPU)" in trial["reason"]
 
 
+@pytest.mark.parametrize("stays", ["", "stays=records were lost\n"])
+def test_a_job_that_the_tracer_left_slower_is_told(daemon, stays):
+    token, _ = live_run(daemon)
+    [spool] = (daemon.state / "spool").iterdir()
+    status = "gitm-status 1\npid=7\nstate=residual\ngraphs=0\nfinished_window=1\ngpus=\nreason=\n"
+    (spool / "status-7").write_text(status + stays)
+    said = " ".join(converse(daemon, "exit", token=token, wait_status="0")["say"])
+    assert ("launches were slower from then on: records were lost" in said) == ("tracer" in said) == bool(stays)
+
+
 def test_a_live_proof_is_stored_once_and_falls_to_a_refusal_made_while_gitmd_was_down(daemon):
     token, line = live_run(daemon)
     for _process in range(2):

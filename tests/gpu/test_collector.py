@@ -89,6 +89,7 @@ def test_a_native_job_is_traced_and_detached_many_times(native, step, calls):
         # Under concurrent launches CUPTI may not hand everything back, and the collector then stays attached.
         if step == "launch":
             native.until(is_clean, seconds=5)
+    native.until(lambda status: is_clean(status) or status.stays, seconds=5)
     assert len(read_window(native.spool, 1).activities)
     assert native.finish() == (0, "")
 
