@@ -18,7 +18,9 @@ CACHES = {
     "sweep": "warm disk; one untimed run of each arm",
 }
 
-BRIEF = {  # for one untimed run, so that no arm pays for a cold disk, Python's bytecode or CuPy's kernels
+# For one untimed run, so that no arm pays for a cold disk or Python's bytecode. A stock program runs whole, because
+# its libraries load or compile some kernels only in a later step.
+BRIEF = {
     "orderbook.py": "--events 5000000",
     "lidar.py": "--frames 2",
     "fold.py": "--proteins 1",
@@ -26,12 +28,6 @@ BRIEF = {  # for one untimed run, so that no arm pays for a cold disk, Python's 
     "train.py": "--steps 2",
     "sampler.py": "--grids 1",
     "tuned.py": "--steps 2",
-    "cupy_diffusion.py": "--steps 2",
-    "generate_text.py": "--batches 1",
-    "geometric_train.py": "--epochs 1",
-    "lightning_train.py": "--steps 2",
-    "timm_classify.py": "--batches 1",
-    "trainer_finetune.py": "--steps 2",
 }
 
 

@@ -59,7 +59,7 @@ class Site:
             subprocess.run(["nvcc", "-O2", "-arch=native", file, "-o", name], cwd=folder, check=True)
             self._command = [f"./{name}", *arguments, "result"]
         else:
-            self._srun("python", file, *BRIEF[file].split(), "--out", "untimed")
+            self._srun("python", file, *BRIEF.get(file, "").split(), "--out", "untimed")
         self._options = {"plain": [], "exact": ["--gitm=on"], "tolerant": ["--gitm-policy=tolerant"]}
         for arm, policy in (("exact", name), ("tolerant", f"{name}-tolerant")):
             if (path := HERE.parent / f"policies/{policy}.yaml").exists() and CASES[name].kind == "replay":
