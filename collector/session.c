@@ -105,6 +105,7 @@ static void release(void)
 {
     if (may_detach() && watch_follow_calls(true) == CUPTI_SUCCESS) {
         watch_request_detach();
+        stay(NULL);
     } else {
         watch_follow_calls(false);
         watch_stop();
@@ -141,6 +142,13 @@ static void begin_recording(void)
     enter(RECORDING);
 }
 
+/* The window may have cancelled a waiting detach, which only a later window asks for again. */
+static void decline(void)
+{
+    stay(status.stays ?: "a window that came before the detach was declined");
+    enter(DORMANT);
+}
+
 static void begin_window(bool midway)
 {
     const char *problem = NULL;
@@ -158,7 +166,7 @@ static void begin_window(bool midway)
         problem = library_load() ?: midway ? midway_hazard() : NULL;
     if (problem) {
         explain("%s", problem);
-        return enter(DORMANT);
+        return decline();
     }
 
     calls_init();
@@ -166,7 +174,7 @@ static void begin_window(bool midway)
     newly_attached = true;
     if (result) {
         explain_failure(result);
-        return enter(DORMANT);
+        return decline();
     }
     enter(PROBING);
     if (!midway || window.graphs)
@@ -221,12 +229,10 @@ static bool window_is_open(void)
 static bool is_detaching(bool cancel)
 {
     enum detach progress = watch_detach_progress(cancel);
-    if (progress == DETACH_DONE) {
+    if (progress == DETACH_DONE)
         attached = false;
-        stay(NULL);
-    } else if (progress == DETACH_REFUSED && !cancel) {
+    else if (progress == DETACH_REFUSED && !cancel)
         stay(saw_graphs() ? GRAPHS_REASON : FAILURE_REASON);
-    }
     return progress == DETACH_WAITING || progress == DETACH_RUNNING;
 }
 

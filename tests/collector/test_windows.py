@@ -9,7 +9,7 @@ import pytest
 from gitmd.diagnosis.window import diagnose_window
 from gitmd.trace.events import CallKind, Kind, Memory
 from gitmd.trace.native import read_window
-from gitmd.trace.spool import Status, Window, open_window, read_statuses
+from gitmd.trace.spool import Status, Window, open_window, put, read_statuses
 from tests.collector.harness import COLLECTOR, is_clean
 
 FIRST_GPU, SECOND_GPU = "GPU-a0a0a0a0-a0a0-a0a0-a0a0-a0a0a0a0a0a0", "GPU-a1a1a1a1-a1a1-a1a1-a1a1-a1a1a1a1a1a1"
@@ -106,6 +106,18 @@ def test_a_graph_just_before_the_detach_is_given_as_the_reason_to_stay(start):
     job.step = "None"
     job.end(1)
     assert "CUDA graphs" in job.until(lambda status: status.stays, step=GRAPH).stays
+
+
+def test_a_declined_window_that_cancels_a_detach_says_so_until_the_next_one(start, spool):
+    job = start()
+    job.begin(Window(1, 600))
+    job.step = "None"
+    job.end(1)
+    put(spool, "window", "gitm-window 1\nid=2\nopened_ms=1\nduration_ms=1\nmax_bytes=1000000\ncalls=0\ngraphs=0\n")
+    assert "declined" in job.until(lambda status: status.finished_window == 2).stays
+    job.begin(Window(3, 600))
+    assert job.end(3).stays is None
+    job.until(is_clean, step="call('cudaLaunchKernel')")
 
 
 def test_a_process_that_ends_in_a_window_was_not_left_slower(start, spool):
