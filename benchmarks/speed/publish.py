@@ -25,6 +25,10 @@ def _markdown(head: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in padded)
 
 
+def _gain(row: Row | None) -> str:
+    return "" if not row else f"{speedup(row):.2f}x" if row["state"] == "measured" else row["state"]
+
+
 def _times(row: Row) -> list[str]:
     seconds = (statistics.median(sample["seconds"] for sample in arm) for arm in zip(*row["pairs"], strict=True))
     return [" / ".join(f"{each:.2f}" for each in seconds), f"{speedup(row):.2f}x", f"{speedup(row, 'wall_s'):.2f}x"]
@@ -60,10 +64,11 @@ def _compiled(rows: Sequence[Row]) -> str:
         warm_s = statistics.median(sample["compile_s"] for _, sample in row["pairs"])
         steady = statistics.geometric_mean(a["seconds"] / (b["seconds"] - b["compile_s"]) for a, b in row["pairs"])
         compiling = f"{row['tuning'][0]['compile_s']:.1f} / {warm_s:.1f}"
-        return [_name(row), row["arm"], compiling, *_times(row), f"{steady:.2f}x", row["equivalence"]]
+        ours = " / ".join(_gain(each) for each in rows if f"compile-{each['case']}" == row["case"])
+        return [_name(row), row["arm"], compiling, *_times(row), f"{steady:.2f}x", row["equivalence"], ours]
 
     head = ("Job", "Mode", "Compiling, cold / warm, s", "Without / with, s", "Speed-up", "Whole `srun`")
-    return _markdown((*head, "Less compiling", "Output"), map(line, _of(rows, "compile")))
+    return _markdown((*head, "Less compiling", "Output", "gitm, exact / tolerant"), map(line, _of(rows, "compile")))
 
 
 def _sweep(rows: Sequence[Row], name: str) -> str:
@@ -85,16 +90,13 @@ def _mean(rows: Sequence[Row], arm: str) -> str:
 
 
 def _figures(rows: Sequence[Row]) -> str:
-    def gain(row: Row | None) -> str:
-        return "" if not row else f"{speedup(row):.2f}x" if row["state"] == "measured" else row["state"]
-
     found = {(row["case"], row["arm"]): row for row in rows}
     lines = [
         [
             _name(row),
-            gain(found.get((f"first-{row['case']}", "exact"))),
-            gain(row),
-            gain(found[row["case"], "tolerant"]),
+            _gain(found.get((f"first-{row['case']}", "exact"))),
+            _gain(row),
+            _gain(found[row["case"], "tolerant"]),
         ]
         for row in _of(rows, "replay", "exact")
     ]

@@ -27,6 +27,17 @@ def test_other_bytes_refute_an_exact_row(arm, digests, state, equivalence):
     assert (row["state"], row["equivalence"], rows.speedup(row)) == (state, equivalence, pytest.approx(1.5))
 
 
+def test_a_compiled_row_stands_beside_its_own_jobs_replays(monkeypatch):
+    record = {key: rows.blank(*key) for key in rows.load()}
+    record["compile-lidar", "default"]["tuning"] = [{"compile_s": 9}]
+    for key, seconds in {("compile-lidar", "default"): 8, ("lidar", "exact"): 3, ("first-lidar", "exact"): 5}.items():
+        changed = {"seconds": seconds, "wall_s": 10, "compile_s": 4, "digest": "a", "applied": []}
+        rows.add_pair(record[key], {"seconds": 6, "wall_s": 8, "digest": "a"}, changed)
+    monkeypatch.setattr(rows, "load", lambda: record)
+    line = "| `lidar` | default | 9.0 / 4.0 | 6.00 / 8.00 | 0.75x | 0.80x | 1.50x | same bytes | 2.00x / not run |"
+    assert line in publish.pages()[publish.ROOT / "docs/benchmarks.md"]
+
+
 class Site:
     """Its first run with gitm takes twice as long as any other."""
 
