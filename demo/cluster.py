@@ -3,6 +3,7 @@
 import contextlib
 import getpass
 import os
+import random
 import secrets
 import shutil
 import socket
@@ -15,6 +16,7 @@ from typing import Any, Self
 
 BUILD = Path(__file__).resolve().parents[1] / "build"
 BIN = Path(sys.executable).parent
+PORTS = range(21000, 32768)  # Linux gives the ones above to any socket that names none
 
 
 def wait_for(condition: Callable[[], object], what: str, seconds: float = 30) -> None:
@@ -25,9 +27,15 @@ def wait_for(condition: Callable[[], object], what: str, seconds: float = 30) ->
         time.sleep(0.05)
 
 
-def _free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+def free_port() -> int:
+    """A TCP port that stays free. The UDP port of that number is held until exit, which keeps other callers off it."""
+    for port in random.SystemRandom().sample(PORTS, 100):
+        with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as claim, socket.socket() as probe:
+            claim.bind(("127.0.0.1", port))
+            probe.bind(("", port))
+            claim.detach()
+            return port
+    raise OSError(f"found no free port from {PORTS.start} to {PORTS.stop}")
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
@@ -106,8 +114,9 @@ class Cluster:
         (conf / "cgroup.conf").write_text(f"CgroupPlugin={'disabled' if release >= 24 else 'cgroup/v1'}\n")
 
     def _settings(self, gpus: Sequence[str]) -> list[str]:
-        here, user, (port, *ports) = self.folder, getpass.getuser(), _free_ports(len(self._nodes) + 1)
+        here, user, port = self.folder, getpass.getuser(), free_port()
         plugins, cpus = self._slurmd.parents[1] / "lib" / "slurm", max(4, len(os.sched_getaffinity(0)))
+        resources = f"CPUs={cpus} RealMemory=65536" + (f" Gres=gpu:{len(gpus)}" if gpus else "")
         lines = [
             *("ClusterName=gitm", "SlurmctldHost=localhost(127.0.0.1)", f"SlurmctldPort={port}"),
             *(f"SlurmUser={user}", f"SlurmdUser={user}", f"AuthInfo=socket={here}/munge.sock"),
@@ -121,9 +130,8 @@ class Cluster:
             f"FirstJobId={port}001",
             *([f"PluginDir={plugins}"] if plugins.is_dir() else []),
             *(
-                f"NodeName={name} NodeHostname=localhost NodeAddr=127.0.0.1 Port={number} CPUs={cpus} RealMemory=65536"
-                + (f" Gres=gpu:{len(gpus)}" if gpus else "")
-                for name, number in zip(self._nodes, ports, strict=True)
+                f"NodeName={name} NodeHostname=localhost NodeAddr=127.0.0.1 Port={free_port()} {resources}"
+                for name in self._nodes
             ),
             "PartitionName=main Nodes=ALL Default=YES",
         ]
@@ -175,10 +183,13 @@ class Cluster:
             raise
         return self
 
+    def cancel_all(self) -> None:
+        self.run("scancel", "--partition=main")
+        wait_for(lambda: not self.run("squeue", "--noheader").stdout, "jobs to end")
+
     def __exit__(self, *_: object) -> None:
         try:
-            self.run("scancel", "--partition=main")
-            wait_for(lambda: not self.run("squeue", "--noheader").stdout, "jobs to end")
+            self.cancel_all()
         finally:
             self._stop()
 

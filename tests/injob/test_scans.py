@@ -1,7 +1,6 @@
 """The scans lever in real PyTorch: on the CPU here, and on the GPU under `make test-gpu`."""
 
 import shutil
-import socket
 import sqlite3
 
 import pytest
@@ -9,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from demo.cluster import wait_for
+from demo.cluster import free_port, wait_for
 from gitmd.injob import link, scans
 from tests.injob.runtime import DEVICES, on_the_cpu
 from tests.support import ROOT
@@ -165,8 +164,7 @@ print(*states)
 
 @on_the_cpu
 def test_real_ranks_follow_the_first_and_say_nothing_when_it_ends_early(user, spool, ordered):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "2"}
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
     env |= ordered("try.scans") | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     ranks = [user.start("python", "-c", RANKS, env=env | {"RANK": rank}) for rank in "01"]
     assert [rank.communicate() for rank in ranks] == [("on\n", "")] * 2

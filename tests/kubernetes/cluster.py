@@ -5,13 +5,12 @@ import json
 import os
 import secrets
 import shutil
-import socket
 import subprocess
 
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from demo.cluster import wait_for
+from demo.cluster import free_port, wait_for
 
 PROGRAMS = ("etcd", "kube-apiserver", "kube-controller-manager", "kubectl")
 INSTALL = (
@@ -20,15 +19,10 @@ INSTALL = (
 )
 
 
-def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
 class Cluster(contextlib.ExitStack):
     def __init__(self, folder):
         super().__init__()
-        self.folder, self.port, self._token = folder, _free_port(), secrets.token_hex(16)
+        self.folder, self.port, self._token = folder, free_port(), secrets.token_hex(16)
         path = f"{os.environ.get('GITM_KUBE', '/usr')}/bin:{os.environ['PATH']}"
         self._programs = {name: shutil.which(name, path=path) for name in PROGRAMS}
         assert all(self._programs.values()), f"this test needs {', '.join(PROGRAMS)}: {INSTALL}"
@@ -46,7 +40,7 @@ class Cluster(contextlib.ExitStack):
 
     def start(self, default_level):
         """`default_level`: the Pod Security level of namespaces without a label."""
-        client, peer = (f"http://127.0.0.1:{_free_port()}" for _ in range(2))
+        client, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
         addresses = {"listen_client_urls": client, "advertise_client_urls": client, "listen_peer_urls": peer}
         self._start("etcd", "--unsafe-no-fsync", data_dir=self.folder / "etcd", **addresses)
         key = rsa.generate_private_key(65537, 2048).private_bytes(

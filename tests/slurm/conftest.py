@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from demo.cluster import Cluster, wait_for
+from demo.cluster import Cluster
 from tests import forked
 from tests.support import User
 
@@ -20,8 +20,7 @@ def _site(public):
 def cluster(_site):
     """Two nodes. No test may leave one drained."""
     yield _site
-    _site.run("scancel", "--partition=main")
-    wait_for(lambda: not _site.run("squeue", "--noheader").stdout, "jobs to end")
+    _site.cancel_all()
     assert _site.states() == ["idle", "idle"]
 
 

@@ -5,7 +5,6 @@ import importlib.util
 import json
 import os
 import secrets
-import socket
 import sqlite3
 import time
 import urllib.request
@@ -13,7 +12,7 @@ import urllib.request
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from demo.cluster import Cluster, wait_for
+from demo.cluster import Cluster, free_port, wait_for
 from gitmd.injob import link
 from gitmd.job import install, wire
 from gitmd.review import slurm
@@ -46,8 +45,7 @@ def database(postgres):
 def daemons(site, postgres, database):
     folder, started = site.folder.parent, []
     for name in NAMES:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            address = f"127.0.0.1:{free.getsockname()[1]}"
+        address = f"127.0.0.1:{free_port()}"
         settings = {"ledger_url": postgres.url(database), "key_file": folder / "key", "sync_seconds": 0.3}
         settings |= {"state_dir": folder / name / database, "node_name": name, "slurm_conf": site.folder / "slurm.conf"}
         started.append(forked.Daemon(folder / name, settings=settings | {"metrics": address}).start())

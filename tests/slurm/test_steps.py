@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from demo.cluster import Cluster, wait_for
+from demo.cluster import PORTS, Cluster, free_port, wait_for
 from gitmd.injob import link
 from tests import forked
 from tests.support import ROOT, TRIAL, User
@@ -79,8 +79,7 @@ def site(public, postgres):
 
 def make_user(site, folder):
     """Each has shapes of their own, by the policy's name."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        own = {"RING_PORT": str(free.getsockname()[1]), "GITM_SOCKET": str(site.daemons["n1"].socket)}
+    own = {"RING_PORT": str(free_port()), "GITM_SOCKET": str(site.daemons["n1"].socket)}
     user = User(folder, site.cluster.environment | own)
     shutil.copy(ROOT / "tests/programs/ring.py", user.folder)
     return user
@@ -99,7 +98,8 @@ def ring(user, *options, **keywords):
 
 @pytest.fixture
 def user(site, tmp_path):
-    return make_user(site, tmp_path / "work")
+    yield make_user(site, tmp_path / "work")
+    site.cluster.cancel_all()  # or one test's stuck job would fail the next
 
 
 @pytest.fixture(scope="module")
@@ -234,7 +234,7 @@ def test_the_kill_switch_of_the_second_node_ends_a_trial(site, user):
 
 def narrow_site(site, user, ports, arguments=""):
     """Variables for an srun whose SrunPortRange has this many ports, and the range."""
-    low = 12000 + secrets.randbelow(8000)
+    low = PORTS.start - ports - secrets.randbelow(8000)
     conf = (site.cluster.folder / "slurm.conf").read_text().rpartition("PlugStackConfig")[0]
     user.write("plugstack.conf", f"optional {ROOT}/build/gitm.so {arguments}\n")
     user.write(
