@@ -9,6 +9,7 @@ import pytest
 
 from demo.cluster import wait_for
 from gitmd.diagnosis.result import Diagnosis
+from gitmd.injob import link
 from gitmd.job import analysis, observer, watch
 from gitmd.job.caller import Caller
 from gitmd.job.node import Node
@@ -61,6 +62,23 @@ def test_only_a_bottleneck_that_a_lever_treats_orders_it(node_with, bottleneck, 
         wait_for((spool / "try.scans").exists, "the order")
     _, spool, has_runtime = start(node)
     assert has_runtime == (spool / "try.scans").exists() == ordered
+
+
+def test_a_job_that_every_lever_has_skipped_returns_without_the_runtime(node_with):
+    node = node_with("launch-bound", 50)
+    first, spool, _ = start(node)
+    start_cuda(spool)
+    wait_for((spool / "try.staging").exists, "the orders")
+    job = link.Link(str(spool))
+    for lever in ("graphs", "loader"):
+        job.report(lever, stage="screen", refusal=["skipped", "found nothing to apply to"])
+    node.closer.close(first, None)
+
+    second, spool, has_runtime = start(node)
+    assert has_runtime and [path.name for path in spool.glob("try.*")] == ["try.staging"]
+    link.Link(str(spool)).report("staging", stage="screen", refusal=["skipped", "found nothing to apply to"])
+    node.closer.close(second, None)
+    assert not start(node)[2]
 
 
 def test_with_no_utilization_only_the_users_own_profile_traces_and_later_runs_use_it(node_with):
