@@ -15,12 +15,11 @@ while os.path.exists(os.environ["GITM_SPOOL"] + "/window"):
     call("cudaLaunchKernel")
     time.sleep(0.002)
 print("traced", flush=True)
-input()
 """
 
 
 def test_a_window_is_opened_analysed_and_remembered(standin, user):
-    user.write("gpu.py", PROGRAM)
+    user.write("gpu.py", f"{PROGRAM}input()")
     paths = (f"LD_PRELOAD={standin}/driver/libcuda.so.1", f"LD_LIBRARY_PATH={standin}/13", "STANDIN_DRIVER=13000")
     command = ("env", *paths, f"PYTHONPATH={Path(__file__).with_name('standin')}", "python", "gpu.py")
     with user.start("gitm", "run", "--mode", "profile", *command, env={"CUDA_VISIBLE_DEVICES": ""}) as job:

@@ -265,6 +265,8 @@ def test_with_the_kill_switch_srun_holds_no_vote(site, user):
 
 @pytest.mark.heavy
 def test_a_job_can_bind_the_port_that_its_trial_used(user):
+    with socket.create_server(("127.0.0.1", 0)) as free:  # in the kernel's range, or the next test's job would wait too
+        user.env["RING_PORT"] = str(free.getsockname()[1])
     policy(user, CHUNK)
     plain = "def serve(at):\n s = socket.socket(); s.bind(at); s.listen(); return s\nsocket.create_server = serve\n"
     text = (user.folder / "ring.py").read_text().replace("BLOCK = ", f"{plain}BLOCK = ", 1)
