@@ -157,7 +157,8 @@ class Cluster:
             self._processes.append(subprocess.Popen(command, env=env, start_new_session=True, **streams))
 
     def states(self) -> list[str]:
-        return self.run("sinfo", "--noheader", "--Node", "--format=%T").stdout.split()
+        """An idle node that backfill has once held for a job stays `planned` until its next cycle."""
+        return self.run("sinfo", "--noheader", "--Node", "--format=%T").stdout.replace("planned", "idle").split()
 
     def __enter__(self) -> Self:
         here = self.folder
