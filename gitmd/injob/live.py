@@ -33,7 +33,7 @@ RECENT_ITERATIONS = 48
 RECHECK_S = 60.0
 RECHECK_WHILE_TIMED_S = 600.0  # a check spoils a block, which may last minutes
 MAX_KINDS = 4096
-MAX_MISSES = 20_000  # each costs the job a few microseconds
+MAX_MISSES = 20_000  # each costs the job some 20 microseconds in a real program
 
 Steps = Generator[None, None, Any]
 """Resumed once an iteration."""
