@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import _thread
 import atexit
-import dataclasses
 import importlib
 import os
 import signal
@@ -69,12 +68,9 @@ class Driver:
                     return
 
     def _order(self, gate: LiveGate) -> Order | None:
-        """Ranks that gave other bytes at different steps would drift apart, so they get exact levers only."""
         order = None if hooks.State.has_left else self._orders[gate.lever]
         is_unasked, now = order and not (order.proved or gate.was_asked), time.monotonic()
-        if is_unasked and now - self._ordered_at.setdefault(gate, now) > UNASKED_S:
-            return None
-        return dataclasses.replace(order, tolerance=None) if order and self._ranks.are_several else order
+        return None if is_unasked and now - self._ordered_at.setdefault(gate, now) > UNASKED_S else order
 
     def _poll(self) -> None:
         self._ranks.look()

@@ -81,7 +81,9 @@ class LiveGate:
 
     @property
     def tolerance(self) -> float | None:
-        return order.tolerance if (order := self.order) else None
+        """Ranks that gave other bytes at different steps would drift apart, so they get exact levers only."""
+        tolerance = order.tolerance if (order := self.order) else None
+        return None if tolerance is None or self._ranks.look() else tolerance
 
     @property
     def can_afford(self) -> bool:
@@ -109,6 +111,8 @@ class LiveGate:
     def is_on(self, work: int) -> bool:
         """`work` is any measure of this call's size."""
         order, self.was_asked, self._misses = self.order, True, 0
+        if not self.is_kept and self.is_wanted:
+            self._ranks.look()  # a trial can be under way before the driver's next poll
         if order is None or self.has_ended:
             self._turns.release(self)
             self._ranks.announce(self.lever, False)
@@ -273,7 +277,7 @@ class LiveGate:
 
     def _save_up(self) -> Steps:
         """The switches are costly, but the lever may be worth them to a job that goes on."""
-        self._ranks.announce(self.lever, False)
+        self._ranks.announce(self.lever, None)
         self.was_on = False
         while not self.can_afford:
             yield
@@ -296,14 +300,14 @@ class LiveGate:
     def _try(self) -> Steps:
         order = self.order or Order()
         self._link.mark(BEGAN, self.lever)
-        self._ranks.announce(self.lever, False)
+        self._ranks.announce(self.lever, None)
         yield from self._warm()
         size = self.least_work, BLOCK_S
         while True:
             try:
                 return (yield from self._compare(order, *size))
             except _Misfit as misfit:
-                self._ranks.announce(self.lever, False)
+                self._ranks.announce(self.lever, None)
                 self.was_on = False
                 while len(self._sizes) < RECENT_ITERATIONS // 2:
                     yield

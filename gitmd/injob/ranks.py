@@ -1,7 +1,7 @@
 """Ranks that run in lockstep switch levers at agreed steps, since one slow rank hides the others' gain.
 
 A step is the count of collectives so far, which every rank knows. The first rank times, and publishes a plan for each
-lever in the process group's store: on, off, or alternating in slots of equal length from a step to come.
+lever in the process group's store: on, off, paused (None), or alternating in equal slots from a step to come.
 """
 
 from __future__ import annotations
@@ -30,10 +30,13 @@ class Ranks:
         self.plans: dict[str, Any] = {}
         self.is_follower = self.are_several = False
         self._crowd, self._heard_at, self._heard_step = 1, -math.inf, 0
+        self._known_at = -math.inf  # when every rank will have heard of the slots
 
-    def look(self) -> None:
+    def look(self) -> bool:
+        """Whether the process is one of several ranks."""
         if group := _group():
             self.are_several, self.is_follower, self._crowd = True, group.rank() > 0, math.ceil(group.size() / 64)
+        return self.are_several
 
     def step(self) -> int:
         try:
@@ -61,8 +64,9 @@ class Ranks:
     def alternate(self, lever: str, steps: int, seconds: float) -> None:
         """From what one block took. Ranks with no collectives between them need no agreement."""
         if steps > 0:
-            notice = math.ceil(4 * POLL_S * self._crowd / seconds) * steps
-            self.announce(lever, [self.step() + notice, SLOT_BLOCKS * steps])
+            notice_s = 4 * POLL_S * self._crowd
+            self._known_at = time.monotonic() + notice_s  # after a stalled block, the steps pass sooner
+            self.announce(lever, [self.step() + math.ceil(notice_s / seconds) * steps, SLOT_BLOCKS * steps])
 
     def _slot(self, lever: str) -> float | None:
         plan = self.plans.get(lever)
@@ -74,8 +78,10 @@ class Ranks:
 
     def begins(self, lever: str, on: bool) -> bool:
         """Whether a block in this state fits in the present slot. The first slots are for the others' set-up."""
-        slot = self._slot(lever)
-        return slot is None or (slot >= 3 and self.is_on(lever) == on and slot % 1 <= 1.5 / SLOT_BLOCKS)
+        if (slot := self._slot(lever)) is None:
+            return True
+        is_set_up = slot >= 3 and time.monotonic() >= self._known_at
+        return is_set_up and self.is_on(lever) == on and slot % 1 <= 1.5 / SLOT_BLOCKS
 
     def still(self, lever: str, on: bool) -> bool:
         return self._slot(lever) is None or self.is_on(lever) == on

@@ -1,64 +1,14 @@
 """The live gate, on a simulated clock."""
 
-import json
 import math
 import os
 import random
 
 import pytest
 
-from gitmd.gate.evidence import Evidence
 from gitmd.gate.verdict import assess
 from gitmd.injob import iteration, link, live
-from gitmd.injob.live import LiveGate
-from gitmd.injob.ranks import Ranks
-from gitmd.injob.turns import Turns
-
-
-class Job:
-    """A loop that calls each lever from two places. With a lever on, a call is `speedup` times faster."""
-
-    call_s = 0.02
-
-    def __init__(self, folder, *speedups, seed=0, order=link.TRY, ranks=None, **terms):
-        self.folder, self.now, self.noise = folder, 100.0, random.Random(seed)
-        self.states, self.deviation, self.size, self.set_up_s = [], None, lambda: 10, 0
-        self.link, self.turns = link.Link(str(folder)), Turns(lambda: self.now, 0)
-        self.gates = {}
-        for name, speedup in zip(("lever", "other"), speedups, strict=False):
-            (folder / f"{order}{name}").write_text(json.dumps(terms))
-            self.gates[gate := LiveGate(name, self.link, self.turns, ranks or Ranks(), lambda: None)] = speedup
-            gate._random.seed(seed)
-
-    def call(self, kind="f32"):
-        seconds, state = self.call_s * math.exp(self.noise.gauss(0, 0.1)), ""
-        for gate, speedup in self.gates.items():
-            gate.order = self.link.order(gate.lever)
-            if not gate.is_on(self.size()) or speedup is None:
-                state += "-"
-            elif gate.is_due(kind):
-                with gate.one_off():
-                    self.now += self.set_up_s
-                    gate.checked(kind, self.deviation)
-                state += "?"
-            else:
-                gate.applied()
-                seconds, state = seconds / speedup, state + "+"
-        self.states.append(state)
-        self.now += seconds
-        return state
-
-    def run(self, iterations):
-        for _ in range(iterations):
-            self.call()
-            self.call()
-        return self
-
-    def evidence(self):
-        return [Evidence(**json.loads(path.read_text())) for path in sorted(self.folder.glob(f"{link.VERDICT}*"))]
-
-    def verdicts(self):
-        return [assess(each, 0.02).verdict for each in self.evidence()]
+from tests.injob.simulated import Job
 
 
 def test_a_gain_is_checked_first_then_timed_then_kept_and_checked_again(tmp_path):
@@ -244,22 +194,6 @@ def test_a_loop_that_alternates_with_another_gets_its_verdict(tmp_path):
         for _ in range(150):
             job.call()
     assert job.verdicts()[-1] == "kept"
-
-
-def test_ranks_are_in_the_same_state_at_every_step_that_is_timed(tmp_path):
-    first, second = Ranks(), Ranks()
-    second.is_follower, second.hear = True, lambda is_waiting: None
-    jobs = [Job(tmp_path, 3, ranks=each) for each in (first, second)]
-    first.step = second.step = lambda: len(jobs[1].states)
-    agreed = []
-    for step in range(2000):
-        if step % 10 == 0:
-            second.plans = json.loads(json.dumps(first.plans))
-        states = [job.call() for job in jobs]
-        if isinstance(first.plans.get("lever"), list) and step % 2 == 0 and step > first.plans["lever"][0]:
-            agreed.append({states[0].replace("?", "+"), states[1].replace("?", "+")})
-    assert jobs[0].verdicts()[-1] == "kept" and [job.states[-1] for job in jobs] == ["+", "+"]
-    assert {"+"} in agreed and {"-"} in agreed and {"+", "-"} not in agreed
 
 
 def test_orders_are_read_again_only_after_a_change(tmp_path):

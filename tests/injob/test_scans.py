@@ -152,13 +152,14 @@ dist.init_process_group("gloo")
 x, done, scans = torch.arange(70_000), torch.zeros(1), sys.modules["_gitm.scans"]
 states, blocked = set(), scans.blocked
 scans.blocked = lambda *arguments: states.add("on") or blocked(*arguments)
+sys.modules["_gitm.link"].Link.mark = lambda link, what, lever: states.add(what)
 while not done:
     x.cummax(0), time.sleep(0.005)
     done += any(name.startswith("verdict.") for name in os.listdir(os.environ["GITM_SPOOL"]))
     dist.all_reduce(done)
 time.sleep(dist.get_rank())
 dist.destroy_process_group()
-print(*states)
+print(*sorted(states))
 """
 
 
@@ -167,5 +168,5 @@ def test_real_ranks_follow_the_first_and_say_nothing_when_it_ends_early(user, sp
     env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
     env |= ordered("try.scans") | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     ranks = [user.start("python", "-c", RANKS, env=env | {"RANK": rank}) for rank in "01"]
-    assert [rank.communicate() for rank in ranks] == [("on\n", "")] * 2
+    assert [rank.communicate() for rank in ranks] == [(f"{link.BEGAN} on\n", ""), ("on\n", "")]
     assert {path.name.split("-")[0] for path in spool.glob(f"{link.VERDICT}*")} == {f"{link.VERDICT}{ranks[0].pid}"}
