@@ -17,14 +17,14 @@ class Job:
 
     call_s = 0.02
 
-    def __init__(self, folder, *speedups, seed=0, order=link.TRY, ranks=None, **terms):
+    def __init__(self, folder, *speedups, seed=0, order=link.TRY, **terms):
         self.folder, self.now, self.noise = folder, 100.0, random.Random(seed)
         self.states, self.deviation, self.size, self.set_up_s = [], None, lambda: 10, 0
         self.link, self.turns = link.Link(str(folder)), Turns(lambda: self.now, 0)
         self.gates = {}
         for name, speedup in zip(("lever", "other"), speedups, strict=False):
             (folder / f"{order}{name}").write_text(json.dumps(terms))
-            self.gates[gate := LiveGate(name, self.link, self.turns, ranks or Ranks(), lambda: None)] = speedup
+            self.gates[gate := LiveGate(name, self.link, self.turns, Ranks(), lambda: None)] = speedup
             gate._random.seed(seed)
 
     def call(self, kind="f32"):

@@ -66,9 +66,18 @@ def world(tmp_path, monkeypatch):
     return make
 
 
-def test_from_their_first_call_one_times_and_both_are_in_the_same_state_in_each_block(world):
-    both = world()
-    both.agree()
+def test_from_their_first_call_one_times_and_both_are_in_the_same_state_in_each_slot(world):
+    both, agreed = world(), set()
+
+    def watch():
+        while True:
+            plan = both.gate._ranks.plans.get("lever")
+            if isinstance(plan, list) and len(both.first.states) > plan[0]:
+                agreed.add("".join(job.states[-1] for job in both.jobs).replace("?", "+"))
+            yield
+
+    both.agree(watch())
+    assert agreed == {"++", "--"}
     assert not (both.second.folder / f"{link.BEGAN}lever").exists()
 
 
