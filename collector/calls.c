@@ -1,5 +1,6 @@
 #include "calls.h"
 
+#include <stdbool.h>
 #include <string.h>
 
 #define MAX_IDS 2048
@@ -74,12 +75,12 @@ const char *calls_name(CUpti_CallbackDomain domain, CUpti_CallbackId id)
     return names_by_id[domain][id];
 }
 
-CUptiResult calls_enable_callbacks(bool on, CUpti_SubscriberHandle subscriber, unsigned kinds)
+CUptiResult calls_enable_callbacks(CUpti_SubscriberHandle subscriber, unsigned kinds)
 {
     CUptiResult result = CUPTI_SUCCESS;
     for (int domain = DRIVER; domain <= RUNTIME; domain++)
         for (int id = 1; id < MAX_IDS && !result; id++)
             if (kinds & KIND(kinds_by_id[domain][id]))
-                result = cupti.EnableCallback(on, subscriber, domain, id);
+                result = cupti.EnableCallback(1, subscriber, domain, id);
     return result;
 }

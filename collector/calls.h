@@ -1,7 +1,5 @@
 /* Sorts the runtime's and the driver's functions into kinds. A set of kinds is a mask of KIND() bits. */
 #pragma once
-#include <stdbool.h>
-
 #include "format.h"
 #include "library.h"
 
@@ -11,4 +9,8 @@
 void calls_init(void);
 enum call_kind calls_kind(CUpti_CallbackDomain domain, CUpti_CallbackId id);
 const char *calls_name(CUpti_CallbackDomain domain, CUpti_CallbackId id);
-CUptiResult calls_enable_callbacks(bool on, CUpti_SubscriberHandle subscriber, unsigned kinds);
+/*
+ * There is no way back but to unsubscribe, which leaves CUPTI's hooks in place. Disabling removes them, and a thread
+ * that is inside such a call then keeps its correlation id for all later calls, on which PyTorch's profiler raises.
+ */
+CUptiResult calls_enable_callbacks(CUpti_SubscriberHandle subscriber, unsigned kinds);

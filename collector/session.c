@@ -103,11 +103,10 @@ static bool may_detach(void)
 /* Ends the window while holding the subscription, and gives that up or leaves it to carry out the detach. */
 static void release(void)
 {
-    if (may_detach() && watch_follow_calls(true) == CUPTI_SUCCESS) {
+    if (may_detach() && watch_follow_calls() == CUPTI_SUCCESS) {
         watch_request_detach();
         stay(NULL);
     } else {
-        watch_follow_calls(false);
         watch_stop();
         stay(pinned ?: midway_hazard() ?: FAILURE_REASON);
     }
@@ -180,7 +179,7 @@ static void begin_window(bool midway)
     if (!midway || window.graphs)
         begin_recording();
     else
-        pin(watch_follow_calls(true) != CUPTI_SUCCESS, FAILURE_REASON);
+        pin(watch_follow_calls() != CUPTI_SUCCESS, FAILURE_REASON);
 }
 
 /* False if CUPTI is no longer the collector's to command. */
@@ -270,7 +269,7 @@ static void rehearse(void)
         return;
     records_enable(true);
     records_disable();
-    watch_follow_calls(true);
+    watch_follow_calls();
     watch_stop();
     attached = cupti.Finalize() != CUPTI_SUCCESS;
     pin(attached, FAILURE_REASON);
@@ -297,7 +296,7 @@ int session_step(void)
     } else if ((!window_is_open() || writer_is_full()) && end_recording()) {
         pin(records_disable() != CUPTI_SUCCESS, FAILURE_REASON);
         if (may_detach())
-            watch_follow_calls(true); /* for threads that begin during the drain */
+            watch_follow_calls(); /* for threads that begin during the drain */
         enter(DRAINING);
     }
     publish();

@@ -54,7 +54,7 @@ CUptiResult watch_start(void)
         return result;
     }
     /* New nodes reveal a capture that began before the watch. */
-    result = calls_enable_callbacks(true, subscriber, GRAPH_CALLS) ?:
+    result = calls_enable_callbacks(subscriber, GRAPH_CALLS) ?:
              cupti.EnableCallback(1, subscriber, CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED);
     if (result)
         watch_stop();
@@ -73,9 +73,9 @@ bool watch_saw_graphs(void)
     return saw_graphs;
 }
 
-CUptiResult watch_follow_calls(bool on)
+CUptiResult watch_follow_calls(void)
 {
-    return calls_enable_callbacks(on, subscriber, FOLLOWED_CALLS);
+    return calls_enable_callbacks(subscriber, FOLLOWED_CALLS);
 }
 
 void watch_request_detach(void)

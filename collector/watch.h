@@ -12,7 +12,7 @@ bool watch_saw_graphs(void);
 enum detach { DETACH_IDLE, DETACH_WAITING, DETACH_RUNNING, DETACH_DONE, DETACH_REFUSED };
 
 /* Notes the threads that launch, copy or synchronize. Needs watch_start(), and its cost outlasts watch_stop(). */
-CUptiResult watch_follow_calls(bool on);
+CUptiResult watch_follow_calls(void);
 /* Has one of the next calls that it follows detach CUPTI as it returns, unless a graph comes first. */
 void watch_request_detach(void);
 /* Reports DONE or REFUSED once, with the subscription ended. With `cancel`, a detach that has not begun never will. */

@@ -237,8 +237,7 @@ def test_a_routine_window_backs_off_from_graphs(start, spool, step):
     job = start()
     job.step = step
     status = job.serve(Window(1, 600))
-    assert (status.state, status.graphs, job.do("variable('hooks_launches').value")) == ("clean", True, "0")
-    assert status.stays is None
+    assert (status.state, status.graphs, status.stays) == ("clean", True, None)
     assert not list(spool.glob("trace-*"))
     result = diagnose_window(spool, 1)
     assert (result.bottleneck, result.graphs) == ("unknown", True)

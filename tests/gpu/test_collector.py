@@ -156,15 +156,17 @@ def test_pytorch_is_traced_repeatedly_with_forking_loaders_and_profiles_afterwar
     assert torch.finish()[0] == 0
 
 
-def test_pytorch_graphs_survive_a_probe_and_a_window(torch):
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_pytorch_graphs_and_profiler_survive_a_probe_and_a_window(torch, is_traced):
     torch.do("capture()")
     torch.step = "replay()"
     assert "CUDA graphs" in torch.serve(Window(1, 60)).reason
     torch.work(1)
     assert torch.status.state == "clean"
-    torch.begin(Window(2, 60, graphs=True))
-    assert torch.end(2).state == "residual"
-    torch.work(1)
+    if is_traced:
+        torch.begin(Window(2, 60, graphs=True))
+        assert torch.end(2).state == "residual"
+        torch.work(1)
     assert torch.do("profile(1000)") == "1000"
     assert torch.finish()[0] == 0
 

@@ -40,7 +40,7 @@ static __thread bool in_exit_callback;
 int standin_finalized, standin_rival_records;
 int standin_kernel_runs, standin_flush_hangs, standin_holds_buffers, standin_enable_fails;
 int standin_first_enables_midway, standin_finalize_ms;
-int standin_hooks_launches; /* unsubscribing leaves the hook, and its cost */
+int standin_hooks_launches;
 atomic_int standin_finalizing;
 static pthread_key_t thread_key;
 
@@ -208,11 +208,12 @@ CUptiResult cuptiEnableCallback(uint32_t on, CUpti_SubscriberHandle handle, CUpt
     LOCKED;
     if (!handle)
         return CUPTI_ERROR_INVALID_PARAMETER;
+    require(on || !is_midway(), "disabled a callback while a thread may be inside that call");
     static bool has_room[CALLS];
     if (domain == CUPTI_CB_DOMAIN_RUNTIME_API) {
         make_room(&has_room[id]);
         state.callbacks[id] = on;
-        standin_hooks_launches = id == LAUNCH ? (int)on : standin_hooks_launches;
+        standin_hooks_launches |= id == LAUNCH;
     }
     return CUPTI_SUCCESS;
 }

@@ -28,6 +28,7 @@ def capture() -> None:
 def replay() -> None:
     before = counter.item()
     graph.replay()
+    torch.cuda._sleep(100_000_000)  # some 50 ms, so that whatever the collector does next finds the job inside a call
     assert counter.item() == before + 10
 
 
