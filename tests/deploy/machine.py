@@ -129,7 +129,7 @@ class Machine:
         return done.stdout.strip()
 
     def state(self):
-        return self.run("sinfo --noheader --format=%T", status=None)
+        return self.run("sinfo --noheader --format=%T", status=None).replace("planned", "idle")
 
     def __exit__(self, *_):
         self._nspawn.terminate()
