@@ -57,6 +57,17 @@ def _table(rows: Sequence[Row], kind: str, arm: str | None = None) -> str:
     return _markdown(head, map(line, _of(rows, kind, arm)))
 
 
+def _rounds(rows: Sequence[Row]) -> str:
+    def line(row: Row) -> list[str]:
+        if not row["pairs"]:
+            return [_name(row), "not run"]
+        plain = [a["seconds"] for a, _ in row["pairs"]]
+        changes = (f"{b['seconds'] / a['seconds'] - 1:+.1%}" for a, b in row["pairs"])
+        return [_name(row), ", ".join(changes), f"{max(plain) / min(plain) - 1:.1%}"]
+
+    return _markdown(("Job", "Change in time, by round", "Plain runs differ by"), map(line, _of(rows, "unharmed")))
+
+
 def _compiled(rows: Sequence[Row]) -> str:
     def line(row: Row) -> list[str]:
         if not row["pairs"]:
@@ -110,6 +121,7 @@ def pages() -> dict[Path, str]:
     page = jinja2.Template(Path(__file__).with_name("page.md").read_text(), keep_trailing_newline=True).render(
         hardware=", ".join(sorted(cards)),
         compiled=_compiled(rows),
+        rounds=_rounds(rows),
         mean=partial(_mean, rows),
         table=partial(_table, rows),
         sweep=partial(_sweep, rows),

@@ -38,6 +38,15 @@ def test_a_compiled_row_stands_beside_its_own_jobs_replays(monkeypatch):
     assert line in publish.pages()[publish.ROOT / "docs/benchmarks.md"]
 
 
+def test_each_round_of_a_stock_program_shows_its_own_loss_or_gain(monkeypatch):
+    record = {key: rows.blank(*key) for key in rows.load()}
+    for pair in ((10, 11), (8, 6)):
+        samples = ({"seconds": seconds, "wall_s": 20, "digest": "a", "applied": []} for seconds in pair)
+        rows.add_pair(record["timm", "exact"], *samples)
+    monkeypatch.setattr(rows, "load", lambda: record)
+    assert "| `timm` | +10.0%, -25.0% | 25.0% |" in publish.pages()[publish.ROOT / "docs/benchmarks.md"]
+
+
 class Site:
     """Its first run with gitm takes twice as long as any other."""
 
