@@ -21,7 +21,7 @@ from typing import Any
 
 from benchmarks import record
 from demo.cluster import Cluster, Daemon, gpu_files, wait_for
-from gitmd.injob.statistics import paired
+from gitmd.injob.shared.statistics import paired
 from gitmd.job.drift import MIN_WINDOW_JOB_S
 from gitmd.job.watch import CHECK_AFTER_S
 

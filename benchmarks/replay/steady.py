@@ -21,7 +21,7 @@ from typing import Any
 from benchmarks import record
 from benchmarks.ceiling.programs import build
 from benchmarks.collector.overhead import Arm, Process
-from gitmd.injob.statistics import paired
+from gitmd.injob.shared.statistics import paired
 from gitmd.job.watch import SAMPLE_EVERY_S, WINDOW_S
 from gitmd.telemetry import gpm
 from gitmd.telemetry.nvml import Nvml

@@ -29,7 +29,7 @@ import psutil
 
 from benchmarks import record
 from demo.cluster import BIN
-from gitmd.injob.statistics import paired
+from gitmd.injob.shared.statistics import paired
 from gitmd.job import install
 from gitmd.load.driver import Dialect, drive
 from gitmd.load.endpoint import Endpoint, ServerError

@@ -14,7 +14,8 @@ from pydantic_core import to_jsonable_python
 from benchmarks.year import population, stand_ins
 from benchmarks.year.population import Job
 from gitmd.diagnosis.result import Diagnosis
-from gitmd.injob import link
+from gitmd.injob.shared import spool_link
+from gitmd.injob.shared.registry import LIVE_LEVERS
 from gitmd.job import server, spools, tuner, watch
 from gitmd.job.ageing import Check
 from gitmd.job.caller import Caller
@@ -24,7 +25,6 @@ from gitmd.job.review import Request, Review
 from gitmd.job.wire import run_id
 from gitmd.ledger.records import REPLAYED, Kept, Run
 from gitmd.ledger.store import Ledger
-from gitmd.levers.live import LIVE_LEVERS
 from gitmd.telemetry.peaks import PeakFile
 from gitmd.tuning.budget import Clock
 
@@ -106,13 +106,13 @@ class Site(contextlib.ExitStack):
             store_profile(self.ledger, run.id, Diagnosis("launch-bound", "made up", graphs=job.has_graphs), "window")
             if self._observer.orders:
                 self._observer.orders.give("launch-bound")
-        line, used = link.Link(run.spool or ""), []
+        line, used = spool_link.Link(run.spool or ""), []
         for name in LIVE_LEVERS if self._observer.orders else ():
             if (order := line.order(name)) and order.proved:
                 used.append(name)
-                line.mark(link.ON, name)
+                line.mark(spool_link.ON, name)
             elif order:
-                line.mark(link.BEGAN, name)
+                line.mark(spool_link.BEGAN, name)
                 self._pass(job, "live", min(population.LIVE_CHECK_S, order.share * job.usual_s))
                 pairs = [[job.seconds(1, arm) for arm in ([], [name])] for _ in range(8)]
                 samples = [[{"seconds": each, "wall_s": each} for each in pair] for pair in pairs]

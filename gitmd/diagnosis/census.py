@@ -7,7 +7,7 @@ import numpy as np
 
 from gitmd.diagnosis.diagnose import Analysis, Track
 from gitmd.diagnosis.names import Family, label
-from gitmd.injob.statistics import Estimate
+from gitmd.injob.shared.statistics import Estimate
 from gitmd.trace.events import Kind
 
 # Neighbouring iterations share clocks and temperature, so noise is taken between batches of them.

@@ -10,7 +10,7 @@ from gitmd.diagnosis.census import Census, Entry
 from gitmd.diagnosis.diagnose import Analysis
 from gitmd.diagnosis.names import Family, family, label
 from gitmd.diagnosis.pairing import LAUNCH_TOLERANCE, Pair, pair
-from gitmd.injob.statistics import Estimate, t_quantile
+from gitmd.injob.shared.statistics import Estimate, t_quantile
 
 # Noise within a trace understates that between two runs, whose clocks and memory layouts differ.
 MIN_CHANGE = 0.03

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
 from gitmd.diagnosis.result import Bottleneck
-from gitmd.injob import statistics as stats
+from gitmd.injob.shared import statistics as stats
 
 MAX_BASELINE_RUNS = 256
 MAX_REASON = 600

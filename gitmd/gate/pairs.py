@@ -19,7 +19,7 @@ from gitmd.gate.evidence import (
     Setup,
     Unseated,
 )
-from gitmd.injob import statistics as stats
+from gitmd.injob.shared import statistics as stats
 
 CALIBRATION_RUNS = 3
 MAX_REPEATS = 2  # of one run

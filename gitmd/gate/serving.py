@@ -15,7 +15,7 @@ from gitmd.gate.completions import Completions
 from gitmd.gate.evidence import BASELINE, Blocked, Candidate, Delay, Refused, Sample, Served, Subject
 from gitmd.gate.pairs import CALIBRATION_RUNS
 from gitmd.gate.sandbox import Outcome, Sandbox
-from gitmd.injob.statistics import MIN_PAIRS
+from gitmd.injob.shared.statistics import MIN_PAIRS
 from gitmd.load import processes
 from gitmd.load.driver import STALL_S
 from gitmd.load.mix import Mix, read_prompts

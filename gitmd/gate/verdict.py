@@ -5,7 +5,7 @@ import statistics
 from dataclasses import dataclass, replace
 
 from gitmd.gate.evidence import Evidence, Verdict, breach, medians
-from gitmd.injob import statistics as stats
+from gitmd.injob.shared import statistics as stats
 
 SERVER_LIFE_S = 3600.0  # until the ledger shows how long a server runs
 

@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import replace
 from pathlib import Path
 
+from gitmd.injob.shared.registry import IN_JOB, LIVE_LEVERS
 from gitmd.job import live
 from gitmd.job.arrival import Arrival
 from gitmd.job.wire import Message, run_id
@@ -11,7 +12,7 @@ from gitmd.ledger import portable
 from gitmd.ledger.records import Kept, Run
 from gitmd.ledger.store import Ledger
 from gitmd.levers.catalogue import LEVERS
-from gitmd.levers.live import IN_JOB, LIVE_LEVERS, among
+from gitmd.levers.live import among
 from gitmd.shape.identity import Hasher
 
 NO_BALLOT = "the step has several tasks, which can agree only in a plain srun step with --gitm"

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from gitmd.injob import link
+from gitmd.injob.shared import spool_link
 from gitmd.job import ageing, containers, decide, live, spools, stops
 from gitmd.job.caller import Caller
 from gitmd.job.credit import credit
@@ -108,8 +108,8 @@ class Closer:
         applied, contained = containers.review(folder, spools.applied(folder, run.settings))
         status, killer = (spools.exit_status(folder), None) if wait_status is None else _ending(wait_status)
         by_slurm = functools.cache(lambda: not is_late and self._stops.by_slurm(run.job_id))
-        is_trying = live.marked(run, link.BEGAN)
-        is_at_stake = run.kept or is_trying or live.marked(run, link.ON)
+        is_trying = live.marked(run, spool_link.BEGAN)
+        is_at_stake = run.kept or is_trying or live.marked(run, spool_link.ON)
         was_stopped = status in stops.ASKED or bool(status and is_at_stake and (was_told or by_slurm()))
         # As from `scancel JOB.STEP`, a step's own time limit, or a second Ctrl-C.
         # Only the kubelet knows which signal ended a pod that left no status.

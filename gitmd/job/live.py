@@ -15,15 +15,16 @@ from pydantic import ValidationError
 
 from gitmd.gate.evidence import Candidate, Conditions, Evidence
 from gitmd.gate.verdict import assess
-from gitmd.injob import link, runtime
-from gitmd.injob.statistics import MAX_CONFIRMATIONS
+from gitmd.injob.shared import spool_link
+from gitmd.injob.shared.registry import LIVE_LEVERS
+from gitmd.injob.shared.statistics import MAX_CONFIRMATIONS
+from gitmd.injob.startup import after_torch_import
 from gitmd.job import verdicts
 from gitmd.job.arrival import Arrival
 from gitmd.job.watch import NEIGHBOUR
 from gitmd.ledger.records import BARRED, REPLAYED, Kept, Run, Search, Trial
 from gitmd.ledger.store import Ledger
 from gitmd.levers import live
-from gitmd.levers.live import LIVE_LEVERS
 from gitmd.policy.model import Policy
 from gitmd.trace import spool
 
@@ -66,7 +67,7 @@ def withdraw(folder: Path, levers: Sequence[str]) -> bool:
     """Returns whether any had been ordered."""
     found = False
     for name in levers:
-        for order in (link.TRY, link.USE):
+        for order in (spool_link.TRY, spool_link.USE):
             with contextlib.suppress(OSError):
                 (folder / f"{order}{name}").unlink()
                 found = True
@@ -75,7 +76,7 @@ def withdraw(folder: Path, levers: Sequence[str]) -> bool:
 
 def unproved(run: Run) -> list[str]:
     """The levers that the run did not start with."""
-    return [name for name in LIVE_LEVERS if not os.path.lexists(f"{run.spool}/{link.USE}{name}")]
+    return [name for name in LIVE_LEVERS if not os.path.lexists(f"{run.spool}/{spool_link.USE}{name}")]
 
 
 @dataclass
@@ -100,7 +101,7 @@ class Orders:
         tried = [name for name in self.open if name in named or bottleneck in LIVE_LEVERS[name].treats]
         terms = {"min_gain": policy.min_gain, "budget_s": policy.budget and policy.budget.seconds}
         if policy.budget and policy.budget.share:
-            terms["share"] = min(policy.budget.share, link.Order().share)
+            terms["share"] = min(policy.budget.share, spool_link.Order().share)
         with self.ledger.transaction() if tried else contextlib.nullcontext():
             known = {search.proof: search for search in _searches(self.ledger, run)} if tried else {}
             for name in tried:
@@ -111,7 +112,7 @@ class Orders:
                     self.ledger.update(search, min_gain=policy.min_gain)
                 if not (search and search.complete):
                     past = {"screened": _screen(self.ledger, search), "attempts": search.blocks} if search else {}
-                    _order(folder, link.TRY, name, **terms, **past, tolerance=_tolerance(run, name))
+                    _order(folder, spool_link.TRY, name, **terms, **past, tolerance=_tolerance(run, name))
         return bool(tried)
 
 
@@ -130,8 +131,8 @@ def plan(ledger: Ledger, run: Run, arrival: Arrival, known: Sequence[Kept]) -> O
         return None
     policy, folder, used, still_open = arrival.policy, Path(run.spool or ""), live.among(run.settings), []
     for name in used:  # proved by trial
-        tolerance = math.inf if run.settings[link.variable(name)] == "tolerant" else None
-        _order(folder, link.USE, name, tolerance=tolerance, speedup=run.speedup)
+        tolerance = math.inf if run.settings[spool_link.variable(name)] == "tolerant" else None
+        _order(folder, spool_link.USE, name, tolerance=tolerance, speedup=run.speedup)
     proved = {kept.proof: kept for kept in reversed(known) if kept.context == run.context}
     searches = _searches(ledger, run) if run.mode != "replay" else []
     settled = {search.proof for search in searches if search.complete or search.blocks >= MAX_CONFIRMATIONS}
@@ -141,7 +142,7 @@ def plan(ledger: Ledger, run: Run, arrival: Arrival, known: Sequence[Kept]) -> O
         kept = proved.get(_proof(run, name))
         if kept and kept.state in REPLAYED:
             used.append(name)
-            _order(folder, link.USE, name, tolerance=_tolerance(run, name), speedup=kept.speedup)
+            _order(folder, spool_link.USE, name, tolerance=_tolerance(run, name), speedup=kept.speedup)
         elif run.mode != "replay" and _proof(run, name) not in settled and name not in barred:
             still_open.append(name)
     return Orders(ledger, run, policy, tuple(used), tuple(still_open)) if used or still_open else None
@@ -179,7 +180,7 @@ def _quarantine(ledger: Ledger, run: Run, name: str, search: Search | None) -> N
 
 def _judge(ledger: Ledger, run: Run, folder: Path, evidence: Evidence) -> None:
     name = next((name for name in LIVE_LEVERS if evidence.candidate == Candidate(levers=(name,))), "")
-    if not name or not any(os.path.lexists(folder / f"{order}{name}") for order in (link.TRY, link.USE)):
+    if not name or not any(os.path.lexists(folder / f"{order}{name}") for order in (spool_link.TRY, spool_link.USE)):
         return
     search = _search(ledger, run, name)
     has_failed = evidence.refusal and evidence.refusal[0] in ("rolled-back", "failed")
@@ -207,7 +208,7 @@ def _disturbed(evidence: Evidence) -> Evidence:
 
 def collect(ledger: Ledger, run: Run) -> None:
     folder = Path(run.spool or "/nonexistent")
-    for path in spool.entries(folder, link.VERDICT)[:MAX_VERDICTS]:
+    for path in spool.entries(folder, spool_link.VERDICT)[:MAX_VERDICTS]:
         with ledger.transaction(), contextlib.suppress(OSError, ValidationError):
             try:
                 text = spool.read_regular(path, MAX_VERDICT_BYTES)
@@ -226,17 +227,17 @@ def close(ledger: Ledger, run: Run, has_failed: bool, was_stopped: bool) -> tupl
     collect(ledger, run)
     marks, applied, notes = {path.name for path in spool.entries(Path(run.spool or "/nonexistent"), "")}, [], []
     # Trying has a cost, which a short job never earns back; and a job that calls no lever needs no runtime.
-    attempt = link.BEGAN if any(mark.startswith(link.BEGAN) for mark in marks) else link.TRY
+    attempt = spool_link.BEGAN if any(mark.startswith(spool_link.BEGAN) for mark in marks) else spool_link.TRY
     for name in LIVE_LEVERS:
-        search = _search(ledger, run, name) if marks & {attempt + name, link.ON + name} else None
-        if search and link.ON + name in marks:
+        search = _search(ledger, run, name) if marks & {attempt + name, spool_link.ON + name} else None
+        if search and spool_link.ON + name in marks:
             applied += _replayed(ledger, run, search)[:1]
-        elif search and not search.complete and has_failed and attempt == link.BEGAN:
+        elif search and not search.complete and has_failed and attempt == spool_link.BEGAN:
             ledger.update(search, blocks=MAX_CONFIRMATIONS)
             notes.append(f"the job failed before {name} had a verdict, so it is not tried again until `gitm tune`")
         elif search and not (search.complete or was_stopped or _screen(ledger, search, run=run.id)):
             ledger.update(search, blocks=search.blocks + 1)
-    if runtime.UNSUPPORTED in marks:
-        known = f"{runtime.KNOWN_TORCH[0]} to {runtime.KNOWN_TORCH[-1]}"
+    if after_torch_import.UNSUPPORTED in marks:
+        known = f"{after_torch_import.KNOWN_TORCH[0]} to {after_torch_import.KNOWN_TORCH[-1]}"
         notes.append(f"live levers were off: they know only PyTorch {known} for CUDA")
     return applied, notes

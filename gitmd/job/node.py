@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gitmd.diagnosis.result import Diagnosis
+from gitmd.injob.shared.registry import IN_JOB
 from gitmd.job import ageing, agreement, decide, install, live, recurrence, spools
 from gitmd.job import arrival as arrivals
 from gitmd.job import key as keys
@@ -26,7 +27,6 @@ from gitmd.ledger import disk
 from gitmd.ledger.records import Allocation, Kept, Run, Search, Shape
 from gitmd.ledger.store import Ledger
 from gitmd.levers import lever, pool
-from gitmd.levers.live import IN_JOB
 from gitmd.policy.agent import Agent
 from gitmd.shape import command
 from gitmd.shape.identity import Hasher

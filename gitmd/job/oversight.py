@@ -8,12 +8,12 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gitmd.injob.shared.registry import IN_JOB
 from gitmd.job import live, spools
 from gitmd.job.caller import Caller
 from gitmd.job.site import SWITCHED_OFF, Site
 from gitmd.job.ticker import Ticker
 from gitmd.ledger.records import Run
-from gitmd.levers.live import IN_JOB
 from gitmd.policy.terms import Terms
 from gitmd.trace import spool
 

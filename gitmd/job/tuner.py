@@ -29,7 +29,7 @@ from gitmd.gate.sandbox import Sandbox
 from gitmd.gate.serving import ServerBench
 from gitmd.gate.spanning import CLOSING_S, Spanning
 from gitmd.gate.verdict import assess
-from gitmd.injob import link
+from gitmd.injob.shared import spool_link
 from gitmd.job import containers, install, spools, wire
 from gitmd.job.plan import Advice, Ending, Plan
 from gitmd.job.trial import argument_obstacle, trial_command
@@ -79,7 +79,7 @@ def _loading(environment: Mapping[str, str], cache: Path | None, settings: Mappi
     preloads = pool.preloads(install.PRELOAD, settings)
     added = containers.for_trial(settings, cache) if cache else {}
     if preloads != install.PRELOAD or live.among(settings):
-        added |= {"GITM_RUN_LIVE": link.TRIAL, "GITM_RUN_BOOTSTRAP": install.BOOTSTRAP}
+        added |= {"GITM_RUN_LIVE": spool_link.TRIAL, "GITM_RUN_BOOTSTRAP": install.BOOTSTRAP}
     preloads = ":".join(filter(None, (preloads, environment.get("LD_PRELOAD"))))
     return added and added | {"LD_PRELOAD": preloads, "GITM_SPOOL": confine.SPOOL}
 

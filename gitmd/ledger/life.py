@@ -7,9 +7,9 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-from gitmd.injob.link import variable
+from gitmd.injob.shared.registry import IN_JOB
+from gitmd.injob.shared.spool_link import variable
 from gitmd.ledger.records import BARRED, REPLAYED, Kept, Record, Search
-from gitmd.levers.live import IN_JOB
 
 R = TypeVar("R", bound=Record)
 _RISING = ("verified", "stale", "expired", "superseded", "pinned")

@@ -1,5 +1,6 @@
 """Every lever, in the order in which they are tried."""
 
+from gitmd.injob.shared.registry import IN_JOB
 from gitmd.levers import allocator, caches, collectives, live, malloc, pool, precision, queues, rocm, servers, threads
 
 LEVERS = {
@@ -18,7 +19,7 @@ LEVERS = {
         rocm.HARDWARE_QUEUES,
         rocm.HIPBLASLT,
         *servers.LEVERS,
-        *(lever.in_trials() for lever in live.IN_JOB.values() if lever.name != precision.TF32.name),
+        *(live.in_trials(lever) for lever in IN_JOB.values() if lever.name != precision.TF32.name),
     )
 }
 NAMES = tuple(LEVERS)

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, model_validator
 
+from gitmd.injob.shared.registry import IN_JOB
 from gitmd.levers.catalogue import LEVERS, NAMES
-from gitmd.levers.live import IN_JOB
 from gitmd.policy import document, units
 from gitmd.policy.model import Knob, Section
 from gitmd.policy.terms import MODES, Bound, Terms

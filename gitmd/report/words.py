@@ -6,8 +6,8 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from gitmd.diagnosis.result import Diagnosis
+from gitmd.injob.shared.registry import LIVE_LEVERS
 from gitmd.levers.catalogue import LEVERS
-from gitmd.levers.live import LIVE_LEVERS
 
 _CLEAR_LINE = "\r\x1b[K"
 

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterator, Sequence
 
 from gitmd.gate.evidence import Candidate
+from gitmd.injob.shared.registry import IN_JOB
 from gitmd.levers import servers
 from gitmd.levers.catalogue import LEVERS
 from gitmd.levers.lever import Lever, Situation, arguments
-from gitmd.levers.live import IN_JOB
 from gitmd.levers.precision import TF32
 from gitmd.policy.model import Knob, Policy
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from gitmd.injob.statistics import MIN_PAIRS, WORTHWHILE_GAIN
+from gitmd.injob.shared.statistics import MIN_PAIRS, WORTHWHILE_GAIN
 
 USEFUL_RUNS = 6 + 2 * MIN_PAIRS  # the survey, the noise and priming; then one confirmation
 

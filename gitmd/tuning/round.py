@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from gitmd.diagnosis.result import Bottleneck
 from gitmd.gate.evidence import Candidate, Evidence
 from gitmd.gate.pairs import Gate
-from gitmd.injob.statistics import MAX_CONFIRMATIONS, pair_noise
+from gitmd.injob.shared.statistics import MAX_CONFIRMATIONS, pair_noise
 from gitmd.tuning.candidates import Choice, merged
 from gitmd.tuning.history import Finding, History
 from gitmd.tuning.sampler import Sampler, SamplerError

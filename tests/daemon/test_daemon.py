@@ -8,7 +8,7 @@ import pytest
 
 from demo.cluster import Daemon, wait_for
 from gitmd.daemon import config
-from gitmd.injob import link
+from gitmd.injob.shared import spool_link
 from gitmd.job import key, wire
 from tests import forked
 from tests.support import policy_text
@@ -129,7 +129,7 @@ def live_run(daemon, policy="levers: {allow: [scans]}"):
     before = set((daemon.state / "spool").iterdir())
     token = start(daemon, policy=f"version: 1\n{policy}")
     [spool] = set((daemon.state / "spool").iterdir()) - before
-    return token, link.Link(str(spool))
+    return token, spool_link.Link(str(spool))
 
 
 def test_a_live_proof_beside_a_neighbour_says_so(daemon, user):
@@ -155,12 +155,12 @@ def test_a_live_proof_is_stored_once_and_falls_to_a_refusal_made_while_gitmd_was
     token, line = live_run(daemon)
     for _process in range(2):
         line.report("scans", stage="confirm", pairs=pairs(4), identical=True)
-    line.mark(link.ON, "scans")
+    line.mark(spool_link.ON, "scans")
     said = converse(daemon, "exit", token=token, wait_status="0")["say"]
     assert "applied scans (live): verified 2.00x (2.00 to 2.00) with identical bytes during this run" in said[1]
 
     token, line = live_run(daemon)
-    assert line.order("scans") == link.Order(speedup=2)
+    assert line.order("scans") == spool_link.Order(speedup=2)
     daemon.stop()
     line.report("scans", stage="screen", refusal=["rolled-back", "other bytes"])
     converse(daemon.start(), "exit", token=token, wait_status="0")
@@ -171,7 +171,7 @@ def test_a_live_proof_is_stored_once_and_falls_to_a_refusal_made_while_gitmd_was
     request = {"token": token, "door": "tune", "stage": "launcher", "mode": "tune", "arg": "./step", "cpus": "1"}
     converse(daemon, "start", **request)
     wire.call(str(daemon.socket), "plan", token=token)
-    assert live_run(daemon)[1].order("scans") == link.Order(proved=False)
+    assert live_run(daemon)[1].order("scans") == spool_link.Order(proved=False)
 
 
 def test_a_job_too_short_for_a_live_verdict_is_left_alone_after_three_runs(daemon):
@@ -179,9 +179,9 @@ def test_a_job_too_short_for_a_live_verdict_is_left_alone_after_three_runs(daemo
     for _ in range(4):
         token, line = live_run(daemon)
         orders.append(line.order("scans"))
-        line.mark(link.BEGAN, "scans")
+        line.mark(spool_link.BEGAN, "scans")
         converse(daemon, "exit", token=token, wait_status="0")
-    assert orders == [*(link.Order(proved=False, attempts=count) for count in range(3)), None]
+    assert orders == [*(spool_link.Order(proved=False, attempts=count) for count in range(3)), None]
 
 
 def pairs(count):
@@ -202,18 +202,18 @@ def test_a_tolerant_proof_holds_only_at_its_tolerance(daemon):
     token, line = live_run(daemon, policy("tolerant"))
     for name in ("graphs", "bf16"):
         line.report(name, stage="confirm", pairs=pairs(4))
-        line.mark(link.ON, name)
+        line.mark(spool_link.ON, name)
     assert "within the policy's tolerance" in converse(daemon, "exit", token=token, wait_status="0")["say"][1]
-    assert live_run(daemon, policy("tolerant"))[1].order("bf16") == link.Order(tolerance=0.01, speedup=2)
-    assert live_run(daemon, policy("tolerant", "0.1%"))[1].order("bf16") == link.Order(False, tolerance=0.001)
+    assert live_run(daemon, policy("tolerant"))[1].order("bf16") == spool_link.Order(tolerance=0.01, speedup=2)
+    assert live_run(daemon, policy("tolerant", "0.1%"))[1].order("bf16") == spool_link.Order(False, tolerance=0.001)
     for other in (policy("exact"), "numerics: tolerant\nlevers: {allow: [graphs, bf16]}\noutputs: [out.json]"):
         _, line = live_run(daemon, other)
-        assert (line.order("bf16"), line.order("graphs")) == (None, link.Order(proved=False))
+        assert (line.order("bf16"), line.order("graphs")) == (None, spool_link.Order(proved=False))
 
 
 def test_a_lever_that_was_being_tried_when_the_job_died_is_not_tried_again(daemon):
     token, line = live_run(daemon)
-    line.mark(link.BEGAN, "scans")
+    line.mark(spool_link.BEGAN, "scans")
     assert "failed before scans had a verdict" in str(converse(daemon, "exit", token=token, wait_status="11")["say"])
     assert live_run(daemon)[1].order("scans") is None
 
@@ -233,7 +233,7 @@ def test_a_rank_that_follows_another_nodes_proof_keeps_its_runtime(daemon):
     for _ in range(5):
         token, line = live_run(daemon)
         assert line.order("scans")
-        line.mark(link.ON, "scans")
+        line.mark(spool_link.ON, "scans")
         converse(daemon, "exit", token=token, wait_status="0")
 
 

@@ -9,7 +9,7 @@ import sqlite3
 import pytest
 
 from demo.cluster import Daemon, wait_for
-from gitmd.injob import link
+from gitmd.injob.shared import spool_link
 from gitmd.job import wire
 from tests.daemon.test_daemon import converse, live_run, pairs, start
 from tests.support import User, policy_text, verdicts
@@ -166,7 +166,7 @@ def test_the_switch_stops_launches_live_levers_and_windows_until_it_is_removed(s
     wait_for(lambda: "switched gitm off" in str(site.call("report", job=wire.run_id(token))), "the note")
     site.switch.unlink()
     assert line.order("scans") is None
-    assert live_run(site, "name: switch\nlevers: {allow: [scans]}")[1].order("scans") == link.Order(proved=False)
+    assert live_run(site, "name: switch\nlevers: {allow: [scans]}")[1].order("scans") == spool_link.Order(proved=False)
 
 
 def test_the_switch_ends_a_trial_even_with_gitmd_frozen_and_the_job_runs(site, user):

@@ -12,7 +12,7 @@ import msgspec
 
 from gitmd.daemon.config import Config
 from gitmd.diagnosis.diagnose import analyse
-from gitmd.injob import link
+from gitmd.injob.shared import spool_link
 from gitmd.job import live, spools, wire
 from gitmd.job.node import Node
 from gitmd.job.server import Server
@@ -152,8 +152,8 @@ def verdicts(folder):
             start = _start(b"version: 1\nlevers: {allow: [scans]}", b"arg=./" + _program(token))
             assert converse(start, token)["op"] == ["answer"]
             run = node.ledger.latest(Run, id=wire.run_id(token))
-            assert live.marked(run, link.TRY)
-            samples.saved(folder, data, "draft").rename(f"{run.spool}/{link.VERDICT}1-0000")
+            assert live.marked(run, spool_link.TRY)
+            samples.saved(folder, data, "draft").rename(f"{run.spool}/{spool_link.VERDICT}1-0000")
             assert converse(b"op=exit\ntoken=TOKEN\nwait_status=0", token)["op"] == ["answer"]
             assert converse(start, secrets.token_hex(16))["op"] == ["answer"]
 

@@ -6,10 +6,10 @@ import random
 
 from gitmd.gate.evidence import Evidence
 from gitmd.gate.verdict import assess
-from gitmd.injob import link
-from gitmd.injob.live import LiveGate
-from gitmd.injob.ranks import Ranks
-from gitmd.injob.turns import Turns
+from gitmd.injob.gate.live_gate import LiveGate
+from gitmd.injob.gate.rank_sync import Ranks
+from gitmd.injob.gate.scheduler import Turns
+from gitmd.injob.shared import spool_link
 
 
 class Job:
@@ -17,10 +17,10 @@ class Job:
 
     call_s = 0.02
 
-    def __init__(self, folder, *speedups, seed=0, order=link.TRY, **terms):
+    def __init__(self, folder, *speedups, seed=0, order=spool_link.TRY, **terms):
         self.folder, self.now, self.noise = folder, 100.0, random.Random(seed)
         self.states, self.deviation, self.size, self.set_up_s = [], None, lambda: 10, 0
-        self.link, self.turns = link.Link(str(folder)), Turns(lambda: self.now, 0)
+        self.link, self.turns = spool_link.Link(str(folder)), Turns(lambda: self.now, 0)
         self.gates = {}
         for name, speedup in zip(("lever", "other"), speedups, strict=False):
             (folder / f"{order}{name}").write_text(json.dumps(terms))
@@ -52,7 +52,7 @@ class Job:
         return self
 
     def evidence(self):
-        return [Evidence(**json.loads(path.read_text())) for path in sorted(self.folder.glob(f"{link.VERDICT}*"))]
+        return [Evidence(**json.loads(path.read_text())) for path in sorted(self.folder.glob(f"{spool_link.VERDICT}*"))]
 
     def verdicts(self):
         return [assess(each, 0.02).verdict for each in self.evidence()]

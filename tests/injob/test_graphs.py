@@ -10,7 +10,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from gitmd.injob import card, patch, planner
+from gitmd.injob.gate import patch
+from gitmd.injob.graphs import builder, capture_pool
 from tests.injob.runtime import COUNTED, DEVICES, PROGRAMS, on_the_cpu, sees_the_same, shown, verdicts
 
 REASONS = {
@@ -158,18 +159,18 @@ def test_ranks_train_to_the_same_bytes(user, spool, ordered, device):
 
 def test_a_full_card_is_not_asked_at_every_call(monkeypatch):
     asked, clock = [], SimpleNamespace(monotonic=lambda: 0.0)
-    monkeypatch.setattr(planner, "time", clock)
-    subject = planner.Planner([SimpleNamespace(lacks_memory=lambda: None)], list)
+    monkeypatch.setattr(builder, "time", clock)
+    subject = builder.Planner([SimpleNamespace(lacks_memory=lambda: None)], list)
     subject.card = SimpleNamespace(total_bytes=1 << 30, has_room=lambda: asked.append(1) or len(asked) > 1)
     assert ([subject.has_room() for _ in range(3)], len(asked)) == ([False] * 3, 1)
-    clock.monotonic = lambda: planner.FULL_S
+    clock.monotonic = lambda: builder.FULL_S
     assert subject.has_room()
 
 
 def test_the_hosts_waits_are_counted_and_not_shown(monkeypatch, recwarn):
-    monkeypatch.setattr(card._C, "_cuda_set_sync_debug_mode", lambda mode: None, raising=False)
+    monkeypatch.setattr(capture_pool._C, "_cuda_set_sync_debug_mode", lambda mode: None, raising=False)
     found, filters = [], list(warnings.filters)
-    with card.Card.never_waiting(None, found):
+    with capture_pool.Card.never_waiting(None, found):
         for text in ("called a synchronizing CUDA operation", "the program's own"):
             warnings.warn(text, stacklevel=1)
     assert (found, [str(each.message) for each in recwarn]) == (["waits for the GPU"], ["the program's own"])

@@ -7,7 +7,8 @@ import random
 import pytest
 
 from gitmd.gate.verdict import assess
-from gitmd.injob import iteration, link, live
+from gitmd.injob.gate import iteration, live_gate
+from gitmd.injob.shared import spool_link
 from tests.injob.simulated import Job
 
 
@@ -17,7 +18,7 @@ def test_a_gain_is_checked_first_then_timed_then_kept_and_checked_again(tmp_path
     assert job.states.index("?") < job.states.index("+")
     assert set(job.states[-50:]) == {"+"} and (tmp_path / "on.lever").exists()
     assert [job.call("i64"), job.call("i64")] == ["?", "+"]
-    job.now += live.RECHECK_S
+    job.now += live_gate.RECHECK_S
     job.deviation = 0.0
     assert [job.call(), job.call()] == ["?", "-"]
     assert job.verdicts()[-1] == "rolled-back"
@@ -73,7 +74,7 @@ def test_a_block_is_as_large_as_its_lever_asks(tmp_path):
     assert {each.work for each in job.run(600).evidence()} == {300}
 
 
-@pytest.mark.parametrize(("hoped", "given"), [(0, 16), (40, 52), (1000, live.MAX_WARMING)])
+@pytest.mark.parametrize(("hoped", "given"), [(0, 16), (40, 52), (1000, live_gate.MAX_WARMING)])
 def test_a_lever_may_warm_up_for_as_long_as_it_has_hope(tmp_path, hoped, given):
     job = Job(tmp_path, None)
     [gate] = job.gates
@@ -120,13 +121,13 @@ def test_the_next_lever_waits_until_the_job_can_afford_it(tmp_path, terms, waits
     assert (job.run(5).folder / "began.other").exists() == (waits_s < math.inf)
 
 
-@pytest.mark.parametrize(("order", "verdicts"), [(link.TRY, ["skipped"]), (link.USE, [])])
+@pytest.mark.parametrize(("order", "verdicts"), [(spool_link.TRY, ["skipped"]), (spool_link.USE, [])])
 def test_an_unproved_lever_leaves_a_job_whose_calls_are_all_too_small(tmp_path, order, verdicts):
     job = Job(tmp_path, 3, order=order)
     [gate] = job.gates
     for _ in range(2):
         job.call()
-        for _ in range(live.MAX_MISSES - 1):
+        for _ in range(live_gate.MAX_MISSES - 1):
             gate.missed()
     assert gate.is_wanted
     gate.missed()
@@ -174,7 +175,7 @@ def test_nothing_is_switched_on_until_the_collector_has_detached(tmp_path):
 
 
 def test_a_replay_checks_once_and_ends_when_its_order_is_withdrawn(tmp_path):
-    job = Job(tmp_path, 3, order=link.USE).run(2)
+    job = Job(tmp_path, 3, order=spool_link.USE).run(2)
     assert job.states == ["?", "+", "+", "+"]
     (tmp_path / "use.lever").unlink()
     assert (job.run(10).states[-1], job.verdicts()) == ("-", [])
@@ -197,7 +198,7 @@ def test_a_loop_that_alternates_with_another_gets_its_verdict(tmp_path):
 
 
 def test_orders_are_read_again_only_after_a_change(tmp_path):
-    line = link.Link(str(tmp_path))
+    line = spool_link.Link(str(tmp_path))
     assert [line.has_news() for _ in range(4)] == [True, True, False, False]
     os.utime(tmp_path, ns=(1, 1))
     assert [line.has_news() for _ in range(3)] == [True, True, False]

@@ -7,7 +7,8 @@ import signal
 import pytest
 
 from demo.cluster import wait_for
-from gitmd.injob import link, loader_room, loader_threads
+from gitmd.injob.loader import openmp, resource_limits
+from gitmd.injob.shared import spool_link
 from tests.injob.runtime import DEVICES, on_the_cpu
 from tests.support import ROOT, User
 
@@ -40,8 +41,8 @@ STANDS_BACK = {
 }
 GATED = """
 import os, sys, time, torch
-sys.modules["_gitm.loader_room"]._cpus = lambda: 2
-sys.modules["_gitm.turns"].Turns.can_afford = lambda *_: True
+sys.modules["_gitm.loader.resource_limits"]._cpus = lambda: 2
+sys.modules["_gitm.gate.scheduler"].Turns.can_afford = lambda *_: True
 while True:
     for step, batch in enumerate(torch.utils.data.DataLoader(range(40_000), batch_size=8)):
         assert batch.tolist() == list(range(8 * step, 8 * step + 8))
@@ -51,7 +52,7 @@ while True:
 """
 SPINNING = """
 import os, threading, time, torch
-from gitmd.injob.loader_threads import crowded
+from gitmd.injob.loader.openmp import crowded
 
 def work(patience):
     torch.set_num_threads(2)
@@ -78,7 +79,8 @@ with crowded():
 WEIGHED = """
 import sys, torch
 from types import SimpleNamespace
-from _gitm import live, loader, turns
+from _gitm.gate import live_gate as live, scheduler as turns
+from _gitm.loader import lever as loader
 now, order = [0.0], []
 loader.time = SimpleNamespace(perf_counter=lambda: now[0])
 turns.Turns.can_afford = lambda *_: True
@@ -95,9 +97,9 @@ for _ in torch.utils.data.DataLoader(range(10**8), collate_fn=collate):
 """
 TWO_LOADERS = """
 import sys, torch
-lever = sys.modules["_gitm.loader"]
-sys.modules["_gitm.loader_room"]._cpus = lambda: 2
-sys.modules["_gitm.turns"].Turns.can_afford = lambda *_: True
+lever = sys.modules["_gitm.loader.lever"]
+sys.modules["_gitm.loader.resource_limits"]._cpus = lambda: 2
+sys.modules["_gitm.gate.scheduler"].Turns.can_afford = lambda *_: True
 lever.REPAYING_S, crew, crews = 20, lever.Crew, []
 lever.Crew = lambda *args: crews.append(1) or crew(*args)
 for size in (80, 80, 10**8):
@@ -113,13 +115,13 @@ def compare(user, folder, env, program, device, status=0):
     under = user.start(*command, env=env, start_new_session=True)
     assert under.communicate() == plain.communicate()
     assert under.returncode == plain.returncode == status
-    assert [path.read_text() for path in folder.glob(f"{link.VERDICT}*")] == []
+    assert [path.read_text() for path in folder.glob(f"{spool_link.VERDICT}*")] == []
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_loaders_meant_to_fool_it_see_the_same(user, spool, ordered, device):
     compare(user, spool, ordered("use.loader"), "loaders.py", device)
-    assert (spool / f"{link.ON}loader").exists()
+    assert (spool / f"{spool_link.ON}loader").exists()
     served = json.loads((user.folder / "served.json").read_text())
     assert {name for name, (count, _) in served.items() if not count} == STANDS_BACK.keys(), served
     assert [name for name, reason in STANDS_BACK.items() if reason not in served[name][1]] == [], served
@@ -138,7 +140,7 @@ def test_workers_leave_no_trace_may_fail_and_die_with_the_job(user, spool, order
     assert all(int(count) > 20 for count in served.values()), served
     workers = list(map(int, (user.folder / "workers").read_text().split()))
     assert workers
-    wait_for(lambda: not any(map(loader_room.is_running, workers)), "the workers to die", 10)
+    wait_for(lambda: not any(map(resource_limits.is_running, workers)), "the workers to die", 10)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -152,7 +154,7 @@ def test_image_files_with_deterministic_transforms(user, spool, ordered, device)
 @on_the_cpu
 def test_the_gate_switches_it_on_and_off_and_times_it(user, spool, ordered):
     assert user.run("python", "-c", GATED, env=ordered("try.loader")).stderr == ""
-    evidence = json.loads(min(spool.glob(f"{link.VERDICT}*")).read_text())
+    evidence = json.loads(min(spool.glob(f"{spool_link.VERDICT}*")).read_text())
     assert evidence["identical"] and evidence["pairs"]
 
 
@@ -164,9 +166,9 @@ def test_other_levers_go_first_where_fetching_is_a_small_part(user, ordered, fet
 
 @pytest.mark.parametrize(("threads", "count", "sizes"), [(8, 3, {1}), (1, 3, {4}), (8, 4, {4})])
 def test_each_team_has_a_cpu_of_its_own_beside_the_programs(monkeypatch, threads, count, sizes):
-    monkeypatch.setattr(loader_threads.os, "sched_getaffinity", lambda pid: {2, 3, 6, 7})
-    monkeypatch.setattr(loader_threads.torch, "get_num_threads", lambda: threads)
-    homes = loader_threads.homes(count, taken=3)
+    monkeypatch.setattr(openmp.os, "sched_getaffinity", lambda pid: {2, 3, 6, 7})
+    monkeypatch.setattr(openmp.torch, "get_num_threads", lambda: threads)
+    homes = openmp.homes(count, taken=3)
     assert (len(homes), set(map(len, homes))) == (count, sizes)
     assert set().union(*homes) == ({2, 6, 7} if sizes == {1} else {2, 3, 6, 7})
 
@@ -196,7 +198,7 @@ def test_a_workers_threads_sleep_where_the_programs_would_spin(user):
 def test_workers_fit_the_allocation(monkeypatch, variables, files, expected):
     files = {f"/sys/fs/cgroup//{name}": text for name, text in files.items()}
     files |= {"/proc/self/cgroup": "0::/job/step\n", "/proc/self/status": f"RssAnon:\t{1 << 20} kB\n"}
-    monkeypatch.setattr(loader_room, "_read", lambda path: files.get(path, ""))
-    monkeypatch.setattr(loader_room.os, "sched_getaffinity", lambda pid: range(16))
-    monkeypatch.setattr(loader_room.os, "environ", variables)
-    assert loader_room.workers(0) == expected
+    monkeypatch.setattr(resource_limits, "_read", lambda path: files.get(path, ""))
+    monkeypatch.setattr(resource_limits.os, "sched_getaffinity", lambda pid: range(16))
+    monkeypatch.setattr(resource_limits.os, "environ", variables)
+    assert resource_limits.workers(0) == expected

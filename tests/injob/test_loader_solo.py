@@ -5,15 +5,15 @@ import math
 import pytest
 import torch
 
-from gitmd.injob.loader_solo import is_exact
+from gitmd.injob.loader.single_thread_ops import is_exact
 from tests.injob.runtime import on_the_cpu
 
 X = torch.ones(3)
 COUNTING = """
 import os, pathlib, sys, torch
-sys.modules["_gitm.loader_room"]._cpus = lambda: 2
-sys.modules["_gitm.loader_crew"].STARTING_MS = 10_000
-sys.modules["_gitm.live"].LiveGate.can_afford = True
+sys.modules["_gitm.loader.resource_limits"]._cpus = lambda: 2
+sys.modules["_gitm.loader.worker_pool"].STARTING_MS = 10_000
+sys.modules["_gitm.gate.live_gate"].LiveGate.can_afford = True
 torch.set_num_threads(2)
 mean, last = torch.full((3, 1, 1), 0.5), sys.argv[1]
 

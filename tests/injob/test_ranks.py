@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from gitmd.injob import link, ranks
+from gitmd.injob.gate import rank_sync
+from gitmd.injob.shared import spool_link
 from tests.injob.simulated import Job
 
 
@@ -59,8 +60,8 @@ def world(tmp_path, monkeypatch):
     def make(**terms):
         made = World(tmp_path, **terms)
         monkeypatch.setitem(sys.modules, "c10d", made)
-        monkeypatch.setattr(ranks, "_C10D", "c10d")
-        monkeypatch.setattr(ranks, "time", made)
+        monkeypatch.setattr(rank_sync, "_C10D", "c10d")
+        monkeypatch.setattr(rank_sync, "time", made)
         return made
 
     return make
@@ -78,7 +79,7 @@ def test_from_their_first_call_one_times_and_both_are_in_the_same_state_in_each_
 
     both.agree(watch())
     assert agreed == {"++", "--"}
-    assert not (both.second.folder / f"{link.BEGAN}lever").exists()
+    assert not (both.second.folder / f"{spool_link.BEGAN}lever").exists()
 
 
 def test_a_stall_in_the_block_that_sets_the_pace_does_not_shorten_the_notice(world):
@@ -106,7 +107,7 @@ def test_the_second_keeps_listening_while_the_first_pauses(world):
     both.agree(pause())
 
 
-@pytest.mark.parametrize("order", [link.TRY, link.USE])
+@pytest.mark.parametrize("order", [spool_link.TRY, spool_link.USE])
 def test_other_bytes_never_reach_them_whatever_the_tolerance(world, order):
     both = world(order=order, tolerance=0.01)
     both.gate.order = both.first.link.order("lever")

@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from demo.cluster import free_port, wait_for
-from gitmd.injob import link, scans
+from gitmd.injob.levers import scans
+from gitmd.injob.shared import spool_link
 from tests.injob.runtime import DEVICES, on_the_cpu
 from tests.support import ROOT
 
@@ -59,23 +60,24 @@ def test_a_program_meant_to_fool_it_sees_the_same(user, spool, ordered, device):
     plain, under = (user.start("python", "fool.py", device, env=env) for env in ({}, ordered("use.scans")))
     assert under.communicate() == plain.communicate()
     assert under.returncode == plain.returncode == 0
-    assert (spool / f"{link.ON}scans").exists()
-    assert not list(spool.glob(f"{link.VERDICT}*"))
+    assert (spool / f"{spool_link.ON}scans").exists()
+    assert not list(spool.glob(f"{spool_link.VERDICT}*"))
 
 
 @on_the_cpu
 def test_an_error_of_its_own_does_not_reach_the_program(user, spool, ordered):
-    program = "import sys, torch; sys.modules['_gitm.scans'].ROW = 0; print(int(torch.arange(70_000).cummax(0)[1][-1]))"
+    program = "import sys, torch; sys.modules['_gitm.levers.scans'].ROW = 0\n"
+    program += "print(int(torch.arange(70_000).cummax(0)[1][-1]))"
     done = user.run("python", "-c", program, env=ordered("use.scans"))
     assert (done.stdout, done.stderr) == ("69999\n", "")
-    assert "raised ZeroDivisionError" in next(spool.glob(f"{link.VERDICT}*")).read_text()
+    assert "raised ZeroDivisionError" in next(spool.glob(f"{spool_link.VERDICT}*")).read_text()
 
 
 def test_it_does_nothing_until_pytorch_is_imported_and_nothing_for_an_unknown_release(user, spool, ordered):
     user.write("torch.py", "__version__ = '9.1.0'")
     program = "import sys; import torch; print(sorted(name for name in sys.modules if name.startswith('_gitm')))"
     done = user.run("python", "-c", program, env=ordered("use.scans"))
-    assert done.stdout == "['_gitm', '_gitm.runtime']\n"
+    assert done.stdout == "['_gitm', '_gitm.startup', '_gitm.startup.after_torch_import']\n"
     assert done.stderr == ""
     user.write("off.yaml", "version: 1\nlevers: {live: false}")
     assert user.run("gitm", "run", "--policy", "off.yaml", "python", "-c", program).stdout == "[]\n"
@@ -93,7 +95,7 @@ def test_it_loads_no_module_that_the_program_would_not(user, spool, ordered):
 def test_a_forked_child_works_and_the_programs_own_error_is_not_the_levers(user, spool, ordered):
     user.write("odd.py", ODD)
     assert user.run("python", "odd.py", env=ordered("use.scans")).stdout == "refused\n0\n"
-    assert not list(spool.glob(f"{link.VERDICT}*"))
+    assert not list(spool.glob(f"{spool_link.VERDICT}*"))
 
 
 @on_the_cpu
@@ -149,10 +151,10 @@ def test_through_gitm_a_verdict_is_stored_replayed_quarantined_and_revoked(user)
 RANKS = """
 import os, sys, time, torch, torch.distributed as dist
 dist.init_process_group("gloo")
-x, done, scans = torch.arange(70_000), torch.zeros(1), sys.modules["_gitm.scans"]
+x, done, scans = torch.arange(70_000), torch.zeros(1), sys.modules["_gitm.levers.scans"]
 states, blocked = set(), scans.blocked
 scans.blocked = lambda *arguments: states.add("on") or blocked(*arguments)
-sys.modules["_gitm.link"].Link.mark = lambda link, what, lever: states.add(what)
+sys.modules["_gitm.shared.spool_link"].Link.mark = lambda link, what, lever: states.add(what)
 while not done:
     x.cummax(0), time.sleep(0.005)
     done += any(name.startswith("verdict.") for name in os.listdir(os.environ["GITM_SPOOL"]))
@@ -168,5 +170,7 @@ def test_real_ranks_follow_the_first_and_say_nothing_when_it_ends_early(user, sp
     env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
     env |= ordered("try.scans") | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     ranks = [user.start("python", "-c", RANKS, env=env | {"RANK": rank}) for rank in "01"]
-    assert [rank.communicate() for rank in ranks] == [(f"{link.BEGAN} on\n", ""), ("on\n", "")]
-    assert {path.name.split("-")[0] for path in spool.glob(f"{link.VERDICT}*")} == {f"{link.VERDICT}{ranks[0].pid}"}
+    assert [rank.communicate() for rank in ranks] == [(f"{spool_link.BEGAN} on\n", ""), ("on\n", "")]
+    assert {path.name.split("-")[0] for path in spool.glob(f"{spool_link.VERDICT}*")} == {
+        f"{spool_link.VERDICT}{ranks[0].pid}"
+    }

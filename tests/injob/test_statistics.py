@@ -3,7 +3,7 @@ import math
 import pytest
 from scipy import stats as reference
 
-from gitmd.injob import statistics as stats
+from gitmd.injob.shared import statistics as stats
 
 
 @pytest.mark.parametrize("freedom", [1, 2, 3, 4, 7, 23, 255])

@@ -10,7 +10,7 @@ from benchmarks.year.population import CHANCES
 from benchmarks.year.simulate import simulate
 from benchmarks.year.stand_ins import Observer
 from gitmd.diagnosis.result import Diagnosis, Fingerprint
-from gitmd.injob import link
+from gitmd.injob.shared import spool_link
 from gitmd.job import closing, stops
 from gitmd.job.ageing import Check
 from gitmd.job.drift import DAY_S
@@ -28,12 +28,12 @@ class Weekly(Member):
     def week(self, busy=50, seconds=3600, fingerprint=USUAL, wait_status=0, detached=True, days=7, **options):
         Weekly.now += days * DAY_S
         run, observer = self.start(**options)[1], self.node.closer.observer
-        line = link.Link(run.spool)
+        line = spool_link.Link(run.spool)
         self.order = line.order("scans")
         if self.order and self.order.proved:
-            line.mark(link.ON, "scans")
+            line.mark(spool_link.ON, "scans")
         elif self.order and options.get("policy") == LIVE:
-            line.mark(link.BEGAN, "scans")
+            line.mark(spool_link.BEGAN, "scans")
             if not wait_status:
                 line.report("scans", stage="confirm", pairs=TWICE_AS_FAST, identical=True)
         self.tunes = run.id in self.node.tuning

@@ -7,7 +7,7 @@ import pytest
 from benchmarks.year.population import CHANCES
 from benchmarks.year.simulate import simulate
 from gitmd.gate.evidence import Evidence
-from gitmd.injob import link
+from gitmd.injob.shared import spool_link
 from gitmd.job import ageing
 from gitmd.job.plan import Ending
 from gitmd.job.searches import Searches
@@ -19,7 +19,7 @@ from tests.support import policy_text
 
 EDITED = POLICY + "min_gain: 3%\n"
 FAST, FASTER = ({"levers": ["HOW"], "settings": {"HOW": how}} for how in ("fast", "faster"))
-GRAPHS = {"levers": ["graphs"], "settings": {link.variable("graphs"): "exact"}}
+GRAPHS = {"levers": ["graphs"], "settings": {spool_link.variable("graphs"): "exact"}}
 GRAPHS_POLICY = policy_text(knob=(), levers="[graphs]")
 
 
@@ -118,12 +118,12 @@ def upgrade(member):
 
 def order(member, policy, status=0):
     """Of `graphs`, which the run then proves if it is asked to."""
-    line = link.Link((run := member.start(mode="on", policy=policy)[1]).spool)
+    line = spool_link.Link((run := member.start(mode="on", policy=policy)[1]).spool)
     if given := line.order("graphs"):
         if not given.proved:
-            line.mark(link.BEGAN, "graphs")
+            line.mark(spool_link.BEGAN, "graphs")
             line.report("graphs", stage="confirm", pairs=TWICE_AS_FAST, identical=True)
-        line.mark(link.ON, "graphs")
+        line.mark(spool_link.ON, "graphs")
     member.finish(run, status)
     return given
 

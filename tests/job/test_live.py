@@ -9,7 +9,7 @@ import pytest
 
 from demo.cluster import wait_for
 from gitmd.diagnosis.result import Diagnosis
-from gitmd.injob import link
+from gitmd.injob.shared import spool_link
 from gitmd.job import analysis, observer, watch
 from gitmd.job.caller import Caller
 from gitmd.job.node import Node
@@ -69,14 +69,14 @@ def test_a_job_that_every_lever_has_skipped_returns_without_the_runtime(node_wit
     first, spool, _ = start(node)
     start_cuda(spool)
     wait_for((spool / "try.staging").exists, "the orders")
-    job = link.Link(str(spool))
+    job = spool_link.Link(str(spool))
     for lever in ("graphs", "loader"):
         job.report(lever, stage="screen", refusal=["skipped", "found nothing to apply to"])
     node.closer.close(first, None)
 
     second, spool, has_runtime = start(node)
     assert has_runtime and [path.name for path in spool.glob("try.*")] == ["try.staging"]
-    link.Link(str(spool)).report("staging", stage="screen", refusal=["skipped", "found nothing to apply to"])
+    spool_link.Link(str(spool)).report("staging", stage="screen", refusal=["skipped", "found nothing to apply to"])
     node.closer.close(second, None)
     assert not start(node)[2]
 

@@ -1,4 +1,4 @@
-from gitmd.injob import link
+from gitmd.injob.shared import spool_link
 from tests.ledger.nodes import TWICE_AS_FAST, Member
 
 
@@ -7,7 +7,7 @@ def test_a_pinned_live_lever_is_used_outlasts_a_fresh_search_and_falls_to_a_refu
 
     def start():
         run = member.start(mode="on", policy="version: 1\nlevers: {allow: [scans]}")[1]
-        return run, link.Link(run.spool)
+        return run, spool_link.Link(run.spool)
 
     run, line = start()
     line.report("scans", stage="confirm", pairs=TWICE_AS_FAST, identical=True)
@@ -15,7 +15,7 @@ def test_a_pinned_live_lever_is_used_outlasts_a_fresh_search_and_falls_to_a_refu
     member.begin_search(fresh=True)
     run, line = start()
     assert line.order("scans").proved
-    line.mark(link.ON, "scans")
+    line.mark(spool_link.ON, "scans")
     assert member.finish(run).live == (kept.id,)
 
     run, line = start()

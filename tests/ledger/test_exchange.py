@@ -13,7 +13,7 @@ from alembic.migration import MigrationContext
 
 from gitmd.daemon import retention
 from gitmd.diagnosis.result import Diagnosis
-from gitmd.injob import link
+from gitmd.injob.shared import spool_link
 from gitmd.job.observer import store_profile
 from gitmd.job.site import Site, load_policy
 from gitmd.ledger import exchange, schema, shared
@@ -121,17 +121,17 @@ def test_a_live_lever_proved_on_two_nodes_has_one_search_and_falls_on_both(nodes
     a, b = nodes
     for member in nodes:
         run = member.start(mode="on", policy=LIVE)[1]
-        link.Link(run.spool).report("scans", stage="confirm", pairs=TWICE_AS_FAST, identical=True)
+        spool_link.Link(run.spool).report("scans", stage="confirm", pairs=TWICE_AS_FAST, identical=True)
         member.finish(run)
     older = a.ledger.latest(Kept)
     settle(a, b)
     assert [search.complete for search in b.ledger.find(Search)] == [True]
-    line = link.Link(b.start(mode="on", policy=LIVE)[1].spool)
+    line = spool_link.Link(b.start(mode="on", policy=LIVE)[1].spool)
     assert line.order("scans").proved
     a.ask("revoke", id=older.id)
     settle(a, b)
     assert line.order("scans") is None
-    assert link.Link(b.start(mode="on", policy=LIVE)[1].spool).order("scans") is None
+    assert spool_link.Link(b.start(mode="on", policy=LIVE)[1].spool).order("scans") is None
 
 
 def test_nodes_fetch_only_the_runs_that_bring_a_profile_or_a_longer_time(nodes, postgres, database):

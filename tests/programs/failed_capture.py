@@ -2,17 +2,18 @@
 
 import torch
 
-from gitmd.injob import card, hooks
+from gitmd.injob.graphs import capture_pool
+from gitmd.injob.torchutil import process_state
 
 
 def main():
     torch.manual_seed(0)
     expected = torch.rand(2, 4, device="cuda")[0].tolist(), torch.rand(4, device="cuda").tolist()
     torch.manual_seed(0)
-    x, gpu = torch.rand(2, 4, device="cuda"), card.Card()
+    x, gpu = torch.rand(2, 4, device="cuda"), capture_pool.Card()
     for run in (lambda: [torch.rand_like(x) * x.sum().item()], lambda: [torch.rand_like(x), 1 / 0]):
         try:
-            with hooks.unheard():
+            with process_state.unheard():
                 gpu.capture([run])
         except (RuntimeError, ZeroDivisionError):
             print("failed")

@@ -19,13 +19,13 @@ for kind in ("jpg", "png"):
 time.sleep(0.1)
 torch.zeros(1, device=sys.argv[1])
 served, counts = [], []
-if live := sys.modules.get("_gitm.live"):
-    sys.modules["_gitm.loader_room"]._cpus = lambda: 3
+if live := sys.modules.get("_gitm.gate.live_gate"):
+    sys.modules["_gitm.loader.resource_limits"]._cpus = lambda: 3
     live.LiveGate.applied = lambda self: served.append(self)
     live.LiveGate.can_afford = True
-    sys.modules["_gitm.loader"].MAX_LOSS_S = 1e9
-    sys.modules["_gitm.loader"].REPAYING_S = 0
-    sys.modules["_gitm.loader_crew"].STARTING_MS = 10_000
+    sys.modules["_gitm.loader.lever"].MAX_LOSS_S = 1e9
+    sys.modules["_gitm.loader.lever"].REPAYING_S = 0
+    sys.modules["_gitm.loader.worker_pool"].STARTING_MS = 10_000
 
 for kind, steps in (
     ("jpg", [transforms.Resize(32), transforms.CenterCrop(24), transforms.ToTensor(), transforms.Normalize(0.5, 0.2)]),

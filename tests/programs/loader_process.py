@@ -16,14 +16,14 @@ from torch.utils.data import DataLoader
 warnings.simplefilter("always")
 torch.zeros(1, device=sys.argv[1])
 served = []
-if live := sys.modules.get("_gitm.live"):
-    sys.modules["_gitm.loader_room"]._cpus = lambda: 3
-    sys.modules["_gitm.loader_crew"].PATIENCE_S = 1.0
+if live := sys.modules.get("_gitm.gate.live_gate"):
+    sys.modules["_gitm.loader.resource_limits"]._cpus = lambda: 3
+    sys.modules["_gitm.loader.worker_pool"].PATIENCE_S = 1.0
     live.LiveGate.applied = lambda self: served.append(self)
     live.LiveGate.can_afford = True
-    sys.modules["_gitm.loader"].MAX_LOSS_S = 1e9
-    sys.modules["_gitm.loader"].REPAYING_S = 0
-    sys.modules["_gitm.loader_crew"].STARTING_MS = 10_000
+    sys.modules["_gitm.loader.lever"].MAX_LOSS_S = 1e9
+    sys.modules["_gitm.loader.lever"].REPAYING_S = 0
+    sys.modules["_gitm.loader.worker_pool"].STARTING_MS = 10_000
 
 
 def parents():

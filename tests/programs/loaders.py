@@ -544,14 +544,14 @@ def on_the_device():
 
 
 served, report = [], {}
-if live := sys.modules.get("_gitm.live"):
-    sys.modules["_gitm.loader_room"]._cpus = lambda: 3
+if live := sys.modules.get("_gitm.gate.live_gate"):
+    sys.modules["_gitm.loader.resource_limits"]._cpus = lambda: 3
     applied = live.LiveGate.applied
     live.LiveGate.applied = lambda self: served.append(self) or applied(self)
     live.LiveGate.can_afford = True
-    sys.modules["_gitm.loader"].MAX_LOSS_S = 1e9
-    sys.modules["_gitm.loader"].REPAYING_S = 0
-    sys.modules["_gitm.loader_crew"].STARTING_MS = 10_000
+    sys.modules["_gitm.loader.lever"].MAX_LOSS_S = 1e9
+    sys.modules["_gitm.loader.lever"].REPAYING_S = 0
+    sys.modules["_gitm.loader.worker_pool"].STARTING_MS = 10_000
 
 for name in sys.argv[2:] or CASES:
     for seed in (torch.manual_seed, np.random.seed, random.seed):

@@ -13,7 +13,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from demo.cluster import Cluster, free_port, wait_for
-from gitmd.injob import link
+from gitmd.injob.shared import spool_link
 from gitmd.job import install, wire
 from gitmd.review import slurm
 from tests import forked
@@ -98,7 +98,7 @@ def test_a_revocation_ends_a_live_lever_in_jobs_that_run_on_both_nodes(user, dae
 
     def start(name):
         process = user.start("srun", "-w", name, *JOB)
-        return process, link.Link(process.stdout.readline().strip())
+        return process, spool_link.Link(process.stdout.readline().strip())
 
     first, line = start("n1")
     line.report("scans", stage="confirm", pairs=TWICE_AS_FAST, identical=True)

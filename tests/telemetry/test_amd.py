@@ -107,7 +107,10 @@ def test_doctor_and_a_plain_run_say_what_amd_gets(user):
 def test_the_runtime_stands_aside_in_a_rocm_pytorch(user):
     """As where AMD SMI is missing, so that gitmd cannot know the vendor."""
     user.write("torch.py", "__version__ = '2.13.0+rocm7.1'\nclass version: hip = '7.1'")
-    user.write("rocm.py", "import sys, torch; print('_gitm.runtime' in sys.modules, '_gitm.driver' in sys.modules)")
+    user.write(
+        "rocm.py",
+        "import sys, torch; print('_gitm.startup' in sys.modules, '_gitm.startup.lever_manager' in sys.modules)",
+    )
     done = user.run("gitm", "run", "python", "rocm.py")
     assert done.stdout == "True False\n" and "live levers were off" in done.stderr
 

@@ -51,7 +51,7 @@ def _start_runtime() -> None:
     if "GITM_RUN_LIVE" in os.environ:
         package = sys.modules["_gitm"] = type(sys)("_gitm")
         package.__path__ = [os.path.dirname(os.path.dirname(__file__))]
-        __import__("_gitm.runtime").runtime.start()
+        __import__("_gitm.startup.after_torch_import").startup.after_torch_import.start()
 
 
 def _step_aside() -> None:

@@ -1,0 +1,1 @@
+"""Times a lever on and off in the running job, and puts it in front of PyTorch's own code."""

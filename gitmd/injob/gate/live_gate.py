@@ -1,0 +1,349 @@
+"""The live gate: a lever is checked on the job's real inputs, timed on and off between iterations, and kept or undone.
+
+It runs only inside the lever's own calls, on the main thread.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import math
+import random
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+from ..shared import statistics as stats
+from ..shared.spool_link import BEGAN, ON, Link, Order
+from . import iteration
+from .rank_sync import Ranks
+from .scheduler import Turns
+
+BLOCK_S = 0.1
+WARMING_S = 0.3
+MAX_WARMING = 120  # iterations
+MAX_LOSS_S = 1.0  # and one block, over all of a lever's pairs
+ABSENCE_S = 0.5
+CALIBRATION_BLOCKS = 3
+FIRST_PAIRS = 6  # at most, doubling with each confirmation: the job and the next lever are waiting
+WORK_TOLERANCE = 0.03
+COLD_SHARE = 0.25  # of a block, untimed after a switch: the host's caches hold the other arm's code
+MAX_SPOILT_BLOCKS = 24
+MAX_RESIZES = 3
+RECENT_ITERATIONS = 48
+RECHECK_S = 60.0
+RECHECK_WHILE_TIMED_S = 600.0  # a check spoils a block, which may last minutes
+MAX_KINDS = 4096
+MAX_MISSES = 20_000  # each costs the job some 20 microseconds in a real program
+
+Steps = Generator[None, None, Any]
+"""Resumed once an iteration."""
+
+
+class _Refusal(Exception):
+    pass
+
+
+class _Misfit(Exception):
+    """Whole iterations keep missing the size of a block."""
+
+
+class LiveGate:
+    """A lever asks `is_on` at each of its calls, in either state, and says when it has `applied`."""
+
+    def __init__(self, lever: str, link: Link, turns: Turns, ranks: Ranks, wait: Callable[[], None]) -> None:
+        """`wait` returns once the device has done all that it was given."""
+        self.lever, self._link, self._turns, self._ranks, self._wait = lever, link, turns, ranks, wait
+        self._clock = turns.clock
+        turns.order.append(self)
+        self._random = random.Random()  # the program's own stream stays untouched
+        self.order: Order | None = None  # set from another thread
+        self.washes_out = False  # whether a block is discarded after each switch
+        self.least_work = 1  # in a block
+        self.patience = 12  # iterations in which the lever must apply for the first time, or say that it `hopes`
+        self.is_kept = self.has_ended = self.was_on = False
+        self.excuse = "found nothing to apply to"
+        self.was_asked = self._applied = False
+        self._verdict, self._rate, self._applied_at = "skipped", 0.0, -math.inf
+        self._lost_at: float | None = None
+        self._absence_s = ABSENCE_S
+        self._identical = True
+        self._checked_at: dict[object, float] = {}
+        self._landmark, self._steps = iteration.Landmark(), self._try()
+        self._work = self._spoilt = self._unequal = self._one_offs = self._misses = self._idle = 0
+        self._settling = 0.0, 0  # the time and work before the last block
+        self._pace = 0, 0.0  # the ranks' steps in a block, and its time
+        self._loss_s = 0.0  # the pairs' net cost
+        self._sizes = collections.deque([0], RECENT_ITERATIONS)  # the last is the iteration under way
+
+    @property
+    def is_wanted(self) -> bool:
+        return self.order is not None and not self.has_ended
+
+    @property
+    def tolerance(self) -> float | None:
+        """Ranks that gave other bytes at different steps would drift apart, so they get exact levers only."""
+        tolerance = order.tolerance if (order := self.order) else None
+        return None if tolerance is None or self._ranks.look() else tolerance
+
+    @property
+    def can_afford(self) -> bool:
+        return self.order is not None and self._turns.can_afford(self.order)
+
+    def lacks_memory(self) -> None:
+        """Unlike other excuses, this one may not hold next time."""
+        self.excuse, self._verdict = "the job leaves too little GPU memory", "oom"
+
+    def hopes(self) -> None:
+        """The lever has met a call that it may yet apply to."""
+        self._idle = 0
+
+    def gives_way(self) -> None:
+        """The lever has seen little to gain, and waits until the others have been tried."""
+        self._turns.order.sort(key=lambda gate: gate is self)
+        self._turns.release(self)
+
+    def missed(self) -> None:
+        """The program made a call that is too small for the lever, which has yet to earn its place there."""
+        self._misses += 1
+        if self._misses == MAX_MISSES and (order := self.order) and not (order.proved or self.is_kept):
+            self.refuse("skipped", self.excuse)
+
+    def is_on(self, work: int) -> bool:
+        """`work` is any measure of this call's size."""
+        order, self.was_asked, self._misses = self.order, True, 0
+        if not self.is_kept and self.is_wanted:
+            self._ranks.look()  # a trial can be under way before the driver's next poll
+        if order is None or self.has_ended:
+            self._turns.release(self)
+            self._ranks.announce(self.lever, False)
+            self.was_on = False
+        elif self._ranks.is_follower:
+            self._follow(order)
+        elif self.is_kept:
+            self.was_on = True
+            self._ranks.announce(self.lever, True)
+        elif order.proved:
+            self.was_on = self._link.is_untraced()
+            if self.was_on:
+                self._keep(order.speedup)
+        else:
+            self._step(order)
+            self._work += work
+            self._sizes[-1] += work
+            return self.was_on and self._lost_at is None
+        return self.was_on
+
+    def _follow(self, order: Order) -> None:
+        plan = self._ranks.plans.get(self.lever, order.proved or None)
+        self._ranks.hear(is_waiting=not isinstance(plan, bool))
+        is_on = plan is True or self._ranks.is_on(self.lever)
+        self.was_on = is_on and (self.was_on or self._link.is_untraced())
+        self.is_kept, self._rate = plan is True, min(order.speedup - 1, 1)
+
+    def _step(self, order: Order) -> None:
+        had_turn = self._turns.holder is self
+        if not self._turns.take(self, order):
+            self.was_on = False
+        elif not had_turn:
+            self._start_over()
+        elif self._landmark.is_at(iteration.place()):
+            self._lost_at = None
+            self._sizes.append(0)
+            try:
+                next(self._steps, None)
+            except _Refusal as refusal:
+                self.refuse(*refusal.args)
+            except BaseException:  # a signal handler's, perhaps, and the generator is finished either way
+                self._start_over()
+                raise
+        elif self._landmark.is_lost:
+            self._await_return()
+
+    def _await_return(self) -> None:
+        """The loop may be back after a validation. Each time that it is not, the next gets twice as long."""
+        if self._lost_at is None:
+            self._lost_at, self._one_offs = self._clock(), self._one_offs + 1
+        elif self._clock() - self._lost_at > self._absence_s:
+            self._absence_s *= 2
+            self._start_over()
+
+    def _start_over(self) -> None:
+        self._landmark, self._steps, self.was_on, self._lost_at = iteration.Landmark(), self._try(), False, None
+        self._sizes = collections.deque([0], RECENT_ITERATIONS)
+
+    def applied(self) -> None:
+        self._applied = True
+        if self.is_kept:
+            last, self._applied_at = self._applied_at, self._clock()
+            self._turns.saved_s += min(self._applied_at - last, BLOCK_S) * self._rate
+            if last == -math.inf:
+                self._link.mark(ON, self.lever)
+
+    @contextlib.contextmanager
+    def one_off(self) -> Iterator[None]:
+        """Around checks and set-up: their time counts against the budget, and spoils the block."""
+        started = self._clock()
+        try:
+            yield
+        finally:
+            self._one_offs += 1
+            self._turns.lost_s += self._clock() - started
+
+    def is_due(self, kind: object) -> bool:
+        """Each `kind` of input is checked before it is trusted, and again at intervals."""
+        interval_s = RECHECK_S if self.is_kept else RECHECK_WHILE_TIMED_S
+        return self._clock() - self._checked_at.get(kind, -math.inf) > interval_s
+
+    def checked(self, kind: object, deviation: float | None) -> bool:
+        """`deviation` is None for identical bytes. Returns whether the check passed; if not, the lever has ended."""
+        if len(self._checked_at) >= MAX_KINDS:
+            self._checked_at.clear()
+        self._checked_at[kind] = self._clock()
+        if deviation is not None:
+            self._identical, tolerance = False, self.tolerance
+            if tolerance is None:
+                self.refuse("rolled-back", "gave other bytes on the job's own inputs")
+            elif not deviation <= tolerance or deviation == math.inf:
+                self.refuse("rolled-back", f"moved results by {deviation:.2%} on the job's own inputs")
+        return not self.has_ended
+
+    def refuse(self, verdict: str, reason: str) -> None:
+        if not self.has_ended:
+            self._end()
+            self._link.report(self.lever, stage="screen", refusal=[verdict, reason[:500]])
+
+    def _end(self) -> None:
+        self.has_ended, self.was_on = True, False
+        self._turns.release(self)
+        self._ranks.announce(self.lever, False)
+
+    def _keep(self, speedup: float) -> None:
+        self.is_kept = self.was_on = True
+        self._turns.release(self)
+        self._rate = min(speedup - 1, 1)
+        self._ranks.announce(self.lever, True)
+
+    def _block(self, on: bool, work: float, seconds: float = 0) -> Steps:
+        """Runs for at least this work and time. Returns both, or None if a window or a one-off touched it."""
+        while not self._link.is_untraced():
+            self.was_on = False
+            yield
+        while not self._ranks.begins(self.lever, on):
+            self.was_on = self._ranks.is_on(self.lever)
+            yield
+        has_switched, self.was_on, self._work = self.was_on != on, on, 0
+        switched, one_offs = self._clock(), self._one_offs
+        while has_switched and self._work < (work if self.washes_out else work * COLD_SHARE - max(self._sizes)):
+            yield
+        self._wait()
+        self._settling = (self._clock() - switched, self._work) if one_offs == self._one_offs else (0.0, 0)
+        started, self._work, one_offs = self._clock(), 0, self._one_offs
+        yield
+        while self._work < work or self._clock() - started < seconds:
+            yield
+        self._wait()
+        result = self._clock() - started, self._work
+        is_clean = self._link.is_untraced() and one_offs == self._one_offs and self._ranks.still(self.lever, on)
+        return result if is_clean else None
+
+    def _timed(self, on: bool, work: int) -> Steps:
+        while True:
+            block = yield from self._block(on, work)
+            if block and block[1] <= work * (1 + WORK_TOLERANCE):
+                return block[0] * work / block[1]
+            self._spoilt, self._unequal = self._spoilt + 1, self._unequal + bool(block)
+            if block and self._unequal % 2 == 0 and self._unequal <= 2 * MAX_RESIZES:  # one may be an epoch's end
+                raise _Misfit(work)
+            if self._spoilt > MAX_SPOILT_BLOCKS:
+                unequal = ("invalid", "the job's iterations do not do equal work")
+                raise _Refusal(*(unequal if block else ("skipped", "the job keeps bringing new kinds of input")))
+
+    def _pairs(self, count: int, work: int) -> Steps:
+        pairs: list[tuple[float, float]] = []
+        for baseline_first in stats.balanced_order(count, self._random):
+            if self._loss_s > MAX_LOSS_S + self._pace[1] and not self.can_afford:
+                if pairs and pairs[-1][0] < pairs[-1][1]:
+                    raise _Refusal("skipped", "slowed the job while it was being timed")
+                yield from self._save_up()
+            seconds, spent_s, done = {}, 0.0, 0
+            for on in (not baseline_first, baseline_first):
+                seconds[on] = yield from self._timed(on, work)
+                spent_s, done = spent_s + seconds[on] + self._settling[0], done + work + self._settling[1]
+            pairs.append((seconds[False], seconds[True]))
+            loss_s = spent_s - seconds[False] * done / work
+            self._turns.lost_s += max(0.0, loss_s)
+            self._loss_s += loss_s
+        return pairs
+
+    def _save_up(self) -> Steps:
+        """The switches are costly, but the lever may be worth them to a job that goes on."""
+        self._ranks.announce(self.lever, None)
+        self.was_on = False
+        while not self.can_afford:
+            yield
+        self._ranks.alternate(self.lever, *self._pace)
+
+    def _warm(self) -> Steps:
+        """On, untimed, until the lever has passed its checks."""
+        while not self._link.is_untraced():
+            yield
+        self.was_on, self._applied, started, iterations = True, False, self._clock(), 0
+        self.hopes()
+        while not self._applied:
+            iterations, self._idle = iterations + 1, self._idle + 1
+            if (self._idle > self.patience or iterations > MAX_WARMING) and self._clock() - started > WARMING_S:
+                if self.can_afford:
+                    raise _Refusal(self._verdict, self.excuse)
+                self._turns.release(self)  # it starts over when it can be afforded
+            yield
+
+    def _try(self) -> Steps:
+        order = self.order or Order()
+        self._link.mark(BEGAN, self.lever)
+        self._ranks.announce(self.lever, None)
+        yield from self._warm()
+        size = self.least_work, BLOCK_S
+        while True:
+            try:
+                return (yield from self._compare(order, *size))
+            except _Misfit as misfit:
+                self._ranks.announce(self.lever, None)
+                self.was_on = False
+                while len(self._sizes) < RECENT_ITERATIONS // 2:
+                    yield
+                size = iteration.fitting(list(self._sizes)[1:-1], misfit.args[0], WORK_TOLERANCE), 0
+
+    def _compare(self, order: Order, least_work: int, least_s: float) -> Steps:
+        block, first_step = None, 0
+        while not block:
+            first_step = self._ranks.step()
+            block = yield from self._block(False, least_work, least_s)
+        baseline_s, work = [block[0]], block[1]
+        self._pace = self._ranks.step() - first_step, block[0]
+        self._ranks.alternate(self.lever, *self._pace)
+
+        def report(stage: str, pairs: list[tuple[float, float]]) -> list[float]:
+            samples = [[{"seconds": each, "wall_s": each} for each in pair] for pair in pairs]
+            self._link.report(
+                self.lever, stage=stage, pairs=samples, baseline_s=baseline_s, identical=self._identical, work=work
+            )
+            return [math.log(baseline / candidate) for baseline, candidate in pairs]
+
+        def measure(stage: str, count: int) -> Steps:
+            pairs = yield from self._pairs(count, work)
+            baseline_s.extend(baseline for baseline, _ in pairs)
+            return report(stage, pairs)
+
+        while len(baseline_s) < CALIBRATION_BLOCKS:
+            baseline_s.append((yield from self._timed(False, work)))
+        gains = [math.log(baseline / candidate) for baseline, candidate in order.screened]
+        gains = gains or (yield from measure("screen", stats.SCREENING_PAIRS))
+        gain = stats.screened(gains, baseline_s)
+        for attempt in range(stats.MAX_CONFIRMATIONS):
+            if gain.mean <= math.log1p(order.min_gain):
+                break
+            count = stats.confirming_pairs(gain, baseline_s, order.min_gain, len(gains) if attempt else 0)
+            gains = yield from measure("confirm", min(count, FIRST_PAIRS << attempt))
+            if stats.proves_gain(gain := stats.paired(gains), order.min_gain):
+                return self._keep(math.exp(gain.mean))
+        self._end()

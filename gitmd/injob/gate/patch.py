@@ -1,0 +1,150 @@
+"""Stands a lever in front of a part of PyTorch."""
+
+from __future__ import annotations
+
+import _thread
+import functools
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..torchutil import process_state
+from ..torchutil.process_state import PASS, State
+from .live_gate import LiveGate
+
+_MISSING = object()
+_registered: list[Any] = []  # TorchScript knows them by address
+
+
+def has_compiled() -> bool:
+    """Replacing what compiled code has guards on would make it compile again."""
+    return bool(getattr(getattr(sys.modules.get("torch._dynamo.convert_frame"), "input_codes", None), "seen", None))
+
+
+def _is_compiled() -> bool:
+    return torch.compiler.is_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
+
+
+class _Operator(functools.partial):  # type: ignore[type-arg]
+    """Equal to the operator that it stands for, since libraries keep tables of those, and pickled as it."""
+
+    __wrapped__: Any
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        is_method = instance is not None and hasattr(self.__wrapped__, "__get__")
+        return types.MethodType(self, instance) if is_method else self
+
+    def __eq__(self, other: object) -> bool:
+        return self.__wrapped__ is getattr(other, "__wrapped__", other)
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+    def __reduce__(self) -> Any:
+        return self.__wrapped__.__reduce__()
+
+
+class Patch:
+    """Puts `lever(original, *args, **kwargs)` in front of an attribute, on the main thread.
+
+    The lever returns PASS for the original to run. An error of its own ends its gates, and the original runs. For an
+    operator, `is_large` says quickly whether its first argument is worth a look.
+    """
+
+    def __init__(
+        self,
+        owner: Any,
+        name: str,
+        gates: list[LiveGate],
+        lever: Callable[..., Any],
+        is_large: Callable[[Any], bool] | None = None,
+    ) -> None:
+        self._owner, self._name, self._gates, self._lever, self._is_large = owner, name, gates, lever, is_large
+        self._before: Any = _MISSING
+        self._stand_in: Any = None
+        self.is_paused = False
+
+    def apply(self) -> None:
+        original, lever, is_large = getattr(self._owner, self._name), self._lever, self._is_large
+
+        def stand_in(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling() or self.is_paused or State.is_rewriting:
+                return original(*args, **kwargs)
+            if is_large and torch._C._has_torch_function(args):
+                self.undo()  # a tensor subclass may ask whether it was called for `torch.name`
+            elif is_large and not (args and process_state.is_ordinary(args[0]) and is_large(args[0])):
+                if not State.has_left:
+                    self._gates[0].missed()
+            elif not (State.has_left or State.is_inside or _thread.get_ident() != process_state.MAIN or _is_compiled()):
+                try:
+                    if (result := lever(original, *args, **kwargs)) is not PASS:
+                        return result
+                except Exception as error:
+                    if not self._absorbs(error):
+                        raise
+            return original(*args, **kwargs)
+
+        self._stand_in = functools.update_wrapper(self._front(stand_in, original), original)
+        if builtin := torch.jit._builtins._find_builtin(original):
+            torch.jit._builtins._register_builtin(self._stand_in, builtin)
+            _registered.append(self._stand_in)
+        self._before = vars(self._owner).get(self._name, _MISSING)
+        setattr(self._owner, self._name, self._stand_in)
+
+    def _front(self, stand_in: Any, original: Any) -> Any:
+        return _Operator(stand_in) if self._is_large else stand_in
+
+    def _absorbs(self, error: Exception) -> bool:
+        if not process_state.is_ours(error):
+            return False
+        for gate in self._gates:
+            if gate.was_on or len(self._gates) == 1:
+                gate.refuse(
+                    "oom" if isinstance(error, torch.OutOfMemoryError) else "failed", process_state.describe(error)
+                )
+        return True
+
+    def undo(self) -> None:
+        """If the program has since put its own in front, or compiled it in, ours stays and passes every call on."""
+        self.is_paused = True
+        if vars(self._owner).get(self._name) is self._stand_in and not has_compiled():
+            if self._before is _MISSING:
+                delattr(self._owner, self._name)
+            else:
+                setattr(self._owner, self._name, self._before)
+
+
+class CallPatch(Patch):
+    """For `Module._call_impl`. While paused it takes PyTorch's own short way to `forward`: one more frame for each
+    submodule would slow a launch-bound baseline by 5%, and flatter the lever."""
+
+    def _front(self, stand_in: Any, original: Any) -> Any:
+        shared, is_compiling, tracer = (
+            torch.nn.modules.module,
+            torch.compiler.is_dynamo_compiling,
+            torch._C._get_tracing_state,
+        )
+        if getattr(original, "__globals__", None) is not vars(shared):
+            return stand_in
+
+        def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling():
+                return original(module, *args, **kwargs)
+            if not self.is_paused or State.is_inside:
+                return stand_in(module, *args, **kwargs)
+            if (
+                (module._forward_hooks or module._forward_pre_hooks or tracer())
+                or (module._backward_hooks or module._backward_pre_hooks)
+                or (shared._global_forward_hooks or shared._global_forward_pre_hooks)
+                or (shared._global_backward_hooks or shared._global_backward_pre_hooks)
+            ):
+                return original(module, *args, **kwargs)
+            return module.forward(*args, **kwargs)
+
+        return call

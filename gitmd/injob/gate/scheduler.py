@@ -1,0 +1,51 @@
+"""Which lever may be tried now: one at a time, and only while trying has cost the process next to nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ..shared.spool_link import Order
+
+GRACE_S = 1.0  # to finish what has been begun
+PATIENCE_S = 1.0
+NOTICE_S = 0.03
+
+
+class Turns:
+    def __init__(self, clock: Callable[[], float], started: float) -> None:
+        self.clock, self._started = clock, started
+        self.holder: object = None
+        self.order: list[object] = []  # of all gates, the most promising first
+        self._asked: dict[object, tuple[float, float, int]] = {}  # first, last, and its earlier attempts
+        self.lost_s = self.saved_s = 0.0
+        self._seen, self._patience_s = started, PATIENCE_S
+
+    def can_afford(self, order: Order, grace_s: float = GRACE_S) -> bool:
+        """What kept levers have saved may be spent again."""
+        return self.lost_s <= min(order.budget_s, grace_s + order.share * (self.clock() - self._started) + self.saved_s)
+
+    def _is_next(self, gate: object, attempts: int, now: float) -> bool:
+        """The least tried and then first in `order` of those that the program calls, once all had time to ask."""
+        since = self._asked[gate][0] if gate in self._asked else now
+        self._asked[gate] = since, now, attempts
+        asking = [each for each in self.order if each in self._asked and now - self._asked[each][1] < self._patience_s]
+        return now - since >= NOTICE_S and min(asking, key=lambda each: self._asked[each][2]) is gate
+
+    def take(self, gate: object, order: Order) -> bool:
+        """A holder that the program no longer calls loses its turn."""
+        now = self.clock()
+        if self.holder is not gate:
+            if not self._is_next(gate, order.attempts, now):
+                return False
+            if (self.holder and now - self._seen < self._patience_s) or not self.can_afford(order, 0):
+                return False
+            self._patience_s *= 2 if self.holder else 1
+            self.holder = gate
+            del self._asked[gate]
+        self._seen = now
+        return True
+
+    def release(self, gate: object) -> None:
+        self._asked.pop(gate, None)
+        if self.holder is gate:
+            self.holder = None

@@ -1,0 +1,38 @@
+"""PyTorch's own settings, on which the kernels of a call depend."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any
+
+import torch
+
+from ..torchutil.process_state import DEVICE
+
+_C = torch._C
+_KERNELS = (
+    *(_C._get_deterministic_algorithms, _C._get_deterministic_algorithms_warn_only, _C._get_blas_preferred_backend),
+    *(_C._get_cudnn_enabled, _C._get_cudnn_benchmark, _C._get_cudnn_deterministic),
+    *(_C._get_cublas_allow_fp16_reduced_precision_reduction, _C._get_cublas_allow_bf16_reduced_precision_reduction),
+    _C._get_cublas_allow_fp16_accumulation,
+    *(functools.partial(_C._get_fp32_precision_getter, "cuda", each) for each in ("matmul", "conv", "rnn")),
+)
+_CALLS = (
+    *(torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype, torch.is_autocast_cache_enabled),
+    *(functools.partial(each, DEVICE) for each in (torch.is_autocast_enabled, torch.get_autocast_dtype)),
+    *(_C._get_flash_sdp_enabled, _C._get_mem_efficient_sdp_enabled, _C._get_math_sdp_enabled),
+    *(_C._get_cudnn_sdp_enabled, _C._get_math_sdp_allow_fp16_bf16_reduction),
+    torch.get_num_threads,
+    lambda: tuple(_C._get_sdp_priority_order()),
+)
+_call = getattr(operator, "call", lambda function: function())
+
+
+def of_kernels() -> tuple[Any, ...]:
+    """Those that a backward pass reads too."""
+    return tuple(map(_call, _KERNELS))
+
+
+def of_calls() -> tuple[Any, ...]:
+    return tuple(map(_call, _KERNELS + _CALLS))

@@ -1,0 +1,87 @@
+"""Other kernels for a module's call. Each is in force only while a graph is made, so the program never sees it set."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ..torchutil import process_state
+from . import fused_attention, op_tape
+
+_C, aten = torch._C, torch.ops.aten
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "linear", "matmul", "einsum")
+_CONVOLUTIONS = ("convolution", "conv2d", "conv_transpose2d")
+_FLASH, _CUDNN = 1, 3  # of SDPBackend
+NEEDS = {
+    "tf32": "float32 matrix products",
+    "bf16": "float32 matrix products or convolutions",
+    "channels-last": "two-dimensional convolutions",
+    "attention": "fused attention",
+    "fused-attention": "attention that is spelt out",
+}
+
+
+def permitted(name: str) -> bool:
+    """What the program has set for itself stands."""
+    if name in ("tf32", "bf16"):
+        precision = _C._get_fp32_precision_getter("cuda", "matmul")
+        is_set = precision != "none" if name == "tf32" else precision == "ieee"
+        return not (is_set or torch.is_autocast_enabled(process_state.DEVICE))
+    return not (_C._get_deterministic_algorithms() or _C._get_cudnn_deterministic())
+
+
+def matters(name: str, steps: Sequence[op_tape.Step], weights: Collection[Any], fusions: int) -> bool:
+    if name == "fused-attention":
+        return fusions > 0
+    operators = {step.operator._schema.name.partition("::")[2] for step in steps}
+    is_wide = any(weight.dtype is torch.float32 and weight.dim() > 1 for weight in weights)
+    if name == "attention":
+        return any("scaled_dot_product" in operator for operator in operators)
+    if name == "channels-last":
+        return not operators.isdisjoint(_CONVOLUTIONS) and any(weight.dim() == 4 for weight in weights)
+    return is_wide and not operators.isdisjoint(_PRODUCTS if name == "tf32" else _PRODUCTS + _CONVOLUTIONS)
+
+
+@contextlib.contextmanager
+def switches(names: Collection[str]) -> Iterator[None]:
+    """Those that operators read, whether the program runs them or a tape."""
+    with contextlib.ExitStack() as undo:
+        if "tf32" in names:
+            undo.callback(_C._set_fp32_precision_setter, "cuda", "matmul", "none")
+            _C._set_fp32_precision_setter("cuda", "matmul", "tf32")
+        if "attention" in names:
+            undo.callback(_C._set_sdp_priority_order, order := _C._get_sdp_priority_order())
+            first = _FLASH if order[0] == _CUDNN else _CUDNN
+            _C._set_sdp_priority_order([first, *(each for each in order if each != first)])
+        yield
+
+
+@contextlib.contextmanager
+def recording(names: Collection[str], recorder: op_tape.Recorder) -> Iterator[fused_attention.Fusion]:
+    def channels_last(operator: Any, args: Any) -> Any:
+        name = operator._schema.name.partition("::")[2]
+        if name in _CONVOLUTIONS and args[0].dim() == 4:
+            if not args[0].is_contiguous(memory_format=torch.channels_last):
+                args = recorder.do(aten.clone.default, args[0], memory_format=torch.channels_last), *args[1:]
+            return recorder.do(operator, *args)
+        if operator is aten.view.default and not args[0].is_contiguous():
+            with contextlib.suppress(RuntimeError):
+                return recorder.do(operator, *args)
+            dense = recorder.do(aten.clone.default, args[0], memory_format=torch.contiguous_format)
+            return recorder.do(operator, dense, *args[1:])
+        return process_state.PASS
+
+    recorder.rewrite = channels_last if "channels-last" in names else None
+    with contextlib.ExitStack() as stack:
+        fusion = fused_attention.Fusion(recorder.steps)
+        if "bf16" in names:
+            stack.enter_context(torch.autocast(process_state.DEVICE, torch.bfloat16, cache_enabled=False))
+        if "fused-attention" in names:
+            process_state.State.is_rewriting = True
+            stack.callback(setattr, process_state.State, "is_rewriting", False)
+            stack.enter_context(fusion)
+        yield fusion
+    recorder.rewrite = None

@@ -1,0 +1,1 @@
+"""The `loader` lever: worker processes that fetch a DataLoader's batches ahead."""

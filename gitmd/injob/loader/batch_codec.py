@@ -1,0 +1,173 @@
+"""Turns a batch into a pickle and a list of memory spans, and back, running none of the program's code."""
+
+from __future__ import annotations
+
+import collections
+import ctypes
+import io
+import pathlib
+import pickle
+import sys
+import types
+import weakref
+from typing import Any
+
+import torch
+
+from ..torchutil import process_state, value_kinds
+from ..torchutil.process_state import Unfit
+
+Span = tuple[int, int]  # address and length
+
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
+_IMMUTABLE = (str, bytes, tuple, frozenset, type, types.FunctionType, types.BuiltinFunctionType, pathlib.PurePath)
+_classes: dict[int, type] = {}  # a forked worker has them at the same addresses
+_source = [0]
+
+
+def span(array: Any) -> Span:
+    """All the memory that a tensor or a NumPy array may reach."""
+    if isinstance(array, torch.Tensor):
+        storage = array.untyped_storage()
+        return storage.data_ptr(), storage.nbytes()
+    steps = [stride * (size - 1) for stride, size in zip(array.strides, array.shape)]
+    start = array.__array_interface__["data"][0] + sum(step for step in steps if step < 0)
+    return start, sum(map(abs, steps)) + array.itemsize if array.size else 0
+
+
+def overlap(ours: list[Span], theirs: list[Span]) -> bool:
+    return any(a < b + m and b < a + n for a, n in ours for b, m in theirs if n and m)
+
+
+def _class(address: int) -> type:
+    return _classes[address]
+
+
+def _storage(offset: int, length: int) -> Any:
+    storage = torch.empty(length, dtype=torch.uint8).untyped_storage()
+    ctypes.memmove(storage.data_ptr(), _source[0] + offset, length)
+    return storage
+
+
+def _tensor(storage: Any, dtype: str, *place: Any) -> Any:
+    return torch.empty(0, dtype=getattr(torch, dtype)).set_(storage, *place)
+
+
+def _array(offset: int, dtype: str, shape: Any, strides: Any) -> Any:
+    array = sys.modules["numpy"].ndarray(shape, dtype, strides=strides)
+    ctypes.memmove(span(array)[0], _source[0] + offset, array.nbytes)
+    return array
+
+
+def _blank(cls: Any) -> Any:
+    return (dict if issubclass(cls, dict) else object).__new__(cls)
+
+
+def _fill(blank: Any, contents: tuple[dict[str, Any], list[Any]]) -> None:
+    object.__getattribute__(blank, "__dict__").update(contents[0])
+    base: Any = collections.OrderedDict if isinstance(blank, collections.OrderedDict) else dict
+    for pair in contents[1]:
+        base.__setitem__(blank, *pair)
+
+
+def _tuple(cls: Any, items: Any) -> Any:
+    return tuple.__new__(cls, items)
+
+
+def _reference(target: Any) -> Any:
+    return weakref.ref(target)
+
+
+class Packed(pickle.Pickler):
+    """Raises Unfit on what it cannot rebuild exactly. `is_row` packs only to compare: a view without its storage."""
+
+    def __init__(self, value: Any, is_row: bool = False) -> None:
+        super().__init__(file := io.BytesIO(), 4)
+        self._is_row, self.length = is_row, 0
+        self.spans: list[Span] = []
+        self.arrays: list[Any] = []
+        self.classes: list[type] = []
+        self._copies: list[Any] = []
+        self.dump(value)
+        self.text = file.getvalue()
+
+    def mutables(self) -> set[int]:
+        found = self.memo.copy().items()
+        return {key for key, (_, value) in found if not isinstance(value, _IMMUTABLE)}
+
+    def write(self, address: int) -> None:
+        for start, length in self.spans:
+            ctypes.memmove(address, start, length)
+            address += length
+
+    def is_at(self, address: int) -> bool:
+        for start, length in self.spans:
+            if _memcmp(address, start, length):
+                return False
+            address += length
+        return True
+
+    def contents(self) -> list[bytes]:
+        return [self.text, *(ctypes.string_at(*each) for each in self.spans)]
+
+    def _add(self, address: int, length: int) -> int:
+        self.spans.append((address, length))
+        self.length += length
+        return self.length - length
+
+    def reducer_override(self, value: Any) -> Any:
+        cls = type(value)
+        kind = value_kinds.kind_of(cls)
+        if kind == "tensor" and process_state.is_ordinary(value) and value.is_cpu and not value.requires_grad:
+            return self._reduce_tensor(value)
+        if cls is torch.UntypedStorage and self.arrays and value is self.arrays[-1].untyped_storage():
+            return _storage, (self._add(value.data_ptr(), value.nbytes()), value.nbytes())
+        if kind == "array" and not value.dtype.hasobject:
+            return self._reduce_array(value)
+        if kind == "class":
+            self.classes.append(_classes.setdefault(id(value), value))
+            return _class, (id(value),)
+        if kind == "function" and value.__globals__ is globals():
+            return NotImplemented
+        if kind in ("constant", "record", "builtin") and (
+            cls in (range, complex, torch.Size)
+            or str(value.__module__ if callable(value) else cls.__module__)[:5] == "numpy"
+        ):
+            return NotImplemented
+        if cls is weakref.ref and value() is not None:
+            return _reference, (value(),)
+        if isinstance(value, pathlib.PurePath) and cls.__module__.startswith("pathlib"):
+            return cls, (str(value),)
+        if kind == "object" and isinstance(value, tuple) and not cls.__dictoffset__:
+            return _tuple, (cls, tuple.__getitem__(value, slice(None)))
+        if kind == "object" and cls.__dictoffset__ and value_kinds.is_bare(cls):
+            base: Any = collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
+            items = list(base.items(value)) if isinstance(value, dict) else []
+            return _blank, (cls,), (object.__getattribute__(value, "__dict__"), items), None, None, _fill
+        raise Unfit(f"handles a {cls.__name__} that a worker cannot pass on")
+
+    def _reduce_tensor(self, tensor: Any) -> Any:
+        if type(tensor) is not torch.Tensor or tensor.__dict__:
+            raise Unfit("handles a tensor with attributes")
+        self.arrays.append(tensor)
+        layout = str(tensor.dtype)[6:], tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+        if not self._is_row:
+            return _tensor, (tensor.untyped_storage(), *layout)
+        self._copies.append(dense := tensor.contiguous())
+        return _tensor, (self._add(dense.data_ptr(), dense.nbytes), *layout)
+
+    def _reduce_array(self, array: Any) -> Any:
+        self.arrays.append(dense := array)
+        if not (array.flags.c_contiguous or array.flags.f_contiguous):
+            self._copies.append(dense := array.copy())
+        is_plain = type(array).__name__ == "ndarray" and array.flags.writeable and not array.dtype.names
+        if not self._is_row and (dense is not array or not is_plain):
+            raise Unfit("gives a NumPy array that is not plain")
+        return _array, (self._add(*span(dense)), array.dtype.str, array.shape, array.strides)
+
+
+def unpack(text: bytes, address: int) -> Any:
+    """Raises KeyError on a class that this process has not packed."""
+    _source[0] = address
+    return pickle.loads(text)

@@ -1,0 +1,205 @@
+"""What a fetch may call and hold: what a forward pass may, and also NumPy, Pillow and files that it opens to read."""
+
+from __future__ import annotations
+
+import io
+import logging
+import pathlib
+import random
+import struct
+import sys
+import threading
+import types
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..purity import call_tracer, snapshot
+from ..torchutil import process_state, value_kinds
+from ..torchutil.process_state import Unfit
+from . import openmp, row_tracking
+from .batch_codec import Packed
+
+MIN_ROWS = 256
+MIN_ARRAY_BYTES = 1 << 16
+MAX_WHOLE_BYTES = 4 << 20
+
+_MODULES = {"numpy", "PIL", "_struct", "zlib", "binascii", "_json", "_codecs", "unicodedata", "itertools", "_heapq"}
+_CLASSES = {*_MODULES, "builtins", "collections", "_collections", "functools", "operator", "re", "_random", "types"}
+_CLASSES |= {"array", "typing", "weakref", "_ast", "ast", "_abc"}
+_OTHER_CLASSES = (torch._C.TensorBase, torch.Generator, torch._C.DisableTorchFunctionSubclass, io.IOBase.__base__)
+_FUNCTIONS = {"io.open", "_io.open", "_io.text_encoding", "io.text_encoding", "posix.fspath", "posix._path_normpath"}
+_FUNCTIONS |= {"posix._path_splitroot_ex", "sys.getfilesystemencoding", "torch._C._get_tracing_state"}
+_FUNCTIONS |= {"torch._C._dynamo.eval_frame.set_eval_frame"}
+_CONVERSIONS = {"item", "tolist", "numpy", "from_numpy", "frombuffer", "requires_grad_"}
+# Named wherever a line uses both `os` and a file's method. A call to one is still refused.
+_NAMESAKES = {f"posix.{name}" for name in ("open", "read", "readinto", "close", "stat")}
+_FORBIDDEN = {"from_file", "tofile", "dump", "pin_memory", "cuda", "set_printoptions", "__import__"}
+_READING = {"read", "readinto", "readline", "readlines", "peek", "seek", "tell", "close", "fileno", "seekable"}
+_QUIET = {"debug", "info", "isEnabledFor", "getEffectiveLevel", "disable", "_acquireLock", "_releaseLock"}
+_PATH_READERS = {("genericpath", name): "path" for name in ("exists", "isfile", "isdir")}
+_PATH_READERS |= {("pathlib", "stat"): "self", ("torchvision.io.image", "read_file"): "path"}
+
+
+def path_argument(frame: Any) -> str | None:
+    """For a function that reaches a file without Python's `open`, the argument that names it."""
+    return _PATH_READERS.get((frame.f_globals.get("__name__"), frame.f_code.co_name))
+
+
+def _package(thing: Any) -> str:
+    return str(thing.__module__).partition(".")[0]
+
+
+def is_allowed(function: Any) -> bool:
+    """Of a function written in C. The snapshot refuses its owner, if that was there before the fetch and has state."""
+    owner, name = function.__self__, function.__name__
+    if name in _FORBIDDEN:
+        return False
+    if call_tracer.is_pure(function) or name in _CONVERSIONS or call_tracer.title(function) in _FUNCTIONS:
+        return True
+    if isinstance(owner, io.IOBase):
+        return name in _READING or name in ("__enter__", "__exit__") or type(owner) in (io.BytesIO, io.StringIO)
+    if isinstance(owner, torch.Generator):
+        return bool(name == "manual_seed")
+    if function.__module__ == "torch._ops.image":
+        return bool(name.startswith("decode_"))
+    cls = owner if isinstance(owner, type) else type(owner)
+    return (
+        _package(function) in _MODULES
+        or any(_package(base) in _MODULES for base in cls.__mro__)
+        or cls in (bytearray, memoryview, random.Random, torch._C.DisableTorchFunctionSubclass)
+        or (cls.__module__ == "builtins" and cls.__name__.startswith(("Imaging", "PixelAccess", "WebP")))
+    )
+
+
+class Reads(call_tracer.Reads):
+    def __init__(self, earlier: call_tracer.Reads | None = None) -> None:
+        super().__init__()
+        self._allowed: set[object] = set()
+        self.codes = {code: (table, set(lines)) for code, (table, lines) in (earlier.codes if earlier else {}).items()}
+
+    def _on_native(self, frame: Any, event: str, function: Any) -> None:
+        if (
+            event != "c_call"
+            or (key := (type(function.__self__), function.__module__, function.__qualname__)) in self._allowed
+        ):
+            return
+        if is_allowed(function):
+            self._allowed.add(key)
+        elif frame.f_code in self.codes and not path_argument(
+            frame.f_back if frame.f_globals is vars(torch._ops) else frame
+        ):
+            self._give_up(f"calls {call_tracer.title(function)}")
+
+    def _on_call(self, frame: Any, event: str, _: object) -> Any:
+        module, name = frame.f_globals.get("__name__"), frame.f_code.co_name
+        if module == "logging" and name in _QUIET:
+            return None
+        return self._give_up("warns") if name == "_showwarnmsg" else super()._on_call(frame, event, _)
+
+    def globals(self) -> list[tuple[dict[str, Any], set[str]]]:
+        return [(vars(warnings), {"filters"}), *super().globals()]
+
+
+def settings() -> tuple[Any, ...]:
+    """What changes a fetch's results from outside Python's objects. A worker's thread takes on the first three."""
+    numpy = sys.modules.get("numpy")
+    return (
+        *(torch.get_num_threads(), torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
+        *(torch.get_default_dtype(), torch._C._get_deterministic_algorithms(), torch._C._get_mkldnn_enabled()),
+        *(torch._C._get_fp32_precision_getter("mkldnn", each) for each in ("matmul", "conv")),
+        openmp.flushes_denormals(),
+        numpy and numpy.geterr(),
+    )
+
+
+def _is_global_draw(value: Any) -> bool:
+    """`np.random.default_rng(n).normal()` seems to name two of these. A real call shows in the global stream."""
+    stream = getattr(sys.modules.get("numpy.random.mtrand"), "_rand", None)
+    return type(value) is types.MethodType and value.__self__ is stream and value.__name__ != "get_state"
+
+
+class Snapshot(snapshot.Snapshot):
+    """Leaves `large` containers to be compared by rows."""
+
+    def __init__(self, root: Any, seen: call_tracer.Reads) -> None:
+        self.large: dict[int, Any] = {}
+        self._loggers: list[logging.Logger] = [logging.root]
+        super().__init__(root, seen)
+        if sum(each.nbytes for each in self._arrays) > MAX_WHOLE_BYTES:
+            raise Unfit("holds too many small arrays to watch")
+        self._before = self._outside()
+
+    @property
+    def arrays(self) -> Iterator[Any]:
+        return iter(self._arrays)
+
+    def _outside(self) -> object:
+        levels = [each.isEnabledFor(level) for each in self._loggers for level in (logging.DEBUG, logging.INFO)]
+        return settings(), levels, list(map(row_tracking.header, (*self.large.values(), *self._arrays)))
+
+    def holds(self) -> bool:
+        return self._outside() == self._before and super().holds()
+
+    def _logger(self, logger: Any) -> None:
+        self._loggers.append(logger)
+        super()._logger(logger)
+
+    def _cache(self, cached: Any) -> None:
+        if not (value_kinds.is_library(cached.__module__) or _package(cached) == "PIL"):
+            raise Unfit(f"keeps a cache in {call_tracer.title(cached)}")
+
+    def _array(self, array: Any) -> None:
+        if not isinstance(array, torch.Tensor) and array.dtype.hasobject:
+            raise Unfit("holds a NumPy array of objects")
+        if array.nbytes > MIN_ARRAY_BYTES and len(array) > 4:
+            self.large[id(array)] = array
+        else:
+            self._arrays.append(array)
+
+    def _tensor(self, tensor: Any) -> None:
+        if not process_state.is_ordinary(tensor) or not tensor.is_cpu or tensor.requires_grad:
+            raise Unfit("holds a tensor that is on the GPU, has gradients or is not plain")
+        self._array(tensor)
+        self._contents(tensor.__dict__)
+
+    def _object(self, value: Any) -> None:
+        if issubclass(type(value), threading.local):
+            raise Unfit("holds thread-local state")
+        if type(value) in (list, tuple, dict) and len(value) >= MIN_ROWS and value is not sys.modules:
+            self.large[id(value)] = value
+            self._pending += Packed(next(iter(value.values() if type(value) is dict else value)), is_row=True).classes
+        elif issubclass(type(value), pathlib.PurePath):  # immutable, but for its caches
+            self._pending.append(type(value))
+        elif not _is_global_draw(value):
+            super()._object(value)
+
+    def _builtin(self, function: Any) -> None:
+        owner = function.__self__
+        if not is_allowed(function) and call_tracer.title(function) not in _NAMESAKES:
+            raise Unfit(f"uses {call_tracer.title(function)}")
+        if type(owner) in (list, tuple, dict) and len(owner) >= MIN_ROWS:
+            raise Unfit("holds a method of a large container")
+        if not isinstance(owner, types.ModuleType) and not str(function.__module__).startswith("torch"):
+            self._pending.append(owner)
+
+    def _class(self, cls: type) -> None:
+        is_known = (
+            _package(cls) in _CLASSES or cls in _OTHER_CLASSES or issubclass(cls, (io.IOBase, BaseException, tuple))
+        )
+        if (
+            value_kinds.is_native(cls)
+            and not is_known
+            and value_kinds.kind_of(cls) == "opaque"
+            and type(cls) is not type(torch.ByteTensor)
+        ):
+            raise Unfit(f"uses {call_tracer.title(cls)}")
+        super()._class(cls)
+
+    def _opaque(self, value: Any) -> None:
+        cls = type(value)
+        is_numpys = cls.__name__ == "cython_function_or_method" and _package(value) == "numpy"
+        if (not is_numpys or value.__name__ == "get_bit_generator") and cls is not struct.Struct:
+            super()._opaque(value)

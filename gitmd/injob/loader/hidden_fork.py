@@ -1,0 +1,149 @@
+"""Starts processes that the program cannot notice and that cannot outlive it.
+
+They are not its children, so `wait` does not see them. A keeper is their parent, and they die when it exits.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import contextlib
+import ctypes
+import functools
+import gc
+import mmap
+import os
+import select
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+from ..torchutil import process_state
+from ..torchutil.process_state import Unfit
+from . import openmp, resource_limits
+
+Job = tuple[Callable[[], object], int]  # with the one descriptor that it needs
+
+WATCH_MS = 50
+NICENESS = 10
+
+_PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_NAME, _PR_GET_CHILD_SUBREAPER = 1, 4, 15, 37
+_libc = ctypes.CDLL(None)
+
+
+@functools.cache
+def _handlers() -> list[list[Any]]:
+    """The interpreter's three lists of at-fork handlers."""
+    marker = functools.partial(int)
+    os.register_at_fork(before=marker, after_in_parent=marker, after_in_child=marker)
+    return [each for each in gc.get_referrers(marker) if type(each) is list]
+
+
+def _may_multiply(frame: Any) -> bool:
+    """OpenBLAS stops its threads at a fork, which can hang a thread that is using them."""
+    return not frame.f_globals.keys().isdisjoint(("np", "numpy")) or frame.f_globals.get("__name__", "")[:5] == "numpy"
+
+
+def _check() -> None:
+    _libc.prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(adopts := ctypes.c_int()), 0, 0, 0)
+    handler = _signal.getsignal(_signal.SIGCHLD)
+    is_torchs = getattr(handler, "__module__", "") == "torch.utils.data._utils.signal_handling" and not any(
+        callable(cell.cell_contents) for cell in handler.__closure__ or ()
+    )
+    if adopts.value or os.getpid() == 1 or (handler not in (_signal.SIG_DFL, _signal.SIG_IGN) and not is_torchs):
+        raise Unfit("runs in a program that watches for child processes")
+    others = [frame for ident, frame in sys._current_frames().items() if ident != threading.get_ident()]
+    if not process_state.State.is_alone() or any(map(_may_multiply, others)):
+        raise Unfit("runs beside another thread that computes")
+    with open("/proc/self/maps") as maps:
+        if any("/libmpi" in line or "/libfabric" in line for line in maps):
+            raise Unfit("runs beside MPI or libfabric, which may object to a fork")
+    if openmp.flushes_denormals():
+        raise Unfit("runs in a program that flushes denormal numbers")
+    if len(_handlers()) != 3:
+        raise Unfit("runs in a program whose at-fork handlers cannot be held back")
+
+
+@contextlib.contextmanager
+def _tokenizers_quiet() -> Iterator[None]:
+    """Their own at-fork handler prints a warning unless this is set."""
+    is_needed = "tokenizers" in sys.modules and "TOKENIZERS_PARALLELISM" not in os.environ
+    if is_needed:
+        os.putenv("TOKENIZERS_PARALLELISM", "false")
+    try:
+        yield
+    finally:
+        if is_needed:
+            os.unsetenv("TOKENIZERS_PARALLELISM")
+
+
+def start(jobs: list[Job], lifeline: int, output: int) -> None:
+    """They run until the other end of `lifeline` closes. Of shared memory they can write only that at `output`."""
+    _check()
+    program, reserve_bytes = os.getpid(), resource_limits.own_bytes()
+    homes = openmp.homes(len(jobs), _libc.sched_getcpu())
+    with process_state.undisturbed():
+        handlers = [(each, each[:]) for each in _handlers()]
+        mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
+        try:
+            for each, _ in handlers:
+                each.clear()
+            with process_state.unheard(), _tokenizers_quiet():
+                child = os.fork()
+            if not child:
+                _in_child(lambda: _keep(jobs, homes, lifeline, output, program, reserve_bytes))
+        finally:
+            if os.getpid() != program:
+                os._exit(0)
+            for each, saved in handlers:
+                each[:0] = saved
+            _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(child, 0)
+
+
+def _in_child(job: Callable[[], object]) -> NoReturn:
+    try:
+        if not os.fork():
+            job()
+    finally:
+        os._exit(0)
+
+
+def _isolate(kept: list[int], output: int) -> None:
+    process_state.State.leave()
+    gc.freeze()  # the program's garbage has finalizers
+    gc.callbacks.clear()
+    null = os.open(os.devnull, os.O_RDWR)
+    for number in {0, 1, 2, *map(int, os.listdir("/proc/self/fd"))} - {null, *kept}:
+        with contextlib.suppress(OSError):
+            os.dup2(null, number) if number < 3 else os.close(number)
+    for address, length, is_writable in resource_limits.shared_mappings():
+        place = ctypes.c_void_p(address), ctypes.c_size_t(length)
+        if is_writable and address != output and _libc.mprotect(*place, mmap.PROT_READ) and _libc.munmap(*place):
+            os._exit(0)
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write("1000")
+    os.nice(NICENESS)
+    _libc.prctl(_PR_SET_NAME, b"gitm-loader", 0, 0, 0)
+    _libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
+
+
+def _keep(jobs: list[Job], homes: list[set[int]], lifeline: int, output: int, program: int, reserve_bytes: int) -> None:
+    _isolate([lifeline, *(number for _, number in jobs)], output)
+    keeper = os.getpid()
+    with openmp.crowded():
+        for (job, number), home in zip(jobs, homes):
+            if not os.fork():
+                _libc.prctl(_PR_SET_PDEATHSIG, _signal.SIGKILL, 0, 0, 0)
+                if os.getppid() == keeper:
+                    os.sched_setaffinity(0, home)
+                    job()
+                os._exit(0)
+            os.close(number)
+    poll = select.poll()
+    poll.register(lifeline, select.POLLIN)
+    while (
+        not poll.poll(WATCH_MS) and resource_limits.is_running(program) and resource_limits.free_bytes() > reserve_bytes
+    ):
+        pass

@@ -1,0 +1,144 @@
+"""Containers too large to compare before each batch. A worker notes which rows it reads, and only those are compared.
+
+While it fetches, each container's type is `Watched`, in place, so every path to it is covered and all other uses fail.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .batch_codec import Packed, span
+
+Keys = dict[int, list[Any]]  # by the container's address
+
+MISUSE = "uses a large container other than by reading plain rows"
+_METADATA = {"shape", "ndim", "dtype", "device", "size", "dim", "numel", "__class__"}
+
+
+def _row(container: Any, key: Any) -> Any:
+    return (key in container, container.get(key)) if type(container) is dict else container[key]
+
+
+def header(container: Any) -> object:
+    if type(container) in (list, tuple, dict):
+        return len(container)
+    strides = container.stride() if isinstance(container, torch.Tensor) else container.strides
+    return type(container), container.shape, container.dtype, strides, getattr(container, "requires_grad", None)
+
+
+def gather(containers: dict[int, Any], keys: Keys) -> Packed:
+    found = []
+    for address, each in keys.items():
+        container = containers[address]
+        if type(container) in (list, tuple, dict) or set(map(type, each)) != {int}:
+            found.append([_row(container, key) for key in each])
+        elif isinstance(container, torch.Tensor):
+            found.append(container.index_select(0, torch.tensor(each) % len(container)))
+        else:
+            found.append(container[each])
+    return Packed(found, is_row=True)
+
+
+def _plain(key: Any) -> Any:
+    """The same key, safe to keep and to send."""
+    if type(key) is tuple:
+        return tuple(map(_plain, key))
+    if type(key) is slice:
+        return slice(*_plain((key.start, key.stop, key.step)))
+    if type(key) in (int, str, type(None), type(...)) or (type(key) is list and set(map(type, key)) <= {int}):
+        return key[:] if type(key) is list else key
+    if getattr(key, "ndim", None) == 0 and type(key.item()) is int and "uint8" not in str(key.dtype):
+        return key.item()
+    raise LookupError
+
+
+class Watch:
+    """For one fetch in a worker. The collector must be off, since it trusts an object's type."""
+
+    def __init__(self, containers: dict[int, Any], stop: Callable[[str], Any]) -> None:
+        self.keys: Keys = {}
+        self.rows: list[tuple[int, Any, Packed, list[bytes]]] = []
+        self._containers, self._stop = containers, stop
+        self._types = {address: id(type(each)) for address, each in containers.items()}
+
+    def _retype(self, address: int, cls: int) -> None:
+        ctypes.c_void_p.from_address(address + object.__basicsize__ - 8).value = cls
+
+    def __enter__(self) -> Watch:
+        Watched.watch = self
+        for address in self._types:
+            self._retype(address, id(Watched))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for pair in self._types.items():
+            self._retype(*pair)
+
+    def use(self, container: Any, action: Callable[[Any], Any], *key: Any) -> Any:
+        trace, profile = sys.gettrace(), sys.getprofile()
+        sys.settrace(None)
+        sys.setprofile(None)
+        self._retype(id(container), self._types[id(container)])
+        try:
+            if key:
+                row = Packed(_row(container, plain := _plain(*key)), is_row=True)
+                self.keys.setdefault(id(container), []).append(plain)
+                self.rows.append((id(container), plain, row, row.contents()))
+            return action(container)
+        except Exception:
+            return self.refuse()
+        finally:
+            self._retype(id(container), id(Watched))
+            sys.setprofile(profile)
+            sys.settrace(trace)
+
+    def refuse(self) -> Any:
+        self._stop(MISUSE)
+
+    def is_intact(self) -> bool:
+        return all(
+            Packed(_row(self._containers[address], key), is_row=True).contents() == contents
+            for address, key, _, contents in self.rows
+        )
+
+    def spans(self) -> list[tuple[int, int]]:
+        return [span(array) for row in self.rows for array in row[2].arrays]
+
+
+class Watched:
+    __slots__ = ()
+    watch: Watch
+
+    def __getitem__(self, key: Any) -> Any:
+        return Watched.watch.use(self, lambda real: real[key], key)
+
+    def __len__(self) -> Any:
+        return Watched.watch.use(self, len)
+
+    def __contains__(self, key: Any) -> Any:
+        return Watched.watch.use(self, lambda real: dict.__contains__(real, key), key)
+
+    def __getattribute__(self, name: str) -> Any:
+        use = Watched.watch.use
+        if not use(self, lambda real: hasattr(real, name)):
+            raise AttributeError(name)
+        if name == "get":
+            return lambda key, default=None: use(self, lambda real: dict.get(real, key, default), key)
+        if name not in _METADATA:
+            return Watched.watch.refuse()
+        value = use(self, lambda real: getattr(real, name))
+        return (
+            (lambda *args: use(self, lambda real: getattr(real, name)(*args)))
+            if name != "__class__" and callable(value)
+            else value
+        )
+
+    def _refuse(self, *_: object) -> Any:
+        return Watched.watch.refuse()
+
+    __iter__ = __eq__ = __ne__ = __repr__ = __setattr__ = __setitem__ = __delitem__ = _refuse

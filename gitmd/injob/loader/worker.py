@@ -1,0 +1,176 @@
+"""A worker fetches batches, and stops before any line or call that the main process has not seen and vetted."""
+
+from __future__ import annotations
+
+import _thread
+import contextvars
+import ctypes
+import gc
+import os
+import pickle
+import random
+import socket
+import stat
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from ..torchutil import process_state
+from ..torchutil.process_state import Unfit
+from . import batch_codec, fetch_purity, resource_limits, row_tracking
+from .batch_codec import Packed
+from .fetch_purity import Reads, Snapshot
+from .single_thread_ops import Solo
+
+MAX_MESSAGE = 1 << 17
+NEW = "keeps running lines that it has not run before"
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+
+
+def signature(path: Any) -> tuple[int, ...] | None:
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return found.st_mode, found.st_ctime_ns, found.st_mtime_ns, found.st_size, found.st_ino, found.st_dev
+
+
+def _numpy_seed() -> list[Callable[[int], object]]:
+    return [module.seed] if (module := sys.modules.get("numpy.random")) else []
+
+
+def check_ownership(batch: Packed, snapshot: Snapshot, rows: row_tracking.Watch | None = None) -> None:
+    """The program may change a batch in place, and what shares memory with it must change too."""
+    held = [*snapshot.arrays, *(each for each in snapshot.large.values() if hasattr(each, "shape"))]
+    spans = [*map(batch_codec.span, held), *(rows.spans() if rows else ())]
+    objects = snapshot.containers.union(*(row[2].mutables() for row in (rows.rows if rows else ())))
+    ours = sorted(batch.spans)
+    if (
+        batch_codec.overlap(ours, spans)
+        or any(batch_codec.overlap([a], [b]) for a, b in zip(ours, ours[1:]))  # noqa: RUF007
+        or batch.mutables() & objects
+    ):
+        raise Unfit("gives batches that share memory with the dataset")
+
+
+class Worker(Reads):
+    def __init__(self, fetch: Callable[[Any], Any], seen: Reads, snapshot: Snapshot, line: socket.socket, floor: Any):
+        super().__init__()
+        self.codes, self._fetch, self._snapshot, self._line, self._floor = seen.codes, fetch, snapshot, line, floor
+        self._settings, self._solo = fetch_purity.settings(), Solo()
+        self._files: dict[Any, object] = {}
+        self._is_fetching, self._is_fresh, self._ticket = False, False, -1
+
+    def run(self) -> None:
+        """On a new thread, where OpenMP makes a new team. With fewer threads, sums would give other bytes."""
+        _thread.start_new_thread(contextvars.copy_context().run, (self._serve,))
+        while True:
+            time.sleep(3600)
+
+    def _give_up(self, obstacle: str) -> NoReturn:
+        try:
+            self._line.send(pickle.dumps((self._ticket, obstacle)))
+        finally:
+            os._exit(0)
+
+    def _on_native(self, frame: Any, event: str, function: Any) -> None:
+        super()._on_native(frame, event, function)
+        if event.startswith("c_") and frame.f_code in self.codes:
+            self._solo.follow(event, function)
+
+    def _on_call(self, frame: Any, event: str, _: object) -> Any:
+        code, table = frame.f_code, frame.f_globals
+        if code not in self.codes:
+            return super()._on_call(frame, event, _) and self._give_up(NEW)
+        known, lines = self.codes[code]
+        if known is not table:
+            self._give_up(NEW)
+        if argument := fetch_purity.path_argument(frame):
+            self._note(frame.f_locals[argument])
+
+        def on_line(frame: Any, event: str, detail: Any) -> Any:
+            if frame.f_lineno not in lines:
+                self._give_up(NEW)
+            if event == "exception" and "Watched" in str(
+                detail[1].args if isinstance(detail[1], Exception) else detail[1]
+            ):
+                self._give_up(row_tracking.MISUSE)
+            return on_line
+
+        return on_line
+
+    def _audit(self, event: str, args: tuple[Any, ...]) -> None:
+        if self._is_fetching and event == "open":
+            if args[2] & _WRITING:
+                self._give_up("writes to a file")
+            self._note(args[0])
+        elif self._is_fetching and event.startswith(("os.", "socket.", "subprocess.", "mmap.")):
+            self._give_up(f"calls {event}")
+
+    def _note(self, path: Any) -> None:
+        if isinstance(path, int):
+            self._give_up("reads from a descriptor")
+        found = signature(path := os.fspath(path))
+        if self._files.setdefault(path, found) != found:
+            self._is_fresh = True
+        if found:
+            if not (stat.S_ISREG(found[0]) or stat.S_ISDIR(found[0])) or found[-1] in self._kernel:
+                self._give_up("reads a device, a pipe or a file of the kernel's")
+            tick_ns = 50e6 if found[1] % 10**9 else 2e9  # a second write within one tick would leave the same times
+            self._is_fresh |= time.time_ns() - found[1] < tick_ns
+
+    def _serve(self) -> None:
+        try:
+            self._kernel = {
+                each[-1] for each in map(signature, ("/proc/self", "/sys/kernel", "/sys/fs/cgroup")) if each
+            }
+            shared = [each[:2] for each in resource_limits.shared_mappings()]
+            if batch_codec.overlap(list(map(batch_codec.span, self._snapshot.arrays)), shared):
+                raise Unfit("holds a small array in shared memory")
+            sys.addaudithook(self._audit)
+            self._line.send(pickle.dumps((self._ticket, 0)))
+            threads, has_grad, infers = self._settings[:3]
+            if torch.get_num_threads() != threads:
+                torch.set_num_threads(threads)
+            with torch.inference_mode(infers), torch.set_grad_enabled(has_grad):
+                while message := self._line.recv(MAX_MESSAGE):
+                    self._ticket, index, address, room = pickle.loads(message)
+                    if self._ticket >= self._floor.value:
+                        self._line.send(pickle.dumps((self._ticket, self._answer(index, address, room))))
+                        gc.collect()
+        except BaseException as error:
+            self._give_up(process_state.describe(error))
+        os._exit(0)
+
+    def _answer(self, index: Any, address: int, room: int) -> int:
+        """The length of what it has written, or 0 if the main process must fetch this batch itself."""
+        self._files, self._is_fresh, snapshot = {}, False, self._snapshot
+        for seed in (torch.default_generator.manual_seed, random.seed, *_numpy_seed()):  # so that reseeding shows
+            seed(time.time_ns() % 2**32)
+        stream, asked = torch.default_generator.get_state(), repr(index)
+        with row_tracking.Watch(snapshot.large, self._give_up) as rows:
+            try:
+                self._is_fetching = True
+                with self.following():
+                    value = self._fetch(index)
+            except BaseException:
+                self._give_up("raises")
+            self._is_fetching = False
+        if not torch.equal(stream, torch.default_generator.get_state()):
+            raise Unfit("draws from PyTorch's global random numbers")
+        if not snapshot.holds() or not rows.is_intact() or repr(index) != asked:
+            raise Unfit("changes state")
+        batch, read = Packed(value), row_tracking.gather(snapshot.large, rows.keys)
+        check_ownership(batch, snapshot, rows)
+        if not {id(cls) for row in rows.rows for cls in row[2].classes} <= snapshot.containers:
+            raise Unfit("reads rows of several classes")
+        head = pickle.dumps((batch.text, read.text, read.length, rows.keys, self._files))
+        if len(head) + read.length + batch.length > room:
+            raise Unfit("gives batches of very different sizes")
+        ctypes.memmove(address, head, len(head))
+        read.write(address + len(head))
+        batch.write(address + len(head) + read.length)
+        return 0 if self._is_fresh else len(head)

@@ -1,0 +1,1 @@
+"""Waits until the program has started PyTorch, then installs and removes levers as gitmd orders."""

@@ -1,0 +1,63 @@
+"""Waits in the user's Python until it has imported PyTorch and started CUDA, and only then starts the lever manager.
+
+A module imported early hides the user's own of that name, and one imported late may be theirs. So this file imports
+what Python has already loaded, and the rest of the folder what PyTorch has.
+"""
+
+import os
+import sys
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+KNOWN_TORCH = ("2.11", "2.12", "2.13")
+UNSUPPORTED = "unsupported"  # a mark in the spool: stderr may be the program's data
+
+
+class _AfterTorch:
+    """A finder that finds nothing itself. Programs may look PyTorch up without importing it, so it stays until then."""
+
+    def __init__(self, spool: str, live: str) -> None:
+        self._spool, self._live, self._started = spool, live, time.perf_counter()
+
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        if name != "torch":
+            return None
+        later = (finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        loader: Any = spec and spec.loader
+        if type(loader).__name__ == "SourceFileLoader":  # one made for this module alone
+
+            def exec_module(module: "Any") -> None:
+                del loader.exec_module
+                loader.exec_module(module)
+                try:  # noqa: SIM105
+                    self._install(module)
+                except Exception:
+                    pass
+
+            loader.exec_module = exec_module
+        return spec
+
+    def _install(self, torch: "Any") -> None:
+        sys.meta_path.remove(self)
+        if ".".join(str(getattr(torch, "__version__", "")).split(".")[:2]) not in KNOWN_TORCH or torch.version.hip:
+            os.mknod(f"{self._spool}/{UNSUPPORTED}")
+        elif torch.backends.cuda.is_built():
+            torch.cuda._queued_calls.append((self._drive, []))
+        else:
+            self._drive()
+
+    def _drive(self) -> None:
+        try:
+            from . import lever_manager
+
+            lever_manager.LeverManager(self._spool, self._live, self._started).start()
+        except Exception:
+            pass
+
+
+def start() -> None:
+    sys.meta_path.insert(0, _AfterTorch(os.environ["GITM_SPOOL"], os.environ["GITM_RUN_LIVE"]))

@@ -1,0 +1,97 @@
+"""A thread that reads gitmd's orders, and puts a lever into PyTorch only for as long as it is wanted."""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import importlib
+import os
+import signal
+import time
+
+from ..gate import patch
+from ..gate.lever import LeverProtocol
+from ..gate.live_gate import LiveGate
+from ..gate.rank_sync import Ranks
+from ..gate.scheduler import Turns
+from ..shared.registry import IN_JOB
+from ..shared.spool_link import TRIAL, Link, Order
+from ..torchutil import process_state
+
+POLL_S = 0.25
+UNASKED_S = 120.0  # a lever that the job has not called by then is taken out again
+
+
+class LeverManager:
+    def __init__(self, spool: str, live: str, started: float) -> None:
+        self._link, self._ranks = Link(spool, live == TRIAL), Ranks()
+        self._gates: dict[str, list[LiveGate]] = {}
+        turns = Turns(time.perf_counter, started)
+        for lever in IN_JOB.values():
+            self._gates.setdefault(lever.module, []).append(
+                LiveGate(lever.name, self._link, turns, self._ranks, process_state.wait)
+            )
+        self._installed: dict[str, LeverProtocol] = {}
+        self._orders: dict[str, Order | None] = {}
+        self._ordered_at: dict[LiveGate, float] = {}
+        self._polling = _thread.allocate_lock()
+
+    def start(self) -> None:
+        os.register_at_fork(after_in_child=process_state.State.leave)
+        atexit.register(self._polling.acquire, timeout=1)  # a thread inside PyTorch would abort the exit
+        self._poll()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            _thread.start_new_thread(self._loop, ())  # not one of `threading`'s, which programs count and join
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _loop(self) -> None:
+        while True:
+            time.sleep(POLL_S)
+            with self._polling:
+                try:
+                    self._poll()
+                except Exception:
+                    process_state.State.leave()
+                    return
+
+    def _order(self, gate: LiveGate) -> Order | None:
+        order = None if process_state.State.has_left else self._orders[gate.lever]
+        is_unasked, now = order and not (order.proved or gate.was_asked), time.monotonic()
+        return None if is_unasked and now - self._ordered_at.setdefault(gate, now) > UNASKED_S else order
+
+    def _poll(self) -> None:
+        self._ranks.look()
+        if self._link.has_news():
+            self._orders = {lever: self._link.order(lever) for lever in IN_JOB}
+        for file, gates in self._gates.items():
+            for gate in gates:
+                gate.order = self._order(gate)
+            try:
+                self._fit(file, gates)
+            except Exception as error:
+                for gate in gates:
+                    if gate.is_wanted:
+                        gate.refuse(
+                            "skipped" if isinstance(error, process_state.Unfit) else "failed",
+                            process_state.describe(error),
+                        )
+        if self._installed:
+            process_state.State.look_around()
+
+    def _fit(self, file: str, gates: list[LiveGate]) -> None:
+        is_wanted = any(gate.is_wanted for gate in gates)
+        if is_wanted and file not in self._installed:
+            if not IN_JOB[gates[0].lever].allows_compile and patch.has_compiled():
+                raise process_state.Unfit("the program uses torch.compile")
+            lever = self._installed[file] = importlib.import_module(f"..{file}", __package__).Lever(*gates)
+            for each in lever.patches:
+                each.apply()
+        elif not is_wanted and file in self._installed:
+            lever = self._installed.pop(file)
+            for each in lever.patches:
+                each.undo()
+            lever.close()
+        elif is_wanted:
+            self._installed[file].poll()

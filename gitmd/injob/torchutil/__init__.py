@@ -1,0 +1,1 @@
+"""The state of the process, and comparing, copying and taking apart tensors and other values."""

@@ -1,0 +1,173 @@
+"""What a lever must know of the process that it acts in, and how it works there without the program noticing."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import _thread
+import contextlib
+import ctypes
+import gc
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+_C = torch._C
+_SIGNALS = [int(number) for number in _signal.valid_signals()]
+MAIN = threading.main_thread().ident
+_PREFIX = __name__.rpartition("torchutil.")[0]
+_libc = ctypes.CDLL(None)
+
+DEVICE = "cuda" if torch.backends.cuda.is_built() else "cpu"
+PASS = object()
+"""A lever's answer when PyTorch's own code should run."""
+
+
+class Unfit(Exception):
+    """A lever does not apply here. The text names only code, and may go to the ledger."""
+
+
+class State:
+    has_left = False  # for good: in a forked child
+    is_inside = False  # a lever is running the program's code, and the others stand back
+    is_rewriting = False  # a lever's own function mode is at work
+    shares_torch = False  # with another thread
+    threads = 0
+
+    @classmethod
+    def leave(cls) -> None:
+        cls.has_left = True
+
+    @classmethod
+    def look_around(cls) -> None:
+        cls.threads = _thread._count()
+        others = {each.ident for each in threading.enumerate() if type(each) is not threading._DummyThread} - {MAIN}
+        cls.shares_torch = any(_uses_torch(frame) for ident, frame in sys._current_frames().items() if ident in others)
+
+    @classmethod
+    def is_alone(cls) -> bool:
+        if cls.threads != _thread._count():
+            cls.look_around()
+        return not cls.shares_torch
+
+
+def is_gitm(namespace: dict[str, Any]) -> bool:
+    """Whether these are the globals of one of gitm's own modules."""
+    return str(namespace.get("__name__")).startswith(_PREFIX)
+
+
+def _uses_torch(frame: Any) -> bool:
+    while frame:
+        names = frame.f_globals
+        if is_gitm(names) or names.get("__name__") == "torch.utils.data._utils.pin_memory":
+            return False
+        if "torch" in names:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def wait() -> None:
+    """Never on a device that the job has not used, where that would make a context."""
+    for index in range(torch.cuda.device_count()):
+        if _C._cuda_hasPrimaryContext(index):
+            torch.cuda.current_stream(index).synchronize()
+
+
+def stream() -> int:
+    return int(_C._cuda_getCurrentRawStream(_C._cuda_getDevice())) if DEVICE == "cuda" else 0
+
+
+def is_plain() -> bool:
+    """Whether this is ordinary eager PyTorch: no mode, transform, tracer, profiler or capture is at work."""
+    return not (
+        _C._len_torch_function_stack()
+        or _C._len_torch_dispatch_stack()
+        or _C._are_functorch_transforms_active()
+        or _C._is_tracing()
+        or _C._autograd._profiler_enabled()
+        or _C.is_anomaly_enabled()
+        or torch.autograd.forward_ad._current_level >= 0
+        or (DEVICE == "cuda" and (_C._cuda_isCurrentStreamCapturing() or _C._cuda_get_sync_debug_mode()))
+    )
+
+
+def is_ordinary(tensor: Any) -> bool:
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def describe(error: BaseException) -> str:
+    """Without its text, which may quote the user's data."""
+    trace, place = error.__traceback__, ""
+    while trace:
+        if is_gitm(trace.tb_frame.f_globals):
+            place = f" in {trace.tb_frame.f_code.co_name}"
+        trace = trace.tb_next
+    return str(error) if isinstance(error, Unfit) else f"raised {type(error).__name__}{place}"
+
+
+def is_ours(error: BaseException) -> bool:
+    """Every error is gitm's own, except those of the program's own calls and of its signal handlers."""
+    handlers = [getattr(each, "func", each) for each in map(_signal.getsignal, _SIGNALS) if callable(each)]
+    theirs = {getattr(each, "__code__", None) or getattr(each.__call__, "__code__", None) for each in handlers}
+    trace = error.__traceback__
+    while trace:
+        if trace.tb_frame.f_code in theirs or trace.tb_frame.f_code is as_program.__code__:
+            return False
+        trace = trace.tb_next
+    return True
+
+
+def _swap_handler(number: int, handler: Any) -> None:
+    """Python's, leaving the process's own disposition as it is."""
+    action = ctypes.create_string_buffer(256)
+    _libc.sigaction(number, None, action)
+    _signal.signal(number, handler)
+    _libc.sigaction(number, action, None)
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """Holds back signal handlers, finalizers and other levers, so that no code of the program's cuts in."""
+    handlers = {number: handler for number in _SIGNALS if callable(handler := _signal.getsignal(number))}
+    pending: dict[int, Any] = {}
+    collects, was_inside, note = gc.isenabled(), State.is_inside, pending.__setitem__
+    try:
+        for number in handlers:
+            _swap_handler(number, note)
+        gc.disable()
+        State.is_inside = True
+        yield
+    finally:
+        State.is_inside = was_inside
+        if collects:
+            gc.enable()
+        for number, handler in handlers.items():
+            if _signal.getsignal(number) is note:
+                _swap_handler(number, handler)
+        for number, frame in pending.items():
+            handlers[number](number, frame)
+
+
+@contextlib.contextmanager
+def unheard(pattern: Any = None) -> Iterator[None]:
+    """Unlike `catch_warnings`, this does not make Python forget which warnings it has shown."""
+    filters: Any = warnings.filters
+    filters.insert(0, entry := ("ignore", pattern, Warning, None, 0))
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):  # the program has reset them
+            filters.remove(entry)
+
+
+def as_program(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """For a lever that makes the program's own call itself: what this raises reaches the program."""
+    return original(*args, **kwargs)
