@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import re
+import subprocess
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +24,17 @@ def machine() -> dict[str, Any]:
     }
 
 
-def load(name: str) -> dict[str, Any]:
-    path = RESULTS / f"{name}.json"
+def revision() -> str:
+    """REVISION overrides git, for a copy of the tree that has no history."""
+    command = ["git", "describe", "--always", "--dirty"]
+    return os.environ.get("REVISION") or subprocess.run(command, capture_output=True, text=True).stdout.strip()
+
+
+def load(name: str, folder: Path = RESULTS) -> dict[str, Any]:
+    path = folder / f"{name}.json"
     return dict(json.loads(path.read_text())) if path.exists() else {}
 
 
-def save(name: str, result: dict[str, Any]) -> None:
+def save(name: str, result: dict[str, Any], folder: Path = RESULTS) -> None:
     text = json.dumps(result, indent=1)
-    (RESULTS / f"{name}.json").write_text(re.sub(r"\[[-\d.,e\s]+\]", lambda m: " ".join(m[0].split()), text) + "\n")
+    (folder / f"{name}.json").write_text(re.sub(r"\[[-\d.,e\s]+\]", lambda m: " ".join(m[0].split()), text) + "\n")

@@ -1,8 +1,6 @@
 """The record, benchmarks/results/speed.json: one row for each arm of each case, whether it has been run or not."""
 
-import os
 import statistics
-import subprocess
 from typing import Any
 
 from benchmarks import record
@@ -37,8 +35,7 @@ def speedup(row: Row, clock: str = "seconds") -> float:
 
 
 def _stamp(row: Row) -> None:
-    described = subprocess.run(["git", "describe", "--always", "--dirty"], capture_output=True, text=True).stdout
-    machine, revision = record.machine(), os.environ.get("REVISION") or described.strip()
+    machine, revision = record.machine(), record.revision()
     row["revision"] = " ".join(dict.fromkeys([*(row["revision"] or "").split(), revision]))
     row |= {"device": machine.pop("gpu"), "driver": machine.pop("driver"), "host": machine}
     peaks = [[sample.get("peak_memory_bytes") or 0 for sample in arm] for arm in zip(*row["pairs"], strict=True)]

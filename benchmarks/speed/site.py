@@ -2,11 +2,9 @@
 
 import contextlib
 import hashlib
-import json
 import re
 import shutil
 import subprocess
-import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -16,8 +14,9 @@ from typing import Any
 import numpy as np
 import pynvml
 
+from benchmarks.slurm import Trials, private_slurm
 from benchmarks.speed.cases import BRIEF, CASES
-from demo.cluster import Cluster, Daemon, gpu_files
+from demo.cluster import Cluster
 
 HERE = Path(__file__).parent
 RESOURCES = ("--gres=gpu:1", "--cpus-per-task=8", "--time=240")
@@ -51,7 +50,7 @@ def _numbers(result: Path) -> np.ndarray:
 class Site:
     def __init__(self, cluster: Cluster, folder: Path, name: str) -> None:
         self._cluster, self._folder, self._numbers = cluster, folder, dict[str, np.ndarray]()
-        self._seen = set[str]()
+        self.new_trials = Trials(cluster).new
         program, *arguments = CASES[name].command.split()
         file = Path(shutil.copy(HERE.parent / program, folder)).name
         self._command = ["python", file, *arguments, "--out", "result.json" if "lidar" in name else "result"]
@@ -92,18 +91,8 @@ class Site:
         ours, plain = self._numbers[arm], self._numbers["plain"]
         return float(np.linalg.norm(ours - plain) / np.linalg.norm(plain)) if len(ours) == len(plain) > 0 else None
 
-    def new_trials(self) -> list[dict[str, Any]]:
-        found = json.loads(self._cluster.run("gitm", "ledger", "trials", "--json", check=True).stdout)
-        seen, self._seen = self._seen, {trial["id"] for trial in found}
-        return sorted((trial for trial in found if trial["id"] not in seen), key=lambda trial: trial["started"])
-
 
 @contextlib.contextmanager
 def fresh_site(name: str) -> Iterator[Site]:
-    with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
-        daemon = Daemon(folder).start()
-        stack.callback(daemon.stop)
-        (folder / "work").mkdir()
-        cluster = stack.enter_context(Cluster(folder / "slurm", daemon.socket, gpus=gpu_files()))
-        yield Site(cluster, folder / "work", name)
+    with private_slurm() as (cluster, folder):
+        yield Site(cluster, folder, name)
