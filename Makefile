@@ -14,7 +14,7 @@ HEADERS := $(wildcard spank/*.h prolog/*.h)
 COMPILE := .venv/bin/python -W ignore -m compileall -qq -j0 -x '/tests/' .venv/lib || true
 LINK = mkdir -p $(@D) && $(CC) $(CFLAGS) $(HARDEN) -o $@ $(filter %.c,$^)
 
-.PHONY: all native slurm packages demo test test-heavy test-sanitized test-gpu lint bench bench-cpu bench-gpu clean
+.PHONY: all native slurm packages demo test test-heavy test-sanitized test-gpu lint bench bench-public bench-cpu bench-gpu clean
 .DEFAULT_GOAL := all
 
 all: packages
@@ -58,7 +58,7 @@ build/gitm: | $(SETUP)
 build/policies:
 	mkdir -p build && ln -sfn ../policies $@
 
-demo test bench bench-cpu: packages-slurm
+demo test bench bench-public bench-cpu: packages-slurm
 .PHONY: packages-slurm
 packages-slurm:
 	@deploy/packages.sh build slurm
@@ -79,6 +79,8 @@ test-gpu:
 	$(PYTHON) -m pytest -m gpu
 bench:
 	$(PYTHON) -m benchmarks.speed $(CASES)
+bench-public:
+	$(PYTHON) -m benchmarks.public $(or $(PROGRAMS),$(error set PROGRAMS=DIR; see docs/benchmarks.md)) $(CASES)
 bench-cpu:
 	$(PYTHON) -m benchmarks.launch
 	$(PYTHON) -m benchmarks.daemon

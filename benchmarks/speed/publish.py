@@ -1,4 +1,4 @@
-"""`python -m benchmarks.speed.publish` writes docs/benchmarks.md and the README's figures from the record."""
+"""`python -m benchmarks.speed.publish` writes docs/benchmarks.md from the records."""
 
 import re
 import statistics
@@ -8,21 +8,17 @@ from pathlib import Path
 
 import jinja2
 
+from benchmarks import markdown
+from benchmarks.public import publish as public
 from benchmarks.speed import rows as record
 from benchmarks.speed.cases import CASES
 from benchmarks.speed.rows import Row, speedup
 
 ROOT = Path(__file__).parents[2]
-_FIGURES = re.compile(r"(?<=<!-- figures -->\n).*(?=<!-- end -->)", re.DOTALL)
 
 
 def _of(rows: Iterable[Row], kind: str, arm: str | None = None) -> list[Row]:
     return [row for row in rows if CASES[row["case"]].kind == kind and arm in (None, row["arm"])]
-
-
-def _markdown(head: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
-    padded = ([*line, *[""] * (len(head) - len(line))] for line in (head, ["---"] * len(head), *lines))
-    return "\n".join(f"| {' | '.join(line)} |" for line in padded)
 
 
 def _gain(row: Row | None) -> str:
@@ -54,7 +50,7 @@ def _table(rows: Sequence[Row], kind: str, arm: str | None = None) -> str:
         return [_name(row), str(len(row["pairs"])), _levers(row), *_times(row), _memory(row), equivalence]
 
     head = ("Job", "Rounds", "Kept", "Without / with, s", "Speed-up", "Whole `srun`", "Memory, GiB", "Output")
-    return _markdown(head, map(line, _of(rows, kind, arm)))
+    return markdown.table(head, map(line, _of(rows, kind, arm)))
 
 
 def _rounds(rows: Sequence[Row]) -> str:
@@ -65,7 +61,7 @@ def _rounds(rows: Sequence[Row]) -> str:
         changes = (f"{b['seconds'] / a['seconds'] - 1:+.1%}" for a, b in row["pairs"])
         return [_name(row), ", ".join(changes), f"{max(plain) / min(plain) - 1:.1%}"]
 
-    return _markdown(("Job", "Change in time, by round", "Plain runs differ by"), map(line, _of(rows, "unharmed")))
+    return markdown.table(("Job", "Change in time, by round", "Plain runs differ by"), map(line, _of(rows, "unharmed")))
 
 
 def _compiled(rows: Sequence[Row]) -> str:
@@ -79,7 +75,9 @@ def _compiled(rows: Sequence[Row]) -> str:
         return [_name(row), row["arm"], compiling, *_times(row), f"{steady:.2f}x", row["equivalence"], ours]
 
     head = ("Job", "Mode", "Compiling, cold / warm, s", "Without / with, s", "Speed-up", "Whole `srun`")
-    return _markdown((*head, "Less compiling", "Output", "gitm, exact / tolerant"), map(line, _of(rows, "compile")))
+    return markdown.table(
+        (*head, "Less compiling", "Output", "gitm, exact / tolerant"), map(line, _of(rows, "compile"))
+    )
 
 
 def _sweep(rows: Sequence[Row], name: str) -> str:
@@ -89,7 +87,7 @@ def _sweep(rows: Sequence[Row], name: str) -> str:
         return [row["arm"], last["verdict"], str(len(row["pairs"]) or ""), *figures, last["reason"]]
 
     head = (f"`{name.removeprefix('sweep-')}`", "Verdict", "Pairs", "Without / with, s", "Speed-up", "Memory, GiB")
-    return _markdown((*head, "Reason"), (line(row) for row in rows if row["case"] == name))
+    return markdown.table((*head, "Reason"), (line(row) for row in rows if row["case"] == name))
 
 
 def _mean(rows: Sequence[Row], arm: str) -> str:
@@ -111,8 +109,7 @@ def _figures(rows: Sequence[Row]) -> str:
         ]
         for row in _of(rows, "replay", "exact")
     ]
-    table = _markdown(("Job", "First run, same bytes", "Replay, same bytes", "Replay, tolerant"), lines)
-    return f"{table}\n\nOn replay, with the same bytes: {_mean(rows, 'exact')}.\nTolerant: {_mean(rows, 'tolerant')}.\n"
+    return markdown.table(("Job", "First run, same bytes", "Replay, same bytes", "Replay, tolerant"), lines)
 
 
 def pages() -> dict[Path, str]:
@@ -120,16 +117,15 @@ def pages() -> dict[Path, str]:
     cards = {f"{row['device']} (driver {row['driver']}, {row['host']['cores']} cores)" for row in rows if row["host"]}
     page = jinja2.Template(Path(__file__).with_name("page.md").read_text(), keep_trailing_newline=True).render(
         hardware=", ".join(sorted(cards)),
+        public=public.details(public.record.load()),
+        figures=_figures(rows),
         compiled=_compiled(rows),
         rounds=_rounds(rows),
         mean=partial(_mean, rows),
         table=partial(_table, rows),
         sweep=partial(_sweep, rows),
     )
-    readme, count = _FIGURES.subn(lambda _: _figures(rows), (ROOT / "README.md").read_text())
-    if count != 1:
-        raise ValueError("README.md has lost the marks around its figures")
-    return {ROOT / "docs/benchmarks.md": page, ROOT / "README.md": readme}
+    return {ROOT / "docs/benchmarks.md": page}
 
 
 if __name__ == "__main__":

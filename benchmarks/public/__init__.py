@@ -1,0 +1,1 @@
+"""Public programs, unchanged, through real srun. docs/benchmarks.md gives the method."""
