@@ -28,6 +28,7 @@ IN_JOB = {
         LiveLever("scans", "levers.scans", frozenset({"serialized"})),
         LiveLever("loader", "loader.lever", _HOST | {"serialized"}, allows_compile=True),
         LiveLever("graphs", "graphs.lever", _HOST, "either"),
+        LiveLever("lean-step", "levers.lean_step.lever", _HOST),
         LiveLever("staging", "levers.staging", _KERNELS | {"serialized"}),
         LiveLever("reuse", "levers.reuse", frozenset({"serialized", "memory-bound"})),
         LiveLever("tf32", "graphs.lever", _KERNELS, "tolerant", needs="graphs"),

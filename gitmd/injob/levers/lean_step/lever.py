@@ -1,0 +1,234 @@
+"""Stands the lean functions in front of PyTorch's, and decides at each call which of the two runs."""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...gate.lever import LeverProtocol
+from ...gate.live_gate import LiveGate
+from ...gate.patch import Patch, has_compiled
+from ...torchutil import process_state, tensor_compare
+from ...torchutil.process_state import PASS, as_program
+from ...torchutil.tensor_compare import Tensor
+from . import adam, gradients, module_walks, optimizer_lists, whole_step
+from .module_walks import Members, Module
+from .optimizer_lists import Group, Layout
+from .stock import Decorated, is_stock
+
+MAX_UNASKED = 200  # calls of lower parts, after which the part that has asked the gate counts as gone
+
+Original = Callable[..., Any]
+
+# The parts of a step that can tell the gate of an iteration. Only the highest that the program calls does.
+_ZEROING, _CLIPPING, _GATHERING, _STEPPING = range(4)
+_STOCK = frozenset(getattr(torch.optim, name) for name in (*optimizer_lists.LAYOUTS, "AdamW"))
+_ADAMS = torch.optim.Adam, torch.optim.AdamW
+_adam = sys.modules["torch.optim.adam"]
+
+
+class Lever(LeverProtocol):
+    def __init__(self, gate: LiveGate) -> None:
+        self._gate, self._asker, self._unasked = gate, _ZEROING, 0
+        self.patches: list[Patch] = []
+        self._step_patches: list[Patch] = []
+        self._unmet = set(_STOCK)
+        self._adam_helpers = _adam_helpers()
+        for (name, layout), home in zip(optimizer_lists.LAYOUTS.items(), optimizer_lists.MODULES):
+            self._patch(getattr(torch.optim, name), "_init_group", functools.partial(self._init_group, layout), home)
+            self._patch(sys.modules[home], "_default_to_fused_or_foreach", self._choose, "torch.optim.optimizer")
+        self._patch(_adam, "_multi_tensor_adam", self._update_adam, _adam.__name__)
+        self._patch(torch.optim.Optimizer, "zero_grad", self._zero_optimizer, "torch.optim.optimizer")
+        self._patch(torch.amp.GradScaler, "_unscale_grads_", self._unscale, "torch.amp.grad_scaler")
+        clipping = sys.modules["torch.nn.utils.clip_grad"]
+        self._clipping = Decorated(clipping.clip_grad_norm_)
+        self._patch(self._clipping, "function", self._clip, clipping.__name__)
+        self._patch(torch.nn.Module, "zero_grad", self._zero_module, module_walks.HOME)
+        self._train_patch = self._patch(torch.nn.Module, "train", self._train, module_walks.HOME)
+        self._named_modules = torch.nn.Module.named_modules
+        if is_stock(self._named_modules, module_walks.HOME):
+            self._patch(torch.nn.Module, "_named_members", self._named_members, module_walks.HOME)
+
+    def close(self) -> None:
+        self._unmet.clear()
+        for patch in self._step_patches:
+            patch.undo()
+
+    def _patch(self, owner: Any, name: str, lean: Callable[..., Any], home: str) -> Patch:
+        """What the program has replaced is left alone."""
+        patch = Patch(owner, name, [self._gate], lean)
+        if is_stock(getattr(owner, name, None), home):
+            self.patches.append(patch)
+        return patch
+
+    def _is_on(self, part: int) -> bool:
+        if part < self._asker and self._unasked < MAX_UNASKED:
+            self._unasked += 1
+            return self._gate.was_on
+        self._asker, self._unasked = part, 0
+        return self._gate.is_on(1)
+
+    def _meet(self, cls: type) -> None:
+        """PyTorch wraps a class's `step` when its first instance is made, so that cannot be patched in advance."""
+        self._unmet.discard(cls)
+        owner = next(base for base in cls.__mro__ if "step" in vars(base))
+        if (core := whole_step.core(vars(owner)["step"])) and not has_compiled():
+            self._step_patches.append(Patch(owner, "step", [self._gate], functools.partial(self._step, core)))
+            self._step_patches[-1].apply()
+
+    def _step(self, core: Original, original: Original, /, optimizer: Any, closure: Any = None) -> Any:
+        gate = self._gate
+        if not self._is_on(_STEPPING) or closure is not None:
+            return PASS
+        if not (type(optimizer) in _STOCK and whole_step.is_bare(optimizer) and process_state.is_plain()):
+            return PASS
+        is_stock_adam = type(optimizer) in _ADAMS and self._has_own_helpers(type(optimizer))
+        updates = whole_step.adam_updates(optimizer) if is_stock_adam else None
+        if updates is None or any(gate.is_due(adam.kind(group)) for _, group in updates):
+            return as_program(whole_step.without_gradients, core, optimizer)
+        gate.applied()
+        return as_program(whole_step.without_gradients, whole_step.run_adam, updates)
+
+    def _has_own_helpers(self, cls: Any) -> bool:
+        """Whether neither the program nor another lever stands in front of what Adam's `step` calls."""
+        gather, dispatch, update = self._adam_helpers
+        return (
+            _adam.adam is dispatch
+            and getattr(cls._init_group, "__wrapped__", None) is gather
+            and getattr(_adam._multi_tensor_adam, "__wrapped__", None) is update
+        )
+
+    def _init_group(self, layout: Layout, original: Original, /, optimizer: Any, group: Group, *lists: Any) -> Any:
+        gate = self._gate
+        if type(optimizer) in self._unmet:
+            self._meet(type(optimizer))
+        is_on = self._is_on(_GATHERING) if group is optimizer.param_groups[0] else gate.was_on
+        gathered = optimizer_lists.gather(layout, optimizer, group) if is_on else None
+        if gathered is None or len(gathered) != len(lists):
+            return PASS
+        if gate.is_due(kind := (original, *map(bool, gathered))):
+            with gate.one_off():
+                theirs: list[list[Tensor]] = [[] for _ in lists]
+                is_same = original(optimizer, group, *theirs) == layout.answer and _ids(theirs) == _ids(gathered)
+                gate.checked(kind, None if is_same else math.inf)
+            return PASS
+        gate.applied()
+        for target, column in zip(lists, gathered):
+            target.extend(column)
+        return layout.answer
+
+    def _choose(
+        self, original: Original, /, params: list[Tensor], differentiable: bool, use_fused: bool = False
+    ) -> Any:
+        is_common = self._gate.was_on and type(params) is list and not (differentiable or use_fused)
+        return (False, True) if is_common and optimizer_lists.defaults_to_foreach(params) else PASS
+
+    def _update_adam(self, original: Original, /, *args: list[Tensor], **options: Any) -> Any:
+        gate, lists = self._gate, list(args)
+        if not (gate.was_on and len(lists) == 6 and lists[0] and process_state.is_plain()) or torch.is_grad_enabled():
+            return PASS
+        if options["has_complex"] or options["grad_scale"] is not None or options["found_inf"] is not None:
+            return PASS
+        group = {**options, "betas": (options["beta1"], options["beta2"])}
+        if not (adam.suits(group) and adam.can_count(lists[-1])):
+            return PASS
+        if not gate.is_due(kind := adam.kind(group)):
+            return as_program(adam.update, lists, group)
+        if adam.can_sample(lists):
+            with gate.one_off():
+                gate.checked(kind, adam.deviation(lambda copies: original(*copies, **options), lists, group))
+        return PASS
+
+    def _clip(self, original: Original, /, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(parameters, types.GeneratorType):
+            # It can be read only once. So begin again with a list, which PyTorch can still take if the lever fails.
+            listed = as_program(list, parameters)
+            return as_program(self._clipping.function if listed else original, listed or parameters, *args, **kwargs)
+        gate = self._gate
+        if not (self._is_on(_CLIPPING) and type(parameters) in (list, tuple) and process_state.is_plain()):
+            return PASS
+        terms = gradients.clipping_terms(*args, **kwargs)
+        parts = terms and gradients.by_dtype(found := gradients.of(parameters))
+        if not (terms and parts):
+            return PASS
+        if gate.is_due(kind := (original, len(parts))):
+            with gate.one_off():
+                norms = gradients.total_norm(parts, terms[1]), torch.nn.utils.get_total_norm(found, terms[1])
+                gate.checked(kind, tensor_compare.deviation(norms[:1], norms[1:]))
+            return PASS
+        gate.applied()
+        return as_program(gradients.clip, parts, *terms)
+
+    def _unscale(
+        self, original: Original, /, scaler: Any, optimizer: Any, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
+    ) -> Any:
+        if not (self._gate.was_on and process_state.is_plain()):
+            return PASS
+        parts = gradients.by_dtype(found := gradients.of_optimizer(optimizer))
+        if not parts or len(parts) > 1 or (found[0].dtype is torch.float16 and not allow_fp16):
+            return PASS
+        return as_program(gradients.unscale, found, inv_scale, found_inf)
+
+    def _zero_optimizer(self, original: Original, /, optimizer: Any, set_to_none: bool = True) -> Any:
+        if not (self._is_on(_ZEROING) and process_state.is_plain() and hasattr(optimizer, "_zero_grad_profile_name")):
+            return PASS
+        if set_to_none:
+            return as_program(gradients.drop, optimizer.param_groups)
+        if optimizer.defaults.get("foreach") or optimizer.defaults.get("fused"):
+            return PASS  # PyTorch uses one kernel itself
+        parts = gradients.zeroable(gradients.of_optimizer(optimizer))
+        return as_program(gradients.zero, parts) if parts else PASS
+
+    def _zero_module(self, original: Original, /, module: Module, set_to_none: bool = True) -> Any:
+        """Setting gradients to None costs only the walk, which is lean already."""
+        if not self._is_on(_ZEROING):
+            return PASS
+        self._gate.applied()
+        if set_to_none or getattr(module, "_is_replica", False) or not process_state.is_plain():
+            return PASS
+        found = gradients.of(as_program(list, as_program(module.parameters)))
+        parts = gradients.zeroable(found)
+        return as_program(gradients.zero, parts) if parts else as_program(gradients.zero_each, found)
+
+    def _named_members(
+        self,
+        original: Original,
+        /,
+        module: Module,
+        get_members_fn: Members,
+        prefix: str = "",
+        recurse: bool = True,
+        remove_duplicate: bool = True,
+    ) -> Any:
+        if not (self._gate.was_on and recurse and type(prefix) is str):
+            return PASS
+        if module.named_modules != types.MethodType(self._named_modules, module):
+            return PASS
+        return module_walks.named_members(module, get_members_fn, prefix, remove_duplicate, self._named_modules)
+
+    def _train(self, original: Original, /, module: Module, mode: bool = True) -> Any:
+        is_foremost = getattr(torch.nn.Module.train, "__wrapped__", None) is original
+        if self._gate.was_on and type(mode) is bool and is_foremost and module_walks.can_set_mode():
+            as_program(module_walks.set_mode, module, mode)
+            return module
+        self._train_patch.is_paused = True  # a detour for each submodule would slow the baseline, and flatter the lever
+        try:
+            return as_program(original, module, mode)
+        finally:
+            self._train_patch.is_paused = not self._gate.is_wanted
+
+
+def _adam_helpers() -> tuple[Any, ...]:
+    """PyTorch's own functions that Adam's `step` calls. One that the program has replaced matches nothing."""
+    helpers = torch.optim.Adam._init_group, _adam.adam, _adam._multi_tensor_adam
+    return tuple(each if is_stock(each, _adam.__name__) else object() for each in helpers)
+
+
+def _ids(lists: list[list[Tensor]]) -> list[list[int]]:
+    return [list(map(id, column)) for column in lists]

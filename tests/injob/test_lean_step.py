@@ -1,0 +1,27 @@
+"""The lean step, in real PyTorch."""
+
+import pytest
+
+from tests.injob.runtime import DEVICES, PROGRAMS, sees_the_same, shown, verdicts
+
+PROGRAM = PROGRAMS / "lean_step.py"
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("case", ["sameness", "compiled"])
+def test_a_program_sees_the_same(user, spool, ordered, device, case):
+    sees_the_same(user, ordered("use.lean-step"), PROGRAM, device, case)
+    assert (shown(spool), verdicts(spool)) == ({"lean-step"}, [])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_optimizer_and_scheduler_older_than_the_order_gain(user, ordered, device):
+    before, after = map(int, user.run("python", PROGRAM, device, "older", env=ordered()).stdout.split())
+    assert after < before / 2
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_gate_finds_the_iteration_and_times_it(user, spool, ordered, device):
+    user.run("python", PROGRAM, device, "loop", env=ordered("try.lean-step"))
+    screen = verdicts(spool)[0]
+    assert screen.get("pairs"), screen
