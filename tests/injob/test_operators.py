@@ -14,6 +14,12 @@ def test_reuse_gives_the_same(user, spool, ordered, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+def test_reuse_holds_no_memory_that_the_job_could_use(user, spool, ordered, device):
+    sees_the_same(user, ordered("use.reuse"), PROGRAM, device, "reuse_memory")
+    assert (shown(spool), verdicts(spool)) == ({"reuse"}, [])
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_replaced_operators_can_be_looked_up_pickled_scripted_and_compiled(user, ordered, device):
     assert "argsort to cummax True" in sees_the_same(
         user, ordered("try.reuse", "try.scans", "try.staging"), PROGRAM, device, "identity"

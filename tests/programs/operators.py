@@ -1,9 +1,11 @@
 """Sorts, copies and optimizes in ways meant to fool a replacement, and prints what it can observe."""
 
+import ctypes
 import hashlib
 import os
 import pathlib
 import pickle
+import re
 import sys
 import time
 
@@ -33,6 +35,42 @@ def reuse():
         see(x.median())
         torch.sort(x, out=(out := (x.new_empty(0), x.new_empty(0, dtype=torch.long))))
         see(*out, *x.clone().requires_grad_().sort())
+
+
+def reuse_memory():
+    """Prints what is held beyond the program's own tensors, in units of 32 MiB."""
+    libc = ctypes.CDLL(None)
+
+    def held():
+        if DEVICE == "cuda":
+            return torch.cuda.memory_allocated()
+        libc.malloc_trim(0)
+        return int(re.search(r"RssAnon:\s*(\d+)", pathlib.Path("/proc/self/status").read_text())[1]) << 10
+
+    def show(label):
+        print(label, round((held() - before) / (32 << 20)))
+
+    def repeat(x):
+        see(*(x.median() for _ in range(4)))
+
+    torch.ones(1 << 18, device=DEVICE).median()
+    x = torch.arange(1 << 23, dtype=torch.int32, device=DEVICE)
+    before = held()
+    for _ in range(3):
+        x.copy_(x.roll(1)).median()
+    show("never repeated")
+    repeat(x + 1)
+    show("input gone")
+    repeat(x)
+    torch.cuda.empty_cache()
+    show("cache emptied")
+    if DEVICE == "cuda":
+        torch.cuda.set_per_process_memory_fraction((4 << 30) / torch.cuda.mem_get_info()[1])
+        reserved = torch.cuda.memory_reserved()
+        repeat(x)
+        ballast = torch.empty((4 << 30) - reserved - (4 << 20), dtype=torch.uint8, device=DEVICE)
+        del ballast
+    repeat(x)
 
 
 def staging():

@@ -1,11 +1,14 @@
 """A sort of the same values as last time is answered with a copy of last time's result.
 
-The values themselves are compared: a version counter misses writes through `.data`, DLPack and other libraries.
+The values themselves are compared: a version counter misses writes through `.data`, DLPack and other libraries. Until a
+sort has repeated, only a fingerprint of its input is kept. The copies lie in spare memory, which the job can take back.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
+import weakref
 from typing import Any
 
 import torch
@@ -15,28 +18,78 @@ from ..gate.live_gate import LiveGate
 from ..gate.patch import Patch
 from ..torchutil import flatten, process_state, tensor_compare
 from ..torchutil.process_state import Unfit
+from ..torchutil.tensor_compare import Tensor
+from .spare_memory import SpareMemory
 
 OPERATIONS = ("sort", "argsort", "median", "kthvalue")
 MIN_ELEMENTS = 1 << 18
 MAX_BYTES = 128 << 20  # of an input
 MEMORY_FACTOR = 32  # room that must be free, in units of the input
+SAMPLES = 64  # elements in a fingerprint
+ALIGNMENT = 512
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    return tensor.view(_INTEGERS[tensor.element_size()])
+
+
+def _fingerprint(tensor: Tensor) -> list[int]:
+    """The sum notices a changed element, and the samples another order."""
+    bits = _bits(tensor)
+    places = torch.arange(0, bits.numel(), bits.numel() // SAMPLES, device=bits.device)
+    return list(torch.cat([bits.take(places), bits.sum(dtype=bits.dtype)[None]]).tolist())
+
+
+def _offsets(tensors: list[Tensor]) -> list[int]:
+    """Where each would begin in one buffer, and where that would end."""
+    return [0, *itertools.accumulate(each.nbytes + -each.nbytes % ALIGNMENT for each in tensors)]
+
+
+class _Copies:
+    """Of one call's input and results."""
+
+    def __init__(self, kind: object, outline: Any, spare: SpareMemory, places: list[Tensor]) -> None:
+        self.kind, self._outline, self._spare = kind, outline, spare
+        self._input, *self._results = places
+
+    def answer(self, tensor: Tensor) -> Any:
+        """The result for this input, or None if it is another input or the copies are gone."""
+        differences = torch.empty_like(self._input, dtype=torch.bool)
+        if not self._spare.is_there() or torch.ne(_bits(self._input), _bits(tensor), out=differences).any():
+            return None
+        del differences
+        fresh = list(map(torch.empty_like, self._results))
+        if not self._spare.is_there():
+            return None
+        return flatten.join(self._outline, [each.copy_(source) for each, source in zip(fresh, self._results)])
 
 
 class Lever(LeverProtocol):
     def __init__(self, gate: LiveGate) -> None:
         self._gate = gate
-        self._last: tuple[Any, Any, Any, tensor_compare.Copier] | None = None  # the call, its input, and its result
+        self._spare: SpareMemory | None = None
+        self._copies: _Copies | None = None
+        self._seen: object = None  # the last call that was not copied, with its fingerprint
+        self._repeating: object = None  # the kind of call whose last copies were used
+        self._input_watch: object = None
         self.patches = [
             Patch(owner, name, [gate], functools.partial(self._call, name), lambda x: x.numel() >= MIN_ELEMENTS)
             for name in OPERATIONS
             for owner in (torch, torch.Tensor)
         ]
+        if process_state.DEVICE == "cpu":
+            self.patches.append(Patch(torch.cuda, "empty_cache", [gate], self._free))
 
     def close(self) -> None:
-        self._last = None
+        self._free()
+
+    def _free(self, *_: object) -> Any:
+        self._spare = self._copies = None
+        return process_state.PASS
 
     def _call(self, name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        tensor = args[0]
+        tensor, gate = args[0], self._gate
         try:
             parts = flatten.Parts((args, kwargs))
         except Unfit:
@@ -44,25 +97,57 @@ class Lever(LeverProtocol):
         suits = len(parts.tensors) == 1 and tensor.device.type == process_state.DEVICE and tensor.nbytes <= MAX_BYTES
         if not suits or "out" in kwargs or tensor.requires_grad or not process_state.is_plain():
             return process_state.PASS
-        if not self._gate.is_on(tensor.numel()):
+        if (tensor.is_cuda and tensor.device.index != torch.cuda.current_device()) or not gate.is_on(tensor.numel()):
             return process_state.PASS
         kind = name, parts.outline, tensor_compare.layout(tensor), tensor.device, process_state.stream()
-        last = self._last
-        if last and last[0] == kind and tensor_compare.are_identical(last[1], tensor):
-            ours = last[3].fill(last[3].allocate())
-            if not self._gate.is_due(kind):
-                self._gate.applied()
-                return flatten.join(last[2], ours)
+        copies = self._copies
+        ours = copies.answer(tensor) if copies and copies.kind == kind else None
+        if ours is not None:
+            self._repeating = kind
+            if not gate.is_due(kind):
+                gate.applied()
+                return ours
             result = process_state.as_program(original, *args, **kwargs)
-            with self._gate.one_off():
-                self._gate.checked(kind, tensor_compare.deviation(ours, flatten.Parts(result).tensors))
+            with gate.one_off():
+                gate.checked(kind, tensor_compare.deviation(flatten.Parts(ours).tensors, flatten.Parts(result).tensors))
             return result
-        is_roomy = (last and last[0] == kind) or tensor_compare.has_room(tensor.device, MEMORY_FACTOR * tensor.nbytes)
-        self._last = last = None
-        self._gate.excuse = "the job repeats no large sort"
+        self._copies = copies = None
+        gate.excuse = "the job repeats no large sort"
         result = process_state.as_program(original, *args, **kwargs)
-        if is_roomy:
-            theirs = flatten.Parts(result)
-            copier = tensor_compare.Copier(theirs.tensors)
-            self._last = kind, tensor.clone(), theirs.outline, tensor_compare.Copier(copier.fill(copier.allocate()))
+        if self._is_likely_to_repeat(kind, tensor):
+            self._keep(kind, tensor, flatten.Parts(result))
         return result
+
+    def _is_likely_to_repeat(self, kind: object, tensor: Tensor) -> bool:
+        """If the last such input came again, or this one has."""
+        repeating, self._repeating = self._repeating, None
+        if repeating == kind:
+            return True
+        last, self._seen = self._seen, (kind, _fingerprint(tensor))
+        if last != self._seen:
+            self._free_host_memory()
+        return last == self._seen
+
+    def _free_host_memory(self, *_: object) -> None:
+        """A GPU's spare memory is free already, like the rest of PyTorch's cache."""
+        if (spare := self._spare) and not spare.is_reclaimable:
+            self._free()
+
+    def _keep(self, kind: object, tensor: Tensor, result: flatten.Parts) -> None:
+        if not all(map(tensor_compare.owns_its_storage, result.tensors)):
+            return
+        likes = [torch.empty_like(tensor, device="meta"), *result.tensors]  # dense, even if the input has gaps
+        *offsets, size_bytes = _offsets(likes)
+        spare = self._spare
+        if not (spare and spare.device == tensor.device and spare.size_bytes >= size_bytes and spare.is_there()):
+            self._spare = spare = None
+            is_roomy = tensor_compare.has_room(tensor.device, MEMORY_FACTOR * tensor.nbytes)
+            if not (is_roomy and (tensor.is_cpu or process_state.State.is_alone())):
+                return
+            self._spare = spare = SpareMemory(tensor.device, 1 << (size_bytes - 1).bit_length())
+        if spare.stream == process_state.stream():
+            places = list(map(spare.place, offsets, likes))
+            for place, source in zip(places, (tensor, *result.tensors)):
+                place.copy_(source)
+            self._copies = _Copies(kind, result.outline, spare, places)
+            self._input_watch = weakref.ref(tensor.untyped_storage(), self._free_host_memory)
