@@ -25,3 +25,10 @@ def test_the_gate_finds_the_iteration_and_times_it(user, spool, ordered, device)
     user.run("python", PROGRAM, device, "loop", env=ordered("try.lean-step"))
     screen = verdicts(spool)[0]
     assert screen.get("pairs"), screen
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_fused_optimizer_still_gets_its_calls(user, spool, ordered, device):
+    env = ordered("use.lean-step", "use.fused-optimizer", tolerance=0.01)
+    user.run("python", PROGRAMS / "operators.py", device, "optimizer", env=env)
+    assert (shown(spool), verdicts(spool)) == ({"lean-step", "fused-optimizer"}, [])
