@@ -70,7 +70,7 @@ def test_a_job_that_every_lever_has_skipped_returns_without_the_runtime(node_wit
     start_cuda(spool)
     wait_for((spool / "try.staging").exists, "the orders")
     job = spool_link.Link(str(spool))
-    for lever in ("graphs", "lean-step", "loader"):
+    for lever in ("graphs", "keep-activations", "lean-step", "loader"):
         job.report(lever, stage="screen", refusal=["skipped", "found nothing to apply to"])
     node.closer.close(first, None)
 

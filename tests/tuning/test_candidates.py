@@ -36,7 +36,7 @@ def test_levers_follow_the_diagnosis_and_the_users_word(situation, levers):
 
 
 def test_live_levers_get_trials_only_where_the_job_cannot_prove_them():
-    live = {"graphs", "lean-step", "loader", "staging"}
+    live = {"graphs", "keep-activations", "lean-step", "loader", "staging"}
     assert tried("launch-bound", job_follows=False) - tried("launch-bound") == live
     assert tried("launch-bound", job_follows=False, levers={"live": False}) == tried("launch-bound")
     assert tried("compute-bound", levers={"allow": ["graphs"]}) == {"graphs"}

@@ -1,0 +1,80 @@
+"""Whether a recomputation would now read what the forward pass read."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from ...torchutil import process_state
+from .aliases import Aliases, key
+from .call import Call
+from .proof import Path
+
+_C = torch._C
+_SETTINGS = (
+    *(_C._get_deterministic_algorithms, _C._get_deterministic_algorithms_warn_only, _C._get_blas_preferred_backend),
+    *(_C._get_cudnn_enabled, _C._get_cudnn_benchmark, _C._get_cudnn_deterministic, _C._get_mkldnn_enabled),
+    *(_C._get_cublas_allow_fp16_reduced_precision_reduction, _C._get_cublas_allow_bf16_reduced_precision_reduction),
+    *(_C._get_cublas_allow_fp16_accumulation, torch.get_default_dtype),
+    *(functools.partial(_C._get_fp32_precision_getter, "cuda", each) for each in ("matmul", "conv", "rnn")),
+    functools.partial(_C._get_fp32_precision_getter, "mkldnn", "matmul"),
+    *(_C._get_flash_sdp_enabled, _C._get_mem_efficient_sdp_enabled, _C._get_math_sdp_enabled),
+    *(_C._get_cudnn_sdp_enabled, _C._get_math_sdp_allow_fp16_bf16_reduction),
+    lambda: tuple(_C._get_sdp_priority_order()),
+    lambda: process_state.DEVICE == "cpu" and torch.get_num_threads(),
+)
+_version = operator.attrgetter("_version")
+
+
+def settings() -> tuple[Any, ...]:
+    """Those that choose kernels, and that a recomputation does not put back."""
+    return tuple([each() for each in _SETTINGS])
+
+
+def autocast() -> tuple[Any, ...]:
+    kinds = (process_state.DEVICE, "cpu")
+    types = [torch.is_autocast_enabled(each) and torch.get_autocast_dtype(each) for each in kinds]
+    return *types, torch.is_autocast_cache_enabled()
+
+
+def stamps(tensors: list[Any]) -> list[int]:
+    return [*map(_version, tensors), *map(torch.Tensor.data_ptr, tensors)]
+
+
+class Watch:
+    """Made before the forward pass, when the path is known to hold."""
+
+    def __init__(self, call: Call, path: Path, aliases: Aliases, current_settings: tuple[Any, ...]) -> None:
+        self.call, self.path, self._aliases, self._settings = call, path, aliases, current_settings
+        self.outside = {*path.storages, *map(key, call.tensors)}  # storages that are older than the call
+        self._stamps, self._clock = self._current(), aliases.clock
+        self._keys = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+        self._stream = process_state.stream()
+
+    def _current(self) -> list[int]:
+        return [*stamps(self.call.tensors), *map(_version, self.path.tensors)]
+
+    def is_unchanged(self) -> bool:
+        """Closures are looked into again: their variables may have been bound anew."""
+        call = Call(self.call.function, self.call.args, self.call.kwargs)
+        with _C._ForceDispatchKeyGuard(*self._keys):  # a snapshot's guards on tensors include autocast's keys
+            return (
+                (call.outline, call.layouts) == (self.call.outline, self.call.layouts)
+                and all(map(operator.is_, call.tensors, self.call.tensors))
+                and self._current() == self._stamps
+                and settings() == self._settings
+                and self.path.holds()
+            )
+
+    def allows(self, kept: Iterable[int]) -> bool:
+        """In the backward pass. `kept` are storages of the call's own that the program may have reached since."""
+        return (
+            process_state.is_plain()
+            and process_state.stream() == self._stream
+            and not self._aliases.were_taken((*self.outside, *kept), self._clock)
+            and self.is_unchanged()
+        )
