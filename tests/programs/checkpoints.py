@@ -286,6 +286,7 @@ def crowded(wrap):
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)
     for name in sys.argv[2:] or CASES:
         for is_reentrant in (False, True):
             os.environ["CASE"] = name + " reentrant" * is_reentrant
