@@ -29,13 +29,14 @@ def start():
     os.environ.update(GITM_SPOOL=str(spool), GITM_RUN_LIVE="on")
     import_module("_gitm.startup.after_torch_import").start()
     del os.environ["GITM_SPOOL"], os.environ["GITM_RUN_LIVE"]
-    return spool, runpy.run_path(str(ROOT / "tests/injob/stand_in.py"))["install"]()
+    return spool, runpy.run_path(str(ROOT / "tests/injob/stand_in.py"), run_name="_gitm.stand_in")["install"]()
 
 
 def report(spool, counts, pid):
     if os.getpid() != pid:
         return
     lines = [f"replayed {name} {count}" for name, count in counts.regions.items()]
+    lines += [f"backward graphs {counts.backward_graphs}"] * bool(counts.backward_graphs)
     lines += [f"used {path.name.removeprefix('on.')}" for path in sorted(spool.glob("on.*"))]
     for path in sorted(spool.glob("verdict.*")):
         verdict = json.loads(path.read_text())

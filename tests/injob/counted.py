@@ -5,7 +5,7 @@ import runpy
 import sys
 from pathlib import Path
 
-counts = runpy.run_path(str(Path(__file__).with_name("stand_in.py")))["install"]()
+counts = runpy.run_path(str(Path(__file__).with_name("stand_in.py")), run_name="_gitm.stand_in")["install"]()
 del sys.argv[0]
 sys.path[0] = str(Path(sys.argv[0]).parent)
 try:

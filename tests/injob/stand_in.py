@@ -1,15 +1,21 @@
-"""Runs a program, and notes how many graphs each of its cases replayed. Without a GPU, it stands in for the card."""
+"""Prepares the in-job levers for short test programs, counts replays, and stands in for the card if there is none."""
 
 import contextlib
+import gc
+import math
+import os
 import sys
 import threading
+import traceback
 import types
 from importlib import import_module
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-replays, reasons = {}, {}
+counts = types.ModuleType("gitm_counts")
+counts.replays, counts.reasons = {}, {}  # by the test program's case
+counts.regions, counts.backward_graphs = {}, 0
 
 
 def case():
@@ -19,99 +25,182 @@ def case():
     return frame.f_locals["case"].__name__ if frame else "all"
 
 
-class Undoing(TorchDispatchMode):
-    """A capture runs no kernel."""
-
-    def __init__(self):
-        super().__init__()
-        self.saved = []
-
+class Mode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls):
         return False
 
+
+class Undoing(Mode):
+    """A capture runs no kernel."""
+
+    def __init__(self):
+        super().__init__()
+        self.saved = {}
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.saved += [
-            (each.untyped_storage(), each.untyped_storage().clone()) for each in args if torch.is_tensor(each)
-        ]
+        if func._schema.is_mutable or "norm" in func.__name__:
+            for each in torch.utils._pytree.tree_leaves((args, kwargs)):
+                if torch.is_tensor(each) and (storage := each.untyped_storage())._cdata not in self.saved:
+                    self.saved[storage._cdata] = storage, storage.clone()
+        return func(*args, **(kwargs or {}))
+
+
+class Catching(Mode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.__name__.startswith(("matmul", "prelu", "view", "_prelu", "reshape", "as_strided")):
+            self.caught = args[0]
+            raise LookupError
         return func(*args, **(kwargs or {}))
 
 
 class Graph:
-    def __init__(self, run):
-        self.run, state = run, torch.get_rng_state()
-        with Undoing() as undoing:
-            self.results = run()
-        for storage, saved in reversed(undoing.saved):
-            storage.copy_(saved)
-        torch.set_rng_state(state)
+    def __init__(self, pool, run, is_first):
+        self.pool, self.run, self.is_first, self.results = pool, run, is_first, run()
+        self.storages = [each.untyped_storage().clone() for each in self.results]
+        self.results = [place(storage, each) for storage, each in zip(self.storages, self.results, strict=True)]
 
     def replay(self):
-        for static, fresh in zip(self.results, self.run(), strict=True):
-            static.untyped_storage().copy_(fresh.untyped_storage())
+        assert not self.pool.is_lost
+        if self.is_first:
+            self.pool.spoil()
+        self.pool.used += self.storages
+        with torch.inference_mode(torch.is_inference_mode_enabled()), torch._C._AutoDispatchBelowADInplaceOrView():
+            for storage, fresh in zip(self.storages, self.run(), strict=True):
+                storage.copy_(fresh.untyped_storage())
+
+
+def place(storage, like):
+    return torch.empty(0, dtype=like.dtype).set_(storage, like.storage_offset(), like.shape, like.stride())
+
+
+class Pool:
+    """Whatever a real pool may overwrite or lose, this one fills with rubbish."""
+
+    def __init__(self):
+        self.is_lost, self.used = False, []
+
+    def spoil(self):
+        for storage in self.used:
+            storage.fill_(0x7F)
+        self.used = []
 
 
 class Card:
-    device, generator, total_bytes, marker = torch.device("cpu"), torch.default_generator, 1 << 34, 0
+    device, generator, total_bytes = torch.device("cpu"), torch.default_generator, 1 << 34
+    pools = []  # noqa: RUF012
 
     def is_current(self):
         return True
 
-    has_room = is_current
+    has_room = release_shared = is_current
 
-    def reclaim(self, used_bytes):
-        pass
+    def random_position(self):
+        return torch.get_rng_state()
 
-    def holds(self, marker):
-        return marker == Card.marker
+    def rewind(self, position):
+        torch.set_rng_state(position)
 
-    @contextlib.contextmanager
-    def never_waiting(self, found):
-        names = ("__bool__", "__int__", "__float__", "nonzero")
-        for name in names:
-            setattr(torch.Tensor, name, waiting(getattr(torch._C.TensorBase, name), found))
-        try:
-            yield
-        finally:
-            for name in names:
-                delattr(torch.Tensor, name)
+    def cached_cast(self, weight):
+        with contextlib.suppress(LookupError), Catching() as catching:
+            torch.prelu(weight, torch.ones(1, dtype=torch.bfloat16))
+        return catching.caught
 
-    def capture(self, runs):
-        return Card.marker, 0, [(graph, graph.results) for graph in map(Graph, runs)]
-
-
-def waiting(method, found):
-    def wait(*args):
-        found.append("waits for the GPU")
-        return method(*args)
-
-    return wait
+    def capture(self, allocate, runs, is_private):
+        if not Card.pools:
+            Card.pools.append(Pool())
+        pool, statics, state = Pool() if is_private else Card.pools[0], allocate(), torch.get_rng_state()
+        Card.pools += [pool] * is_private
+        with Undoing() as undoing:
+            graphs = [Graph(pool, run, not index) for index, run in enumerate(runs)]
+        for storage, saved in undoing.saved.values():
+            storage.copy_(saved)
+        torch.set_rng_state(state)
+        return types.SimpleNamespace(pool=pool, graphs=graphs, statics=statics, results=[g.results for g in graphs])
 
 
-def counting(replay):
-    def counted(self):
-        replays[case()] = replays.get(case(), 0) + 1
-        replay(self)
+def empty_cache():
+    for pool in Card.pools:
+        pool.is_lost = True
+        pool.spoil()
+    Card.pools.clear()
 
-    return counted
+
+def part(name):
+    return import_module(f"_gitm.{name}")
+
+
+def stand_in_for_the_card():
+    part("torchutil.process_state").DEVICE = "cpu"
+    part("torchutil.tensor_compare").ALIGNMENT = 64  # all that the host's allocator keeps
+    capture_pool = part("graphs.capture_pool")
+    capture_pool.Card, capture_pool.activity = Card, int
+    torch._C._cuda_emptyCache = empty_cache
+    torch.cuda.empty_cache = lambda: torch._C._cuda_emptyCache()
+    for lever in levers():
+        patch = part("gate.patch").Patch(torch._C, "_cuda_emptyCache", lever._context.gates, lever._empty_cache)
+        patch.apply()
+
+
+def levers():
+    return [each for each in gc.get_referrers(part("graphs.lever").Lever) if type(each) is part("graphs.lever").Lever]
+
+
+def count_replays():
+    region = part("graphs.region").Region
+    replay, refuse, run = region._replay, region.refuse, part("graphs.backward_graphs").BackwardGraph.run
+
+    def counted(self, *args):
+        before, result = self.replays, replay(self, *args)
+        if self.replays > before:
+            counts.replays[case()] = counts.replays.get(case(), 0) + 1
+            counts.regions[self.name] = counts.regions.get(self.name, 0) + 1
+        return result
+
+    def noted(self, reason, *args):
+        counts.reasons.setdefault(case(), []).append(f"{self.name} {reason}")
+        refuse(self, reason, *args)
+
+    def counted_backward(self, *args):
+        counts.backward_graphs += 1
+        return run(self, *args)
+
+    region._replay, region.refuse = counted, noted
+    part("graphs.backward_graphs").BackwardGraph.run = counted_backward
+
+
+def show_errors():
+    describe = part("torchutil.process_state").describe
+
+    def shown(error):
+        if type(error).__name__ not in ("Unfit", "TooSmall"):
+            traceback.print_exception(error)
+        return describe(error)
+
+    part("torchutil.process_state").describe = shown
 
 
 def install():
-    if torch.cuda.is_available():
+    """The programs are short and their models tiny, so nothing waits, and the survey never ends."""
+    has_gpu = torch.cuda.is_available()
+    if has_gpu:
         torch.cuda.init()
-        torch.cuda.CUDAGraph.replay = counting(torch.cuda.CUDAGraph.replay)
-    else:
-        if torch.backends.cuda.is_built():
-            import_module("_gitm.torchutil.process_state").DEVICE = "cpu"
-            torch.cuda._queued_calls[-1][0]()
-        import_module("_gitm.graphs.capture_pool").Card = Card
-        import_module("_gitm.torchutil.tensor_compare").ALIGNMENT = 64  # all that the host's allocator keeps
-        Graph.replay = counting(Graph.replay)
-        torch.cuda.empty_cache = lambda: setattr(Card, "marker", Card.marker + 1)
-
-    import_module("_gitm.gate.scheduler").Turns.can_afford = lambda *_: True
-    import_module("_gitm.graphs.recording").MIN_KERNELS = 8  # the programs' models are tiny
-    modules = import_module("_gitm.graphs.lever")
-    give_up = modules.Lever._give_up
-    modules.Lever._give_up = lambda *args: (reasons.setdefault(case(), []).append(str(args[-1])), give_up(*args))
-    return types.SimpleNamespace(replays=replays, reasons=reasons, regions=replays)
+    elif torch.backends.cuda.is_built():
+        part("torchutil.process_state").DEVICE = "cpu"
+        torch.cuda._queued_calls[-1][0]()
+    if not has_gpu:
+        stand_in_for_the_card()
+    part("gate.scheduler").Turns.can_afford = lambda *_: True
+    part("graphs.graphed_call").MIN_OPERATORS = 3
+    part("graphs.graphed_call").MAX_PACKED_BYTES = 4096  # so that both ways of saving are used
+    part("graphs.region").MIN_BACKWARD_PASSES = 0
+    part("graphs.lever").MAX_SITES = math.inf
+    survey = part("graphs.survey")
+    survey.MIN_CALL_S, survey.MAX_EVENTS, survey.MAX_S = 0, math.inf, math.inf
+    count_replays()
+    if os.environ.get("UNDER_VERBOSE") == "2":
+        show_errors()
+    sys.modules[counts.__name__] = counts
+    for lever in levers():
+        lever._survey.start()
+    return counts

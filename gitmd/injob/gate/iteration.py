@@ -12,6 +12,7 @@ VISITS = 3
 MAX_DEPTH = 64
 MAX_PERIOD = 2000  # calls
 MIN_ABSENCE = 100
+UNEVEN, SHORT_GAP_S = 3.0, 0.015  # a gap this many times the usual one, unless it is shorter than this
 
 
 def place() -> int:
@@ -33,11 +34,30 @@ def fitting(sizes: Sequence[int], least: int, tolerance: float) -> int:
     return max(least, math.ceil(max(sizes) / tolerance))
 
 
+def boundary(visits: Sequence[tuple[int, float]]) -> tuple[int, int, int] | None:
+    """From the places and times of a program's calls: the two places, one after the other, that end an iteration, and
+    the most calls between two such ends. That is the commonest pair that comes evenly, or else the rarest."""
+    found: dict[tuple[int, int], list[tuple[int, float]]] = {}
+    for index, ((before, _), (here, now)) in enumerate(zip(visits, visits[1:])):
+        found.setdefault((before, here), []).append((index, now))
+    best = None
+    for pair, times in found.items():
+        if len(times) >= VISITS:
+            gaps = sorted(b[1] - a[1] for a, b in zip(times, times[1:]))
+            longest_s = max(gaps[-1], times[0][1] - visits[0][1], visits[-1][1] - times[-1][1])
+            is_even = longest_s <= max(UNEVEN * gaps[len(gaps) // 2], SHORT_GAP_S)
+            calls = max(b[0] - a[0] for a, b in zip(times, times[1:]))
+            rank = (is_even, len(times) if is_even else -len(times), pair, calls)
+            best = max(best, rank) if best else rank
+    return best and (*best[2], best[3])
+
+
 class Landmark:
-    def __init__(self) -> None:
+    def __init__(self, before: int | None = None, place: int | None = None, period: int = 0) -> None:
+        """Without a `place`, it is the first that comes often enough. With `before`, it counts only after that one."""
         self._visits: Counter[int] = Counter()
-        self._place: int | None = None
-        self._absence, self._patience = 0, VISITS * MAX_PERIOD
+        self._before, self._place, self._last = before, place, 0
+        self._absence, self._patience = 0, VISITS * MAX_PERIOD if place is None else MIN_ABSENCE + 10 * period
 
     @property
     def is_lost(self) -> bool:
@@ -49,5 +69,6 @@ class Landmark:
             self._visits[here] += 1
             if self._visits[here] == VISITS:
                 self._place, self._patience = here, MIN_ABSENCE + 10 * self._absence
-        self._absence = 0 if here == self._place else self._absence + 1
-        return here == self._place
+        is_here, self._last = here == self._place and self._before in (None, self._last), here
+        self._absence = 0 if is_here else self._absence + 1
+        return is_here

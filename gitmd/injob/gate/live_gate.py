@@ -16,10 +16,12 @@ from ..shared import statistics as stats
 from ..shared.spool_link import BEGAN, ON, Link, Order
 from . import iteration
 from .rank_sync import Ranks
-from .scheduler import Turns
+from .scheduler import GRACE_S, Turns
 
 BLOCK_S = 0.1
 WARMING_S = 0.3
+STEADY_S = 0.5
+SETTLED_CALLS = 8
 MAX_WARMING = 120  # iterations
 MAX_LOSS_S = 1.0  # and one block, over all of a lever's pairs
 ABSENCE_S = 0.5
@@ -66,7 +68,9 @@ class LiveGate:
         self._verdict, self._rate, self._applied_at = "skipped", 0.0, -math.inf
         self._lost_at: float | None = None
         self._absence_s = ABSENCE_S
-        self._identical = True
+        self._identical, self._varies, self.is_timing = True, False, False
+        self._visits: list[tuple[int, float]] | None = []  # places and times, until the iteration is known
+        self._unsettled_at, self._steady_s = 0, STEADY_S
         self._checked_at: dict[object, float] = {}
         self._landmark, self._steps = iteration.Landmark(), self._try()
         self._work = self._spoilt = self._unequal = self._one_offs = self._misses = self._idle = 0
@@ -108,8 +112,9 @@ class LiveGate:
         if self._misses == MAX_MISSES and (order := self.order) and not (order.proved or self.is_kept):
             self.refuse("skipped", self.excuse)
 
-    def is_on(self, work: int) -> bool:
-        """`work` is any measure of this call's size."""
+    def is_on(self, work: int | None) -> bool:
+        """`work` is any measure of this call's size. With None, each iteration counts as one; such a lever is first on
+        until the program has run for a while with nothing `unsettled`, and the iteration is found meanwhile."""
         order, self.was_asked, self._misses = self.order, True, 0
         if not self.is_kept and self.is_wanted:
             self._ranks.look()  # a trial can be under way before the driver's next poll
@@ -126,8 +131,11 @@ class LiveGate:
             self.was_on = self._link.is_untraced()
             if self.was_on:
                 self._keep(order.speedup)
+        elif work is None and self._visits is not None:
+            self._prepare(order, self._visits)
         else:
-            self._step(order)
+            self._step(order, work is None)
+            work = work or 0
             self._work += work
             self._sizes[-1] += work
             return self.was_on and self._lost_at is None
@@ -140,7 +148,53 @@ class LiveGate:
         self.was_on = is_on and (self.was_on or self._link.is_untraced())
         self.is_kept, self._rate = plan is True, min(order.speedup - 1, 1)
 
-    def _step(self, order: Order) -> None:
+    def _prepare(self, order: Order, visits: list[tuple[int, float]]) -> None:
+        had_turn = self.holds_turn
+        self.was_on = self._turns.take(self, order) and (self.was_on or self._link.is_untraced())
+        if self.was_on and not had_turn:
+            self._link.mark(BEGAN, self.lever)
+            self._ranks.announce(self.lever, None)
+        if not (self.was_on and had_turn):
+            visits.clear()
+        visits.append((iteration.place(), now := self._clock()))
+        if now - visits[0][1] > self._steady_s:
+            if found := iteration.boundary(visits):
+                self._landmark, self._visits = iteration.Landmark(*found), None
+            else:
+                self._steady_s *= 2
+
+    def unsettled(self) -> None:
+        """The lever has met a call that it is not ready for. Now and then one does not matter."""
+        if self._visits:
+            if len(self._visits) < self._unsettled_at + SETTLED_CALLS:
+                self._visits.clear()
+            self._unsettled_at = len(self._visits)
+        self.hopes()
+
+    @property
+    def holds_turn(self) -> bool:
+        return self._turns.holder is self
+
+    def claim_turn(self) -> None:
+        """The lever will soon be called, and those after it in the order should wait for that."""
+        if self.order is not None and not (self.order.proved or self.is_kept or self.has_ended):
+            self._turns.announce(self, self.order)
+
+    def release_turn(self) -> None:
+        self._turns.release(self)
+
+    def is_ordered(self, lever: str) -> bool:
+        return self._link.order(lever) is not None
+
+    def can_invest(self, credit_s: float) -> bool:
+        """As `can_afford`, for set-up that the lever expects to earn back."""
+        return self.order is not None and self._turns.can_afford(self.order, GRACE_S + credit_s)
+
+    def kernels_vary(self) -> None:
+        """The program's own kernels give other bytes from run to run, and the lever's results were within that."""
+        self._varies = True
+
+    def _step(self, order: Order, counts_iterations: bool = False) -> None:
         had_turn = self._turns.holder is self
         if not self._turns.take(self, order):
             self.was_on = False
@@ -148,6 +202,7 @@ class LiveGate:
             self._start_over()
         elif self._landmark.is_at(iteration.place()):
             self._lost_at = None
+            self._work, self._sizes[-1] = self._work + counts_iterations, self._sizes[-1] + counts_iterations
             self._sizes.append(0)
             try:
                 next(self._steps, None)
@@ -170,6 +225,7 @@ class LiveGate:
     def _start_over(self) -> None:
         self._landmark, self._steps, self.was_on, self._lost_at = iteration.Landmark(), self._try(), False, None
         self._sizes = collections.deque([0], RECENT_ITERATIONS)
+        self._visits, self.is_timing = [], False
 
     def applied(self) -> None:
         self._applied = True
@@ -180,14 +236,15 @@ class LiveGate:
                 self._link.mark(ON, self.lever)
 
     @contextlib.contextmanager
-    def one_off(self) -> Iterator[None]:
-        """Around checks and set-up: their time counts against the budget, and spoils the block."""
-        started = self._clock()
+    def one_off(self) -> Iterator[Callable[[], None]]:
+        """Around checks and set-up: their time counts against the budget, and spoils the block. It gives a function
+        that stops the clock early."""
+        started, ends = self._clock(), list[float]()
         try:
-            yield
+            yield lambda: ends.append(self._clock())
         finally:
             self._one_offs += 1
-            self._turns.lost_s += self._clock() - started
+            self._turns.lost_s += (ends[0] if ends else self._clock()) - started
 
     def is_due(self, kind: object) -> bool:
         """Each `kind` of input is checked before it is trusted, and again at intervals."""
@@ -213,12 +270,12 @@ class LiveGate:
             self._link.report(self.lever, stage="screen", refusal=[verdict, reason[:500]])
 
     def _end(self) -> None:
-        self.has_ended, self.was_on = True, False
+        self.has_ended, self.was_on, self.is_timing = True, False, False
         self._turns.release(self)
         self._ranks.announce(self.lever, False)
 
     def _keep(self, speedup: float) -> None:
-        self.is_kept = self.was_on = True
+        self.is_kept, self.was_on, self.is_timing = True, True, False
         self._turns.release(self)
         self._rate = min(speedup - 1, 1)
         self._ranks.announce(self.lever, True)
@@ -302,7 +359,7 @@ class LiveGate:
         self._link.mark(BEGAN, self.lever)
         self._ranks.announce(self.lever, None)
         yield from self._warm()
-        size = self.least_work, BLOCK_S
+        size, self.is_timing = (self.least_work, BLOCK_S), True
         while True:
             try:
                 return (yield from self._compare(order, *size))

@@ -24,7 +24,7 @@ def has_compiled() -> bool:
     return bool(getattr(getattr(sys.modules.get("torch._dynamo.convert_frame"), "input_codes", None), "seen", None))
 
 
-def _is_compiled() -> bool:
+def is_compiled() -> bool:
     return torch.compiler.is_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
 
 
@@ -81,7 +81,7 @@ class Patch:
             elif is_large and not (args and process_state.is_ordinary(args[0]) and is_large(args[0])):
                 if not State.has_left:
                     self._gates[0].missed()
-            elif not (State.has_left or State.is_inside or _thread.get_ident() != process_state.MAIN or _is_compiled()):
+            elif not (State.has_left or State.is_inside or _thread.get_ident() != process_state.MAIN or is_compiled()):
                 try:
                     if (result := lever(original, *args, **kwargs)) is not PASS:
                         return result
@@ -118,33 +118,3 @@ class Patch:
                 delattr(self._owner, self._name)
             else:
                 setattr(self._owner, self._name, self._before)
-
-
-class CallPatch(Patch):
-    """For `Module._call_impl`. While paused it takes PyTorch's own short way to `forward`: one more frame for each
-    submodule would slow a launch-bound baseline by 5%, and flatter the lever."""
-
-    def _front(self, stand_in: Any, original: Any) -> Any:
-        shared, is_compiling, tracer = (
-            torch.nn.modules.module,
-            torch.compiler.is_dynamo_compiling,
-            torch._C._get_tracing_state,
-        )
-        if getattr(original, "__globals__", None) is not vars(shared):
-            return stand_in
-
-        def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if is_compiling():
-                return original(module, *args, **kwargs)
-            if not self.is_paused or State.is_inside:
-                return stand_in(module, *args, **kwargs)
-            if (
-                (module._forward_hooks or module._forward_pre_hooks or tracer())
-                or (module._backward_hooks or module._backward_pre_hooks)
-                or (shared._global_forward_hooks or shared._global_forward_pre_hooks)
-                or (shared._global_backward_hooks or shared._global_backward_pre_hooks)
-            ):
-                return original(module, *args, **kwargs)
-            return module.forward(*args, **kwargs)
-
-        return call

@@ -31,6 +31,10 @@ class Turns:
         asking = [each for each in self.order if each in self._asked and now - self._asked[each][1] < self._patience_s]
         return now - since >= NOTICE_S and min(asking, key=lambda each: self._asked[each][2]) is gate
 
+    def announce(self, gate: object, order: Order) -> None:
+        if self.holder is not gate:
+            self._is_next(gate, order.attempts, self.clock())
+
     def take(self, gate: object, order: Order) -> bool:
         """A holder that the program no longer calls loses its turn."""
         now = self.clock()

@@ -1,135 +1,169 @@
-"""Makes, checks and drops the plans of pure calls, for whichever of graphs and their variants are switched on."""
+"""Makes a plan from a recorded call, and checks it against the program's own code."""
 
 from __future__ import annotations
 
-import functools
-import time
-from collections.abc import Callable, Iterable, Sequence
+import collections
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from ..gate.live_gate import LiveGate
-from ..torchutil import flatten, process_state, tensor_compare
+from ..purity.arguments import Arguments
+from ..purity.effects import Before, Effects
+from ..torchutil import process_state, tensor_compare
 from ..torchutil.process_state import Unfit
-from . import capture_pool, fused_attention, gradients, variants
-from .call_cache import Case
+from ..torchutil.tensor_compare import Tensor
+from . import spread, stages, variants
+from .context import Context
 from .graphed_call import Plan
-from .recording import Call, Recording, TooSmall
+from .graphed_tape import Lost
+from .recording import Recording
+from .state import State
 
-MAX_UNANSWERED = 3
-REPAID_REPLAYS = 50
-FULL_S = 1.0  # before asking a full card again, which would otherwise be done at every call
-MAX_PINNED_SHARE = 0.02  # of the card, for what the allocator cannot take back
+Run = Callable[[], Any]
 
 
-class Planner:
-    def __init__(self, gates: Sequence[LiveGate], cases: Callable[[], Iterable[Case]]) -> None:
-        self._gates, self._graphs, self._cases = gates, gates[0], cases
-        self.on: list[LiveGate] = []
-        self._full_until = 0.0
+def signature(recording: Recording) -> int:
+    """Of the operators on its tape. Calls that differ only in their sizes have the same."""
+    return hash(tuple([id(step.operator) for step in recording.recorder.tape.steps]))
 
-    @functools.cached_property
-    def card(self) -> capture_pool.Card:
-        found = capture_pool.Card()
-        if any(gate.lever == "fused-attention" and gate.is_wanted for gate in self._gates):
-            fused_attention.settle(found.device)
-        return found
 
-    def has_room(self) -> bool:
-        """Inputs are copied, and a module that refers to itself lives as long as its snapshot."""
-        if time.monotonic() < self._full_until:
-            return False
-        cases = list(self._cases())
-        held = {id(each): each for case in cases if case.snapshot.is_cyclic for each in case.snapshot.tensors}
-        pinned = sum(each.nbytes for each in held.values())
-        pinned += sum(plan.pinned_bytes for case in cases for plan in case.plans.values())
-        if not (has_room := pinned < MAX_PINNED_SHARE * self.card.total_bytes and self.card.has_room()):
-            self._full_until = time.monotonic() + FULL_S
-            for gate in self._gates:
-                gate.lacks_memory()
-        return has_room
+def effects_of(state: State, before: Before, result: Any) -> Effects:
+    return Effects(before, result, state.snapshot.containers, state.seen.counters)
 
-    def variants(self, case: Case) -> frozenset[str] | None:
-        """None if no lever that is on has anything to do here."""
-        names = frozenset(
-            gate.lever
-            for gate in self.on
-            if gate is not self._graphs and gate.is_wanted and gate.tolerance is not None
-            if gate.lever not in case.idle and variants.permitted(gate.lever)
+
+def plan_of(context: Context, state: State, recording: Recording, names: frozenset[str] = frozenset()) -> Plan:
+    effects = effects_of(state, recording.before, recording.result)
+    return Plan(context, recording, effects, state.reachable, state.mirrors, names)
+
+
+def variant_of(
+    context: Context, state: State, exact: Plan, first: Recording, run: Run, names: frozenset[str], newest: str
+) -> tuple[Plan, Recording, float | None]:
+    """Records the undone call again with other kernels, and undoes that. Also returns how far its gradients moved."""
+    recording = Recording(context.card, first.before.arguments, state.reachable, state.seen)
+    recorder = recording.recorder
+    recorder.forced_reads = list(first.recorder.values_read)  # so that it takes the same path
+    try:
+        with variants.switches(names):
+            recording.run(run, names)
+            if recording.error or not recording.can_undo():
+                raise Unfit("takes another path with other kernels")
+            effects = effects_of(state, recording.before, recording.result)
+            if not effects.is_like(exact.effects):
+                raise Unfit("gives another result with other kernels")
+            with recorder.recording():
+                effects.tensors = list(map(_as_theirs, effects.tensors, exact.effects.tensors))
+        plan = Plan(context, recording, effects, state.reachable, state.mirrors, names)
+        if not variants.matters(newest, recorder.tape, recording.fusion.count):
+            raise Unfit(f"has no {variants.NEEDS[newest]}")
+        moved = None
+        if plan.autograd and exact.autograd:
+            for each in (recording, first):
+                each.saver.source = lambda saved: saved.tensor
+            seeds = _random_like(effects.tensors)
+            with variants.switches(names):
+                ours = _gradients(plan, seeds)
+            moved = spread.deviation([ours], [_gradients(exact, seeds)])
+        return plan, recording, moved
+    finally:
+        recording.undo()
+
+
+def _as_theirs(ours: Tensor, theirs: Tensor) -> Tensor:
+    if tensor_compare.layout(ours) == tensor_compare.layout(theirs):
+        return ours
+    return ours.new_empty_strided(theirs.shape, theirs.stride(), dtype=theirs.dtype).copy_(ours)
+
+
+def _random_like(tensors: Sequence[Tensor]) -> list[Tensor]:
+    generator = torch.Generator(tensors[0].device).manual_seed(0)
+    return [torch.empty_like(each).normal_(generator=generator) if each.requires_grad else None for each in tensors]
+
+
+def _gradients(plan: Plan, seeds: Sequence[Tensor]) -> list[Tensor]:
+    assert plan.autograd
+    with torch.no_grad(), torch._C._DisableAutocast():
+        sums = stages.totals(plan.autograd.stages, {edge: seeds[place] for edge, place in plan.autograd.tips.items()})
+    ordered = sorted(plan.autograd.sources.items(), key=lambda item: id(item[1]))
+    return [sums[edge] for edge, _ in ordered if sums.get(edge) is not None]
+
+
+class Check:
+    """Runs a plan unseen, to compare it with the program's own call from the same state."""
+
+    def __init__(self, context: Context, state: State, plan: Plan, arguments: Arguments) -> None:
+        self._card, self._state, self._plan, self._inputs = context.card, state, plan, arguments.tensors
+        self._before, self._written = Before(arguments), plan.written(arguments.tensors)
+        self._start = self._mark()
+        self._ours = self._replay()
+        self._first_node = torch._C._autograd._get_sequence_nr()
+
+    def _mark(self) -> tuple[Any, ...]:
+        versioned = tuple(each for each in self._plan.versioned(self._inputs))
+        streams = self._card.random_position(), torch.default_generator.get_state()
+        return (
+            [each.detach().clone() for each in self._written],
+            streams,
+            versioned,
+            tuple(t._version for t in versioned),
         )
-        return names if names or (self.on[0] is self._graphs and self._graphs.is_wanted) else None
 
-    def replay(self, plan: Plan, names: frozenset[str], inputs: Sequence[Any]) -> Any:
-        """The outputs, or None."""
-        if plan.obstacle:
-            raise Unfit(plan.obstacle)
-        outputs = None if self.on[-1].is_due(id(plan)) else plan(inputs)
-        for gate in self.on if outputs is not None else ():
-            if gate is self._graphs or gate.lever in names:
-                gate.applied()
-        return outputs
+    def _go_to(self, mark: tuple[Any, ...]) -> None:
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            for part, values in zip(self._written, mark[0]):
+                part.copy_(values)
+        self._card.rewind(mark[1][0])
+        torch.default_generator.set_state(mark[1][1])
+        torch._C._autograd._unsafe_set_version_counter(*mark[2:])
 
-    def prepare(self, case: Case, run: Any, inputs: Sequence[Any], result: Any) -> None:
-        """After a call of the program's own: makes and checks the plan that the next one wants."""
-        parts = flatten.Parts(result, case.snapshot.containers)
-        case.outline, outputs = parts.outline, parts.tensors
-        tracked, seeds = [index for index, output in enumerate(outputs) if output.requires_grad], []
-        if tracked:
-            if gradients.are_hooked(case.snapshot.tensors):
-                raise Unfit("has hooks on its weights")
-            if not case.seeds.found and case.unanswered < MAX_UNANSWERED:
-                case.unanswered += 1
-                return case.await_seeds(outputs)
-            found = case.seeds.whole(tracked) or {index: torch.ones_like(outputs[index]) for index in tracked}
-            seeds = [found.get(index) for index in range(len(outputs))]
-        call = Call(functools.partial(run, case), inputs, case.snapshot.tensors, case.versioned, outputs, seeds)
-        while case.seen is None and (names := self.variants(case)) is not None:
-            gate = next(each for each in reversed(self.on) if each.lever in names or each is self._graphs)
-            try:
-                return self._make(case, call, names, gate)
-            except Exception as error:
-                if not names or isinstance(error, TooSmall):
-                    raise
-                case.idle.add(gate.lever)
-                gate.excuse = f"the model {process_state.describe(error)}"
-        return None
+    def _observed(self, outputs: Sequence[Tensor]) -> spread.Groups:
+        written, (position, host_state), *_ = self._mark()
+        return [*([each.detach()] for each in outputs), written, [torch.as_tensor(position, device="cpu"), host_state]]
 
-    def _make(self, case: Case, call: Call, names: frozenset[str], gate: LiveGate) -> None:
-        plan = case.plans.pop(names, None)
-        if plan and plan.is_lost and plan.replays < REPAID_REPLAYS:  # the program may empty the cache at every step
-            case.losses += 1
-            case.pause = 2**case.losses - 2
-        if plan is None or plan.is_lost:
-            self._drop_plans()
-            if case.pause or not self.has_room():
-                return
-            recorded = Recording(self.card, call, names)
-            weights = recorded.externals.values()
-            if names and not variants.matters(gate.lever, recorded.forward, weights, recorded.fusions):
-                raise Unfit(f"has no {variants.NEEDS[gate.lever]}")
-            plan = Plan(self.card, call, recorded, names)
-            case.seeds.found = {index: seed for index, seed in enumerate(plan.seeds()) if seed is not None}
-        ours = plan.result(call.inputs)
-        if ours is None:
-            return
-        is_same_state = not (call.seeds or plan.is_random or plan.writes)
-        theirs = [[each] for each in call.outputs] if is_same_state else plan.baseline(call.run, call.inputs)
-        deviation = tensor_compare.worst(*map(tensor_compare.deviation, ours, theirs))
-        if deviation is not None and gate.tolerance is None:
-            again = plan.baseline(call.run, call.inputs)
-            if tensor_compare.worst(*map(tensor_compare.deviation, again, theirs)) is not None:
-                raise Unfit("gives other bytes from one call to the next by itself")
-        if gate.checked(id(plan), deviation):
-            case.plans[names] = plan
-            for each in self.on:
-                each.checked(id(plan), None)
+    def _replay(self) -> spread.Groups | None:
+        """From the state before the call, and back to the present one."""
+        now = self._mark()
+        try:
+            self._go_to(self._start)
+            computed = self._plan.compute(self._inputs)
+            return computed and self._observed(computed[0])
+        except Lost:
+            return None
+        finally:
+            self._go_to(now)
 
-    def _drop_plans(self) -> None:
-        """Those that no pair of arms can want any more."""
-        kept = {gate.lever for gate in self._gates[1:] if gate.is_wanted and gate.is_kept}
-        wanted, used_bytes = {gate.lever for gate in self._gates if gate.is_wanted}, 0
-        for case in self._cases():
-            case.plans = {names: plan for names, plan in case.plans.items() if kept - case.idle <= names <= wanted}
-            used_bytes += sum(plan.bytes for plan in case.plans.values() if not plan.is_lost)
-        self.card.reclaim(used_bytes)
+    def deviation(self, result: Any) -> tuple[float | None, bool]:
+        """After the program's call: how far the plan's results were from its, and whether the kernels' own spread
+        explains that. Raises Lost if nothing could be compared."""
+        if self._ours is None:
+            raise Lost
+        effects = effects_of(self._state, self._before, result)
+        theirs, plan = self._observed(effects.tensors), self._plan
+        layouts = [[tensor_compare.layout(each) for [each] in arm[:-2]] for arm in (self._ours, theirs)]
+        if not effects.is_like(plan.effects) or layouts[0] != layouts[1]:
+            raise Unfit("gives another result when it is recorded")
+        if not plan.names and self._node_names(effects.tensors) != _names(plan.autograd.nodes if plan.autograd else ()):
+            raise Unfit("has another backward pass when it is recorded")
+        if (moved := spread.deviation(self._ours, theirs)) is None or plan.names:
+            return moved, False
+        return moved, spread.explains(moved, self._ours, lambda: self._replay() or self._ours or ())
+
+    def _node_names(self, outputs: Sequence[Tensor]) -> collections.Counter[str]:
+        def is_end(edge: stages.Edge) -> bool:
+            return hasattr(edge[0], "variable") or edge[0]._sequence_nr() < self._first_node or edge in older
+
+        older = {stages.edge_of(each) for each in self._inputs if each.grad_fn is not None}
+        return _names(stages.in_order([stages.edge_of(each) for each in outputs if each.grad_fn is not None], is_end))
+
+
+def _names(nodes: Sequence[stages.Node]) -> collections.Counter[str]:
+    """A cast may be autocast's own, which one call makes and another finds."""
+    return collections.Counter(name for node in nodes if not (name := type(node).__name__).startswith("ToCopy"))
+
+
+def describe(error: Exception) -> Unfit:
+    """Raises it again if it is not gitm's own."""
+    if not process_state.is_ours(error):
+        raise error
+    return error if isinstance(error, Unfit) else Unfit(process_state.describe(error))

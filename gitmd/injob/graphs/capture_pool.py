@@ -1,37 +1,58 @@
 """CUDA graphs whose memory PyTorch may take back at any time.
 
-A graph's pool is released as soon as it is captured. Nothing else allocates from it, so its addresses stay good until
-the allocator runs short or the program empties the cache. Both free every released pool, and so also a small marker
-pool, which is looked up in the driver before each replay.
+A graph's pool is released once nothing more will be captured into it. Nothing else allocates from it, so its addresses
+stay good until the allocator runs short or the program empties the cache. Both free every released pool, and so also a
+small marker pool, which is looked up in the driver before each replay.
+
+Graphs that keep nothing between replays share one pool, inputs included, and that is released when it has grown large.
 """
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ..torchutil import tensor_compare
-from ..torchutil.process_state import Unfit, unheard
+from ..torchutil.process_state import Unfit
+from ..torchutil.tensor_compare import Tensor
 
-MAX_SHARE = 0.2  # of the card, for all graphs
+MAX_SHARE = 0.35  # of the card, for all graphs
 MIN_FREE_SHARE = 0.25
+MAX_SHARED_BYTES = 256 << 20
 _BUFFER_ID, _NON_BLOCKING = 7, 1  # CU_POINTER_ATTRIBUTE_BUFFER_ID, CU_STREAM_NON_BLOCKING
 _C = torch._C
 
 
-class _SyncWarnings:
-    """Stands where a warning filter has its pattern."""
+class Pool:
+    def __init__(self, holds: Callable[[Any], bool], handle: Any) -> None:
+        self._holds, self.handle, self.bytes = holds, handle, 0
+        self.marker: object = None  # from when it is released
 
-    def __init__(self) -> None:
-        self.count = 0
+    @property
+    def is_lost(self) -> bool:
+        return self.marker is not None and not self._holds(self.marker)
 
-    def match(self, text: str) -> bool:
-        self.count += text.startswith("called a synchronizing CUDA operation")
-        return text.startswith(("called a synchronizing CUDA operation", "Synchronization debug mode"))
+
+class Captured(NamedTuple):
+    """The tensors do not own their memory."""
+
+    pool: Pool
+    graphs: list[Any]
+    statics: list[Tensor]
+    results: list[list[Tensor]]  # of each graph
+
+
+def activity() -> int:
+    """How many tensors the program has allocated on GPUs so far. Safe on any thread."""
+    devices = [index for index in range(torch.cuda.device_count()) if _C._cuda_hasPrimaryContext(index)]
+    is_ready = torch.cuda.is_initialized()
+    return sum(_C._cuda_memoryStats(index)["allocation"]["all"]["allocated"] for index in devices if is_ready)
 
 
 class Card:
@@ -44,7 +65,9 @@ class Card:
         self._driver, self._answer = ctypes.PyDLL("libcuda.so.1"), ctypes.c_uint64()
         self._stream: Any = None
         self._marker: tuple[int, int | None] = (0, -1)
-        self._held_bytes = 0
+        self._threads: set[int] = set()
+        self._shared: tuple[Pool, contextlib.ExitStack] | None = None  # and what releases it
+        self._released, self._released_bytes = weakref.WeakSet[Pool](), 0
 
     def is_current(self) -> bool:
         """Graphs share cuBLAS's workspace, so they all run on the default stream."""
@@ -58,47 +81,67 @@ class Card:
     def holds(self, marker: Any) -> bool:
         return bool(self._identity(marker[0]) == marker[1])
 
-    @contextlib.contextmanager
-    def never_waiting(self, found: list[str]) -> Iterator[None]:
-        """Adds to `found` if the host waits for the GPU meanwhile, as `.item()` and `if tensor:` make it."""
-        with unheard(syncs := _SyncWarnings()):
-            try:
-                _C._cuda_set_sync_debug_mode(1)
-                yield
-            finally:
-                _C._cuda_set_sync_debug_mode(0)
-                found += ["waits for the GPU"] * syncs.count
+    def random_position(self) -> Any:
+        return self.generator.get_offset()
+
+    def rewind(self, position: Any) -> None:
+        """Through a twin that shares its state, because setting the generator itself resets the dropout of RNNs."""
+        self.generator.graphsafe_get_state().set_offset(position)
+
+    def cached_cast(self, weight: Tensor) -> Tensor:
+        """The very tensor that autocast gives every use of this weight until its context ends."""
+        cast = torch.einsum("...->...", weight)
+        return cast if cast._base is None else cast._base
 
     def has_room(self) -> bool:
         """For a graph and its checks, each of which may need as much as the job does."""
         peak = torch.cuda.max_memory_allocated(self.device)
         return tensor_compare.has_room(self.device, int(max(peak, MIN_FREE_SHARE * self.total_bytes / 2)))
 
-    def reclaim(self, used_bytes: int) -> None:
+    def _make_room(self) -> None:
         """Frees the pools of graphs that are gone, and with them all the others, once they fill half the cap."""
-        if self._held_bytes - used_bytes > MAX_SHARE * self.total_bytes / 2 and self.holds(self._marker):
+        if not self.holds(self._marker):
+            self._released_bytes = 0
+        used_bytes = sum(pool.bytes for pool in self._released if not pool.is_lost)
+        if self._released_bytes - used_bytes > MAX_SHARE * self.total_bytes / 2:
             torch.cuda.empty_cache()
+        elif self._released_bytes > MAX_SHARE * self.total_bytes:
+            raise Unfit("needs more memory than graphs may take")
 
     @contextlib.contextmanager
-    def _allocating(self, pool: Any, releases: contextlib.ExitStack) -> Iterator[None]:
-        _C._cuda_beginAllocateCurrentThreadToPool(self.device.index, pool)
-        releases.callback(_C._cuda_releasePool, self.device.index, pool)
+    def _allocating(self, handle: Any, releases: contextlib.ExitStack) -> Iterator[None]:
+        _C._cuda_beginAllocateCurrentThreadToPool(self.device.index, handle)
+        releases.callback(_C._cuda_releasePool, self.device.index, handle)
         try:
             yield
         finally:
-            _C._cuda_endAllocateToPool(self.device.index, pool)
+            _C._cuda_endAllocateToPool(self.device.index, handle)
 
-    def _mark(self) -> None:
+    def _prepare_stream(self) -> None:
         if self._stream is None:  # not one of PyTorch's, which it hands to the program too
             if self._driver.cuStreamCreate(ctypes.byref(handle := ctypes.c_void_p()), _NON_BLOCKING):
                 raise Unfit("gets no stream to capture on")
             self._stream = torch.cuda.ExternalStream(handle.value, self.device)
+        if threading.get_ident() not in self._threads:  # cuBLAS's workspaces live for good, so not in a graph's pool
+            self._threads.add(threading.get_ident())
+            with torch.cuda.stream(self._stream), _C._DisableAutocast():
+                square = torch.zeros(16, 16, dtype=torch.float32, device=self.device)
+                torch.addmm(square[0], square @ square, square)
+
+    def _release(self, pool: Pool, releases: contextlib.ExitStack) -> None:
         if not self.holds(self._marker):
-            with contextlib.ExitStack() as releases, self._allocating(torch.cuda.graph_pool_handle(), releases):
+            with contextlib.ExitStack() as at_once, self._allocating(torch.cuda.graph_pool_handle(), at_once):
                 address = torch.empty(1, device=self.device).data_ptr()
-            if (identity := self._identity(address)) is None:
-                raise Unfit("has memory that the driver cannot identify")
-            self._marker, self._held_bytes = (address, identity), 0
+            self._marker, self._released_bytes = (address, self._identity(address) or -1), 0
+        pool.marker = self._marker
+        self._released.add(pool)
+        self._released_bytes += pool.bytes
+        releases.close()
+
+    def release_shared(self) -> None:
+        if self._shared:
+            shared, self._shared = self._shared, None
+            self._release(*shared)
 
     def _begin(self, pool: Any) -> Any:
         graph = torch.cuda.CUDAGraph()
@@ -106,12 +149,15 @@ class Card:
             graph.capture_begin(pool, capture_error_mode="thread_local")
         return graph
 
-    def _capture_one(self, run: Callable[[], list[Any]], allocating: Any) -> tuple[Any, list[Any]]:
+    def _capture_one(self, run: Callable[[], list[Tensor]], allocating: Any) -> tuple[Any, list[Tensor]]:
+        """An operator that would wait for the GPU raises before it can spoil the capture."""
         graph = self._begin(own_pool := torch.cuda.graph_pool_handle())  # which it releases itself, and so stays empty
         try:
+            _C._cuda_set_sync_debug_mode(2)
             with allocating:
                 results = run()
         finally:
+            _C._cuda_set_sync_debug_mode(0)
             try:
                 graph.capture_end()
             except RuntimeError:
@@ -125,23 +171,38 @@ class Card:
             _C._cuda_endAllocateToPool(self.device.index, pool)
         self._begin(torch.cuda.graph_pool_handle()).capture_end()
 
-    def _borrow(self, owned: Sequence[Any]) -> list[Any]:
-        storages: dict[int, Any] = {}
-        for storage in (tensor.untyped_storage() for tensor in owned):
-            borrowed = _C._construct_storage_from_data_pointer(storage.data_ptr(), self.device, storage.nbytes())
-            storages.setdefault(storage._cdata, borrowed)
-        return [tensor_compare.placed(storages[tensor.untyped_storage()._cdata], tensor) for tensor in owned]
+    def _borrow(self, tensor: Tensor) -> Tensor:
+        owned = tensor.untyped_storage()
+        borrowed = _C._construct_storage_from_data_pointer(owned.data_ptr(), tensor.device, owned.nbytes())
+        return tensor_compare.placed(borrowed, tensor)
 
-    def capture(self, runs: Sequence[Callable[[], list[Any]]]) -> tuple[Any, int, list[tuple[Any, list[Any]]]]:
-        """The marker, the bytes taken, and for each run its graph and the tensors that a replay fills."""
-        self._mark()
-        before, pool = torch.cuda.memory_reserved(self.device), torch.cuda.graph_pool_handle()
+    def _reserved_bytes(self) -> int:
+        return int(_C._cuda_memoryStats(self.device.index)["reserved_bytes"]["all"]["current"])
+
+    def capture(
+        self, allocate: Callable[[], list[Tensor]], runs: Sequence[Callable[[], list[Tensor]]], is_private: bool
+    ) -> Captured:
+        """`allocate` makes the inputs. With `is_private`, no other graph touches the memory of these."""
+        self._prepare_stream()
+        self._make_room()
+        shared = None if is_private else self._shared
+        pool, releases = shared or (Pool(self.holds, torch.cuda.graph_pool_handle()), contextlib.ExitStack())
+        self._shared = self._shared if is_private else (pool, releases)
+        before = self._reserved_bytes()
         torch.cuda.current_stream().synchronize()  # beginning a capture resets the seed that running graphs read
-        with contextlib.ExitStack() as releases, torch.cuda.stream(self._stream):
-            releases.callback(self._stream.synchronize)
-            captured = [self._capture_one(run, self._allocating(pool, releases)) for run in runs]
-        taken = torch.cuda.memory_reserved(self.device) - before
-        self._held_bytes += taken
-        if self._held_bytes > MAX_SHARE * self.total_bytes:
-            raise Unfit("needs more memory than graphs may take")
-        return self._marker, taken, [(graph, self._borrow(results)) for graph, results in captured]
+        try:
+            with torch.cuda.stream(self._stream):
+                with self._allocating(pool.handle, releases):
+                    statics = allocate()
+                graphs, results = zip(
+                    *(self._capture_one(run, self._allocating(pool.handle, releases)) for run in runs)
+                )
+            borrowed = [list(map(self._borrow, tensors)) for tensors in (statics, *results)]
+            return Captured(pool, list(graphs), borrowed[0], borrowed[1:])
+        finally:
+            self._stream.synchronize()
+            pool.bytes += max(0, self._reserved_bytes() - before)
+            if is_private:
+                self._release(pool, releases)
+            elif pool.bytes > MAX_SHARED_BYTES:
+                self.release_shared()

@@ -1,159 +1,251 @@
-"""Replays a module's calls as CUDA graphs, or else its submodules' calls, with the variants that are switched on."""
+"""Finds the program's regions, and sends each call to the outermost one that can be replayed."""
 
 from __future__ import annotations
 
 import collections
 import functools
 import time
+import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from ..gate import patch
 from ..gate.lever import LeverProtocol
 from ..gate.live_gate import LiveGate
-from ..gate.patch import CallPatch
-from ..purity import call_tracer
-from ..torchutil import flatten, process_state
-from ..torchutil.process_state import Unfit
-from . import call_cache
-from .builder import Planner
-from .call_cache import Case, Site
-from .recording import TooSmall
+from ..gate.patch import Patch
+from ..purity.arguments import is_model
+from ..torchutil import process_state
+from ..torchutil.process_state import PASS, State
+from . import capture_pool, survey
+from .context import Context
+from .region import MISSED, Region
+from .trampoline import Site
 
-SWEEP_S = 10.0
-MAX_FAILURES = 3  # of one class, before its other instances are not looked at
+MIN_ACTIVITY = 200  # tensors made between two polls, for a survey to be worth its cost
+FIRST_PAUSE_S, LAST_PAUSE_S = 0.5, 300.0  # between surveys
+MAX_FRUITLESS_SURVEYS = 3
+MAX_SITES, MAX_SITES_OF_ONE_CODE = 2000, 32
+MAX_COVERED = 64  # calls in a row inside a region that has graphs, after which a function is left alone
+MAX_FAILURES = 3  # of one class of model, before its other instances are not looked at
+CHECKPOINT_WAIT_S = 30.0
+SWEEP_S = 1.0
+_autograd = torch._C._autograd
 
 
 class Lever(LeverProtocol):
     def __init__(self, graphs: LiveGate, *others: LiveGate) -> None:
-        self._gates = (graphs, *others)
-        self._patch = CallPatch(torch.nn.Module, "_call_impl", list(self._gates), self._call)
-        self.patches = [self._patch]
-        self._sites: dict[int, tuple[Any, dict[Any, Site]]] = {}  # with a weak reference, whose death removes them
+        self._context = Context((graphs, *others))
+        gates = list(self._context.gates)
+        self.patches = [Patch(torch.autograd, "_engine_run_backward", gates, self._backward)]
+        if hasattr(torch._C, "_cuda_emptyCache"):
+            self.patches.append(Patch(torch._C, "_cuda_emptyCache", gates, self._empty_cache))
+        self._sites: dict[int, Site] = {}  # by the address of their function
+        self._codes: collections.Counter[int] = collections.Counter()
         self._failures: collections.Counter[Any] = collections.Counter()
-        self._planner = Planner(self._gates, self._cases)
-        self._is_nested, self._swept_at = False, 0.0
+        self._outer: Region | None = None  # whose call is running as the program wrote it, with no regions inside
+        self._is_nested = self._is_closed = self._wants_survey = False
+        self._survey, self._send_errand = survey.Survey(self._add_site), survey.on_main_thread(self._errand)
+        self._activity = self._fruitless = 0
+        self._survey_at = self._swept_at = 0.0
+        self._pause_s, self._waits_until = FIRST_PAUSE_S, 0.0
 
     def close(self) -> None:
-        self._sites.clear()
+        self._is_closed = True
+        for site in list(self._sites.values()):
+            site.uninstall()
+            site.regions.clear()
+        self._send_errand()
 
-    def _call(self, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        is_leaf = not module._modules and type(module).__module__.startswith("torch.nn.")
-        if is_leaf or not (self._is_nested or module._modules or module._parameters or module._buffers):
-            return process_state.PASS
-        call = functools.partial(process_state.as_program, original, module, *args, **kwargs)
-        if not self._is_nested:
-            if not process_state.is_plain() or torch._C._current_graph_task_id() >= 0:
-                return self._plainly(call)
-            work = 1 + sum(each.numel() for each in (*args, *kwargs.values()) if type(each) is torch.Tensor)
-            self._planner.on = [gate for gate in self._gates if gate.is_on(work)]
-            self._sweep()
-        if not self._planner.on:
-            return self._plainly(call)
-        site = self._site(module)
-        if not (site.is_open or site.is_shut):
+    def _regions(self) -> Iterator[Region]:
+        return (region for site in list(self._sites.values()) for region, _ in list(site.regions.values()))
+
+    def poll(self) -> None:
+        if patch.has_compiled():
+            raise process_state.Unfit("the program uses torch.compile")
+        now, earlier, self._activity = time.monotonic(), self._activity, capture_pool.activity()
+        is_timing = any(gate.is_timing for gate in self._context.gates)
+        if self._activity - earlier >= MIN_ACTIVITY and now >= self._survey_at and not is_timing:
+            self._survey_at, self._pause_s = now + self._pause_s, min(4 * self._pause_s, LAST_PAUSE_S)
+            self._wants_survey = True
+        if self._wants_survey or (self._sites and now > self._swept_at + SWEEP_S):
+            self._swept_at = now
+            self._send_errand()
+
+    def _errand(self) -> None:
+        """On the main thread, between two instructions of the program's."""
+        try:
+            if self._is_closed:
+                self._survey.stop()
+                if "card" in vars(self._context):
+                    self._context.card.release_shared()
+            elif not (State.is_inside or State.has_left or self._is_nested):
+                for region in self._regions():
+                    region.states.sweep(is_urgent=False)
+            if self._wants_survey and not (State.is_inside or State.has_left or self._is_closed):
+                self._wants_survey = False
+                self._begin_survey()
+        except Exception as error:
+            if not process_state.is_ours(error):
+                raise
+            self._end("failed", process_state.describe(error))
+
+    def _begin_survey(self) -> None:
+        is_hopeful = any(not region.is_refused for region in self._regions())
+        self._fruitless = 0 if is_hopeful else self._fruitless + 1
+        if self._fruitless > MAX_FRUITLESS_SURVEYS:
+            for gate in self._context.gates:
+                if gate.is_wanted and not (gate.is_kept or (gate.order and gate.order.proved)):
+                    gate.refuse("skipped", gate.excuse)
+        elif not is_hopeful:
+            self._context.graphs.claim_turn()
+        self._survey.start()
+
+    def _end(self, verdict: str, reason: str) -> None:
+        for gate in self._context.gates:
+            if gate.is_wanted:
+                gate.refuse(verdict, reason)
+
+    def _add_site(self, function: types.FunctionType) -> None:
+        if site := self._sites.get(id(function)):
+            if self._outer is None and not (site.regions and all(each.is_refused for each, _ in site.regions.values())):
+                site.install()
+            return
+        code = function.__code__
+        is_copy = function.__defaults__ is None and any(s.code is code and s.depth for s in self._sites.values())
+        if (
+            is_copy
+            or self._is_closed
+            or len(self._sites) >= MAX_SITES
+            or self._codes[id(code)] >= MAX_SITES_OF_ONE_CODE
+        ):
+            return
+        if self._outer is None or not self._outer.has_plans:
+            self._codes[id(code)] += 1
+            site = self._sites[id(function)] = Site(
+                function, self._enter, functools.partial(self._sites.pop, id(function))
+            )
+            site.install()
+
+    def _region(self, site: Site, args: Sequence[Any]) -> Region:
+        model = next(filter(is_model, args), None)
+        key = id(model), torch.is_grad_enabled()
+        if key not in site.regions:
+            region = Region(self._context, site.name, site.staged)
+            region.group = id(site), type(model), key[1]
+            region.is_refused = self._failures[region.group] >= MAX_FAILURES and type(model) is not torch.nn.Sequential
+            # The callback is in C: a signal handler's exception would be lost in one written in Python.
+            site.regions[key] = (
+                region,
+                model is not None and weakref.ref(model, functools.partial(site.regions.pop, key)),
+            )
+        return site.regions[key][0]  # type: ignore[no-any-return]
+
+    def _enter(self, site: Site, original: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        outer, was_nested, result = self._outer, self._is_nested, MISSED
+        try:
+            if outer is not None:
+                site.covered += outer.has_plans
+                if site.covered > MAX_COVERED:
+                    site.uninstall()
+                return original(*args, **kwargs)
             try:
-                parts = flatten.Parts((args, kwargs))
-                if not parts.tensors or any(each.device.type != process_state.DEVICE for each in parts.tensors):
-                    raise Unfit("takes no tensors, or some on the host")
-                if self._suits(parts.tensors):
-                    run = functools.partial(self._rerun, original, module, parts.outline)
-                    return self._serve(site, module, parts, run, call, (args, kwargs))
-            except Unfit as unfit:
-                self._give_up(site, module, unfit)
-        return self._opened(call) if site.is_open else self._plainly(call)
-
-    def _site(self, module: Any) -> Site:
-        if id(module) not in self._sites:  # the callback is in C: a signal handler's exception would be lost in it
-            self._sites[id(module)] = weakref.ref(module, functools.partial(self._sites.pop, id(module))), {}
-        modes, group = self._sites[id(module)][1], (type(module), module.training, torch.is_grad_enabled())
-        if group not in modes:
-            site = modes[group] = Site(group)
-            site.is_shut, site.is_open = (self._failures[group, is_shut] >= MAX_FAILURES for is_shut in (True, False))
-        return modes[group]
-
-    def _give_up(self, site: Site, module: Any, unfit: Unfit) -> None:
-        site.cases.clear()
-        site.is_shut = isinstance(unfit, TooSmall)
-        site.is_open = not site.is_shut
-        if not isinstance(module, torch.nn.Sequential):
-            self._failures[site.group, site.is_shut] += 1
-        if not self._is_nested:
-            for gate in self._gates:
-                gate.excuse = f"the model {unfit}, and none of its submodules will do"
-
-    def _plainly(self, call: Callable[[], Any]) -> Any:
-        self._patch.is_paused = True
-        try:
-            return call()
-        finally:
-            self._patch.is_paused = not any(gate.is_wanted for gate in self._gates)
-
-    def _opened(self, call: Callable[[], Any]) -> Any:
-        was_nested, self._is_nested = self._is_nested, True
-        try:
-            return call()
-        finally:
-            self._is_nested = was_nested
-
-    def _suits(self, inputs: Sequence[Any]) -> bool:
-        card = self._planner.card
-        return bool(
-            all(each.device == card.device for each in inputs)
-            and card.is_current()
-            and (not self._is_nested or process_state.is_plain())
-            and process_state.State.is_alone()
-            and torch._C._autograd._top_saved_tensors_default_hooks(False) is None
-        )
-
-    def _rerun(self, original: Any, module: Any, outline: Any, case: Case, inputs: Sequence[Any]) -> list[Any]:
-        args, kwargs = flatten.join(outline, inputs)
-        parts = flatten.Parts(original(module, *args, **kwargs), case.snapshot.containers)
-        return parts.tensors if parts.outline == case.outline else []
-
-    def _serve(self, site: Site, module: Any, parts: flatten.Parts, run: Any, call: Any, arguments: Any) -> Any:
-        planner, kind = self._planner, call_cache.kind_of(module, parts)
-        case, gate = site.find(kind), planner.on[-1]
-        self._gates[0].hopes()
-        is_known = case is not None and case.seen is None
-        if case and is_known:
-            names = planner.variants(case)
-            if names is None or case.is_paused() or ((plan := case.plans.get(names)) and plan.is_busy):
-                return self._plainly(call)
-            if plan and (outputs := planner.replay(plan, names, parts.tensors)) is not None:
-                return flatten.join(case.outline, outputs)
-        is_wanted = gate.can_afford and (case or site.is_worth_a_look(kind, gate.is_kept))
-        if not (is_wanted and call_tracer.Reads.can_follow() and planner.has_room()):
-            return self._plainly(call)
-        before = _observable(parts)
-        with process_state.undisturbed():
-            result, seen = (call(), None) if is_known else site.observe(planner.card, case, call)
-            try:  # the program has its result, whatever comes now
-                with process_state.unheard(), gate.one_off():
-                    if _observable(flatten.Parts(arguments)) != before:
-                        raise Unfit("changes its arguments")
-                    if seen:
-                        site.learn(module, kind, case, seen)
-                    planner.prepare(site.cases[kind][0], run, parts.tensors, result)
+                site.covered, region = 0, self._region(site, args)
+                result = self._serve(site, region, original, args, kwargs)
             except Exception as error:
-                self._give_up(site, module, error if isinstance(error, Unfit) else Unfit(process_state.describe(error)))
+                if not process_state.is_ours(error):
+                    raise
+                self._end("failed", process_state.describe(error))
+            if result is MISSED:
+                return original(*args, **kwargs)
+            if result is not PASS:
+                return result
+            self._outer, started = region, time.perf_counter()
+            result = original(*args, **kwargs)
+            region.eager_s += time.perf_counter() - started
+            return result
+        finally:
+            self._outer, self._is_nested = outer, was_nested
+
+    def _serve(self, site: Site, region: Region, original: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        context = self._context
+        if region.is_refused:
+            site.refused += 1
+            if site.refused > MAX_COVERED:
+                site.uninstall()
+            return MISSED
+        site.refused = 0
+        if region.rest:
+            region.rest -= 1
+            return MISSED
+        if self._waits_until or (region.seen and region.seen.has_checkpoint and not State.keeps_activations):
+            return self._await_activations(region)
+        if not self._is_plain():
+            return MISSED
+        if not self._is_nested:
+            context.on = [gate for gate in context.gates if gate.order is not None and gate.is_on(None)]
+        if not context.on:
+            return PASS
+        if not (context.card.is_current() and State.is_alone()):
+            return MISSED
+        self._is_nested, had_refusal = True, (region.is_refused, region.rest)
+        result = region.call(original, args, kwargs)
+        if region.refusal and (region.is_refused, region.rest) != had_refusal:
+            self._note_refusal(region)
         return result
 
-    def _cases(self) -> Iterator[Case]:
-        return (case for site in self._all_sites() for cases in site.cases.values() for case in cases)
+    def _is_plain(self) -> bool:
+        return (
+            process_state.is_plain()
+            and torch._C._current_graph_task_id() < 0
+            and _autograd._top_saved_tensors_default_hooks(True) is None
+            and not patch.is_compiled()
+        )
 
-    def _all_sites(self) -> list[Site]:
-        return [site for _, modes in list(self._sites.values()) for site in modes.values()]
+    def _note_refusal(self, region: Region) -> None:
+        """The functions that it calls may do instead."""
+        self._failures[region.group] += region.is_refused
+        if region.replays:
+            self._survey_at, self._pause_s = 0.0, FIRST_PAUSE_S
+        for gate in self._context.gates:
+            if region.eager_s >= self._excused_s and not region.refusal.startswith("runs too few"):
+                gate.excuse = f"{region.name} {region.refusal}, and no function that it calls will do"
+        self._context.gate.unsettled()
 
-    def _sweep(self) -> None:
-        """A snapshot keeps alive what the program has since let go."""
-        if (now := time.monotonic()) > self._swept_at + SWEEP_S:
-            self._swept_at = now
-            for site in self._all_sites():
-                site.sweep()
+    _excused_s = 0.0
 
+    def _await_activations(self, region: Region) -> Any:
+        """A checkpoint can be replayed only without its recomputation, so that lever must have its verdict first."""
+        now, graphs = time.monotonic(), self._context.graphs
+        self._waits_until = self._waits_until or now + CHECKPOINT_WAIT_S
+        if State.keeps_activations or now > self._waits_until or not graphs.is_ordered("keep-activations"):
+            self._waits_until = 0.0
+            if region.seen and region.seen.has_checkpoint and not State.keeps_activations:
+                region.refuse("recomputes its activations")
+                self._note_refusal(region)
+        for gate in self._context.gates:
+            gate.release_turn()
+        return MISSED
 
-def _observable(parts: flatten.Parts) -> Any:
-    return parts.outline, [(id(each), each.requires_grad, each.data_ptr()) for each in parts.tensors]
+    def _backward(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The end of a backward pass is a good boundary for the gate's iterations."""
+        context = self._context
+        context.differentiates_twice |= bool(args[3] if len(args) > 3 else kwargs.get("create_graph"))
+        result = process_state.as_program(original, *args, **kwargs)
+        context.backward_passes += 1
+        if not (self._is_nested or self._waits_until or self._outer) and torch._C._current_graph_task_id() < 0:
+            for gate in context.gates:
+                if gate.holds_turn:
+                    gate.is_on(None)
+        return result
+
+    def _empty_cache(self, original: Any, /) -> Any:
+        """Calls that await their backward pass take their values out first, and no snapshot keeps a model alive."""
+        for plan in list(self._context.pinning):
+            if backward := getattr(plan, "backward", None):
+                backward.vacate()
+        for region in self._regions():
+            region.states.sweep(is_urgent=True)
+        return PASS

@@ -1,154 +1,160 @@
-"""Runs a call that is known to be pure once more, unseen, and keeps its tapes."""
+"""One call of the program's, followed and recorded, in such a way that it can be undone if it proves to be pure."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from ..torchutil import process_state, tensor_compare
-from ..torchutil.process_state import Unfit
-from . import gradients, op_tape, variants
-from .op_tape import Slot
+from ..purity import call_tracer
+from ..purity.arguments import Arguments
+from ..purity.effects import Before
+from ..torchutil import process_state
+from ..torchutil.tensor_compare import Tensor
+from . import torch_settings, variants
+from .capture_pool import Card
+from .recorder import Recorder
+from .saved_values import Saver
 
-MIN_KERNELS = 24  # guards and copies cost a replay about as much as so many launches
-MAX_USES = 4  # of a weight, on average: each has a gradient of its own
-
-
-class TooSmall(Unfit):
-    pass
-
-
-@dataclass
-class Call:
-    """The program's call, on other tensors."""
-
-    run: Callable[[Sequence[Any]], list[Any]]
-    inputs: Sequence[Any]
-    reachable: Sequence[Any]
-    versioned: Sequence[Any]  # those whose version it moves, which a write through `.data` does not
-    outputs: Sequence[Any]  # as the program got them
-    seeds: Sequence[Any]  # the outputs' gradients, or None for each; empty without autograd
+_autograd, _OPERATORS = torch._C._autograd, vars(torch._ops)
+CHECKPOINT = "_checkpoint_without_reentrant_generator"
 
 
-def cached_cast(weight: Any) -> Any:
-    """The very tensor that autocast gives every use of this weight until the region ends."""
-    cast = torch.einsum("...->...", weight)
-    return cast if cast._base is None else cast._base
+class Reads(call_tracer.Reads):
+    max_calls = 30_000
+    trusted = frozenset({"torch.utils.checkpoint", "torch._compile", "torch._dynamo.eval_frame"})
+
+    _skipped: Any = None  # a frame that is not followed, nor are those below it
+
+    def _on_call(self, frame: Any, event: str, detail: object) -> Any:
+        """What a checkpoint itself calls only prepares its recomputation, and the dispatcher looks operators up."""
+        if self._skipped is not None:
+            if _is_below(frame, self._skipped):
+                return None
+            self._skipped = None
+        is_lookup = frame.f_globals is _OPERATORS and frame.f_code.co_name == "__getattr__"
+        if is_lookup or (self.entered and frame.f_back.f_code.co_name == CHECKPOINT):
+            self._skipped = frame
+            return None
+        return call_tracer.Reads._on_call(self, frame, event, detail)
+
+    def check(self) -> None:
+        """After following: notes the obstacles that no single line shows."""
+        self._skipped = None
+        if unseen := self.names & call_tracer.UNSEEN_ATTRIBUTES:
+            self.obstacle = self.obstacle or f"uses .{min(unseen)}"
+        if "forward" in self.entered or "create_selective_checkpoint_contexts" in self.entered:
+            self.obstacle = self.obstacle or "uses a reentrant or selective checkpoint"
+
+    @property
+    def has_checkpoint(self) -> bool:
+        return "checkpoint" in self.entered
 
 
-def _weight_of(cast: Any, reachable: Sequence[Any]) -> Any:
-    if torch.is_autocast_enabled(process_state.DEVICE) and torch.is_autocast_cache_enabled():
-        for weight in reachable:
-            is_cached = weight.requires_grad and weight.is_leaf and weight.dtype is torch.float32
-            if is_cached and weight.shape == cast.shape and cached_cast(weight)._cdata == cast._cdata:
-                return weight
-    raise Unfit("uses a tensor from a place that cannot be watched")
+def _is_below(frame: Any, ancestor: Any) -> bool:
+    while frame is not None and frame is not ancestor:
+        frame = frame.f_back
+    return frame is ancestor
 
 
 @contextlib.contextmanager
-def unseen(card: Any, before: dict[int, tuple[Any, Any, int | None]]) -> Iterator[None]:
-    """Afterwards the random stream is where it was, and each tensor in `before` has its bytes and version again."""
-    random_state = card.generator.get_state()
-    try:
-        yield
-    finally:
-        card.generator.set_state(random_state)
-        for owner, saved, version in before.values():
-            owner.untyped_storage().copy_(saved)
-            if version is not None:
-                torch._C._autograd._unsafe_set_version_counter((owner,), (version,))
+def observing(seen: Reads, on_obstacle: Callable[[], object] = int) -> Iterator[None]:
+    """Follows a call with nothing cutting in. From its first obstacle on, the call runs as if gitm were not there."""
+    with contextlib.ExitStack() as quiet:
+        quiet.enter_context(process_state.undisturbed())
 
+        def release() -> None:
+            on_obstacle()
+            quiet.close()
 
-def leaves(inputs: Sequence[Any], like: Sequence[Any]) -> list[Any]:
-    """Stand-ins for the program's inputs. Autocast casts a leaf once for all of its uses, and a view each time."""
-    fresh = [ours.detach().requires_grad_(theirs.requires_grad) for ours, theirs in zip(inputs, like)]
-    return [each.view_as(each) if each.requires_grad else each for each in fresh]
+        seen.on_obstacle = release
+        try:
+            with seen.following():
+                yield
+        finally:
+            seen.on_obstacle = int
+        seen.check()
 
 
 class Recording:
-    def __init__(self, card: Any, call: Call, names: Collection[str]) -> None:
-        self.forward: list[op_tape.Step] = []
-        if torch.is_autocast_enabled(process_state.DEVICE) and any(
-            each.requires_grad and each.is_leaf for each in call.inputs
-        ):
-            raise Unfit("takes a weight under autocast")
-        self.statics = [tensor_compare.Static(each) for each in call.inputs]
-        inputs = leaves([each.tensor for each in self.statics], call.inputs)
-        recorder = op_tape.Recorder(card.device, inputs, call.reachable)
-        with unseen(card, recorder.before), card.never_waiting(recorder.obstacles), variants.switches(names):
-            with recorder:
-                with variants.recording(names, recorder) as fusion:
-                    outputs = call.run(inputs)
-                self.fusions = fusion.count
-                outputs = list(map(_as_theirs, outputs, call.outputs)) if names else outputs
-            self.outputs = list(map(recorder.slot, outputs))
-            self._take_forward(recorder, outputs, call)
-            self.backward: list[op_tape.Step] = []
-            self.uses: list[Slot] = []
-            self.gradients: list[Slot] = []
-            if call.seeds and not recorder.obstacles:
-                known = {**dict(zip(recorder.inputs, inputs)), **recorder.strangers, **recorder.externals}
-                self._take_backward(recorder, outputs, call.seeds, known)
-        if recorder.obstacles:
-            raise Unfit(recorder.obstacles[0])
-        self.saved = {*self.outputs, *self.gradients, *(slot for step in self.backward for slot in step.reads)}
-        self.forward = op_tape.pruned(self.forward, self.saved)
-        self.versioned = call.versioned
-        self.written = [owner for owner, _, _ in recorder.before.values()]
-        if sum(not step.operator.is_view for step in (*self.forward, *self.backward)) < MIN_KERNELS:
-            raise TooSmall("launches too few kernels")
+    """`result` or `error` is what the program's code gave."""
 
-    def _take_forward(self, recorder: op_tape.Recorder, outputs: list[Any], call: Call) -> None:
-        if list(map(tensor_compare.layout, outputs)) != list(map(tensor_compare.layout, call.outputs)):
-            recorder.obstacles.append("gives other shapes when it is recorded")
-        if any(recorder.is_outside(each) or each.device != call.inputs[0].device for each in outputs):
-            recorder.obstacles.append("returns its input, a weight or a tensor on the host")
-        self.forward, recorder.steps = recorder.steps, []
-        self.externals, self.inputs = dict(recorder.externals), list(recorder.inputs)
-        self.cast_weights = []
-        for slot, cast in recorder.strangers.items() if not recorder.obstacles else ():
-            self.cast_weights.append(_weight_of(cast, call.reachable))
-            self.statics.append(tensor_compare.Static(cast))
-            self.inputs.append(slot)
+    def __init__(self, card: Card, arguments: Arguments, reachable: Mapping[int, Tensor], known: Reads) -> None:
+        self._card, self._known, self._hooks = card, known, contextlib.ExitStack()
+        self.before, self.seen, self.saver = Before(arguments), Reads(), Saver()
+        self.recorder = Recorder(card.device, arguments.tensors, reachable)
+        self.first_node = _autograd._get_sequence_nr()
+        self.result: Any = None
+        self.error: Exception | None = None
+        self.redraws = False  # a checkpoint's recomputation would draw other random numbers
+        self._settings = torch_settings.of_calls()
+        self._position, self._host_state = card.random_position(), torch.default_generator.get_state()
 
-    def _take_backward(self, recorder: op_tape.Recorder, outputs: Any, seeds: Any, known: dict[Slot, Any]) -> None:
-        self._refuse_what_cannot_be_recomputed(recorder)
-        sources = {slot: tensor for slot, tensor in known.items() if tensor.requires_grad}
-        if any(tensor.grad_fn for slot, tensor in sources.items() if slot in self.externals):
-            raise Unfit("holds a tensor that is part of a backward pass")
-        if sum(each.requires_grad for each in outputs) > 1 and any(
-            known[slot].requires_grad for slot in recorder.inputs
-        ):
-            raise Unfit("has several outputs, and inputs with gradients")  # a pass from one would free the others'
-        self.seeds = [None if seed is None else recorder.slot(seed) for seed in seeds]
-        count = len(recorder.strangers) + len(recorder.externals)
-        with torch._C._DisableAutocast(), torch.autograd.set_multithreading_enabled(False), recorder:
-            uses = gradients.per_use(outputs, seeds, list(sources.values()), is_whole=True)
-        slots = list(sources)
-        self.uses = [slots[index] for index, _ in uses]
-        if any(weight is sources[slot] for weight in self.cast_weights for slot in set(self.uses)):
-            raise Unfit("uses a weight both as it is and as autocast gives it")
-        if sum(each.nbytes for _, each in uses) > MAX_USES * sum(each.nbytes for each in sources.values()):
-            raise Unfit("uses its weights too often")
-        self.gradients = [recorder.slot(gradient) for _, gradient in uses]
-        self.backward = op_tape.pruned(recorder.steps, self.gradients)
-        if count != len(recorder.strangers) + len(recorder.externals):
-            raise Unfit("uses a tensor in its backward pass that no operator made")
+    def run(self, call: Callable[[], Any], names: frozenset[str] = frozenset()) -> None:
+        """`names` are the variants to record."""
+        try:
+            with self._hooks:
+                if torch.is_grad_enabled():
+                    self._hooks.enter_context(
+                        torch.autograd.graph.saved_tensors_hooks(self.saver.pack, self.saver.unpack)
+                    )
+                if self._known.has_checkpoint:
+                    self._hooks.enter_context(self._keeping_activations())
+                with self.recorder.recording(), variants.recording(names, self.recorder) as self.fusion:
+                    with observing(self.seen, self._stop):
+                        self.result = call()
+        except Exception as error:
+            self.error = error
 
-    def _refuse_what_cannot_be_recomputed(self, recorder: op_tape.Recorder) -> None:
-        """A backward pass that was not foreseen runs the forward tape again, after its writes have been made."""
-        written = {slot for slot, each in self.externals.items() if each.untyped_storage()._cdata in recorder.before}
-        for step in self.forward:
-            is_update = "norm" in step.operator.__name__ or step.results == step.reads[:1]
-            if written.intersection(step.reads) and not (step.has_effects and is_update):
-                raise Unfit("reads a buffer that it also changes")
+    def _stop(self) -> None:
+        self.recorder.stop()
+        top = _autograd._top_saved_tensors_default_hooks(True)
+        if top is None or top[0] == self.saver.pack:
+            self._hooks.close()
+
+    @contextlib.contextmanager
+    def _keeping_activations(self) -> Iterator[None]:
+        def nothing(function: Any, preserves_draws: bool = True, context: Any = None, *_: Any, **__: Any) -> Any:
+            self.redraws |= not preserves_draws
+            if context is not module.noop_context_fn:
+                self.recorder.refuse("gives a checkpoint a context")
+            yield
+
+        module: Any = sys.modules["torch.utils.checkpoint"]
+        original = getattr(module, CHECKPOINT)
+        setattr(module, CHECKPOINT, nothing)
+        try:
+            yield
+        finally:
+            setattr(module, CHECKPOINT, original)
+
+    def can_undo(self) -> bool:
+        """If also the snapshot still holds."""
+        return (
+            not self.seen.obstacle
+            and self.recorder.can_undo
+            and self._known.covers(self.seen)
+            and torch_settings.of_calls() == self._settings
+            and self.before.can_restore()
+        )
+
+    def undo(self) -> None:
+        self.before.restore()
+        self.recorder.undo_writes()
+        self._card.rewind(self._position)
+        torch.default_generator.set_state(self._host_state)
+
+    def finish(self) -> Any:
+        """Lets the call stand as the program's own."""
+        self.saver.break_cycles()
+        if error := self.error:
+            self.error = None
+            process_state.as_program(_throw, error)
+        return self.result
 
 
-def _as_theirs(ours: Any, theirs: Any) -> Any:
-    if tensor_compare.layout(ours) == tensor_compare.layout(theirs):
-        return ours
-    return ours.new_empty_strided(theirs.shape, theirs.stride(), dtype=theirs.dtype).copy_(ours)
+def _throw(error: Exception) -> None:
+    raise error

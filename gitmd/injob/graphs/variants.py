@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 
 from ..torchutil import process_state
 from . import fused_attention, op_tape
+
+from .recorder import Recorder
 
 _C, aten = torch._C, torch.ops.aten
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "linear", "matmul", "einsum")
@@ -33,10 +35,11 @@ def permitted(name: str) -> bool:
     return not (_C._get_deterministic_algorithms() or _C._get_cudnn_deterministic())
 
 
-def matters(name: str, steps: Sequence[op_tape.Step], weights: Collection[Any], fusions: int) -> bool:
+def matters(name: str, tape: op_tape.Tape, fusions: int) -> bool:
     if name == "fused-attention":
         return fusions > 0
-    operators = {step.operator._schema.name.partition("::")[2] for step in steps}
+    operators = {op_tape.traits(step.operator).name for step in tape.steps if op_tape.is_operator(step)}
+    weights = tape.externals.values()
     is_wide = any(weight.dtype is torch.float32 and weight.dim() > 1 for weight in weights)
     if name == "attention":
         return any("scaled_dot_product" in operator for operator in operators)
@@ -60,7 +63,7 @@ def switches(names: Collection[str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def recording(names: Collection[str], recorder: op_tape.Recorder) -> Iterator[fused_attention.Fusion]:
+def recording(names: Collection[str], recorder: Recorder) -> Iterator[fused_attention.Fusion]:
     def channels_last(operator: Any, args: Any) -> Any:
         name = operator._schema.name.partition("::")[2]
         if name in _CONVOLUTIONS and args[0].dim() == 4:
@@ -76,7 +79,7 @@ def recording(names: Collection[str], recorder: op_tape.Recorder) -> Iterator[fu
 
     recorder.rewrite = channels_last if "channels-last" in names else None
     with contextlib.ExitStack() as stack:
-        fusion = fused_attention.Fusion(recorder.steps)
+        fusion = fused_attention.Fusion(recorder.tape.steps)
         if "bf16" in names:
             stack.enter_context(torch.autocast(process_state.DEVICE, torch.bfloat16, cache_enabled=False))
         if "fused-attention" in names:

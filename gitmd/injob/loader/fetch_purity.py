@@ -78,6 +78,7 @@ class Reads(call_tracer.Reads):
     def __init__(self, earlier: call_tracer.Reads | None = None) -> None:
         super().__init__()
         self._allowed: set[object] = set()
+        self.reads_any_name = True  # libraries written in C read attributes too
         self.codes = {code: (table, set(lines)) for code, (table, lines) in (earlier.codes if earlier else {}).items()}
 
     def _on_native(self, frame: Any, event: str, function: Any) -> None:

@@ -5,21 +5,23 @@ from __future__ import annotations
 import builtins
 import collections
 import contextlib
-import dis
+import ctypes
 import functools
 import pickle
 import random
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
-from ..torchutil.process_state import is_gitm
-from ..torchutil.value_kinds import is_library
+from ..torchutil import process_state
+from ..torchutil.value_kinds import TRAMPOLINES, is_library
+from . import spelling
 
-MAX_EVENTS = 300_000
+MAX_CALLS = 300_000
+TOO_LONG = "runs too much Python to follow"
 
 _PURE_MODULES = {"math", "cmath", "_operator", "_functools", "_abc", "_collections", "_bisect", "_sre", "_weakref"}
 _PURE_OWNERS = (
@@ -27,32 +29,30 @@ _PURE_OWNERS = (
     *(types.MappingProxyType, types.GeneratorType, property, torch.Size, torch.dtype),
 )
 _PURE_OWNER_NAMES = {"Pattern", "Match", "ContextVar", "dict_keys", "_SetGradMode", "_InferenceMode", "RLock", "lock"}
-_PURE_OTHERS = {"sys.exc_info", "sys.getrecursionlimit", "sys.intern"}
+_PURE_OWNER_NAMES |= {"ndarray", "ufunc", "_DisableAutocast"}
+_PURE_OTHERS = {"sys.exc_info", "sys.intern", "torch.from_numpy", "torch._C._functorch.unwrap_if_dead"}
+_PURE_OTHERS |= {f"numpy.{name}" for name in ("array", "asarray", "asanyarray", "arange", "zeros", "empty")}
 _IMPURE_BUILTINS = {"print", "input", "open", "exec", "eval", "breakpoint", "globals", "__build_class__"}
 _OPERATOR_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special", "torch._ops.aten")
 # Questions about PyTorch's own settings, and switches that the caller sees to be back where they were.
 _TORCH_SETTINGS = (
     *("is_", "_is_", "get_", "_get_", "_has_", "_are_", "_len_torch", "_log_api", "_infer_size", "_set_grad_enabled"),
     *("set_autocast", "clear_autocast", "autocast_", "_set_sdp", "_cuda_getDevice", "_cuda_isCurrentStreamCapturing"),
-    *("_cuda_isInBadFork", "_accelerator_getAccelerator", "_can_use_", "_autocast_supported"),
+    *("_cuda_isInBadFork", "_accelerator_getAccelerator", "_can_use_", "_autocast_supported", "_dispatch_tls_is"),
 )
-# These read or change what no operator shows.
-UNSEEN = frozenset(
-    {
-        "item",
-        "tolist",
-        "numpy",
-        "data_ptr",
-        "storage_offset",
-        "untyped_storage",
-        "grad",
-        "grad_fn",
-        "is_leaf",
-        "_version",
-    }
-    | {"_base", "register_hook", "retain_grad", "requires_grad_", "record_stream", "backward", "__dlpack__"}
-    | {"__cuda_array_interface__", "apply_", "map_", "from_numpy", "frombuffer", "data ="}
+# Methods that read or change what no operator shows.
+_UNSEEN_METHODS = {"tolist", "numpy", "data_ptr", "storage_offset", "untyped_storage", "_is_view", "_use_count"}
+_UNSEEN_METHODS |= {"register_hook", "retain_grad", "record_stream", "detach_", "apply_", "map_", "frombuffer"}
+_UNSEEN_METHODS |= {"tofile", "dump", "from_file", "is_pinned", "pin_memory", "is_shared", "_get_sequence_nr"}
+# These choose another algorithm while their operators are recorded.
+_UNRECORDABLE = ("linalg_svdvals", "linalg_eigvals", "linalg_cond", "linalg_matrix_rank", "nuclear_norm")
+UNSEEN_ATTRIBUTES = frozenset(
+    {"grad", "grad_fn", "is_leaf", "_version", "_base", "retains_grad", "__cuda_array_interface__", "data ="}
+    | {"set_materialize_grads", "output_nr"}
 )
+SEARCHING_BUILTINS = frozenset({"getattr", "hasattr", "setattr", "delattr", "vars", "dir"})
+_MODULE = vars(torch.nn.modules.module)  # its attribute methods look up only the name that they are given
+_SPARE_FRAMES = 50
 
 
 def title(function: Any) -> str:
@@ -65,37 +65,21 @@ def is_pure(function: Any) -> bool:
     """Of a function written in C: whether all that it reads and changes is in a snapshot, or on a tape."""
     owner, name, module = function.__self__, function.__name__, function.__module__ or ""
     is_operator = getattr(torch._C._VariableFunctions, name, None) is function
-    if name in UNSEEN:
+    if name in _UNSEEN_METHODS or name.startswith(_UNRECORDABLE):
         return False
     if isinstance(owner, (torch.Tensor, *_PURE_OWNERS)) or type(owner).__name__ in _PURE_OWNER_NAMES:
         return True
     if isinstance(owner, type):
+        if issubclass(owner, torch.autograd.Function):
+            return True
         return issubclass(owner, _PURE_OWNERS) or owner in (object, type) or name in vars(type) or is_operator
     if module == "builtins":
         return name not in _IMPURE_BUILTINS
+    if title(function) in _PURE_OTHERS:
+        return True
     if module.startswith("torch"):
         return is_operator or module.startswith(_OPERATOR_MODULES) or name.startswith(_TORCH_SETTINGS)
-    return module in _PURE_MODULES or title(function) in _PURE_OTHERS or name in vars(object)
-
-
-_NAMING = frozenset((*dis.hasname, *dis.hasconst))
-_SEARCHING = {"getattr", "vars", "__dict__", "attrgetter"}
-_ANY, _GLOBAL, _IMPORTED = range(3)
-
-
-@functools.lru_cache(4096)
-def _lines(code: types.CodeType) -> dict[tuple[int | None, int], set[str]]:
-    """For each line: all of its names and strings, its globals, and what it imports."""
-    starts, line, found = dict(dis.findlinestarts(code)), None, collections.defaultdict(set)
-    for instruction in dis.get_instructions(code):
-        line = starts.get(instruction.offset, line)
-        if instruction.opcode in _NAMING and isinstance(name := instruction.argval, str):
-            found[line, _IMPORTED if instruction.opname == "IMPORT_NAME" else _ANY].add(name)
-            if instruction.opname == "STORE_ATTR" and name == "data":
-                found[line, _ANY].add("data =")
-            if instruction.opname.endswith(("_GLOBAL", "_NAME", "_GLOBALS")):
-                found[line, _GLOBAL].add(name)
-    return found
+    return module in _PURE_MODULES or name in vars(object)
 
 
 def _modules(table: dict[str, Any], names: Iterable[str]) -> list[Any]:
@@ -120,21 +104,46 @@ def _streams() -> object:
     return random.getstate(), numpys and pickle.dumps(numpys(legacy=False))
 
 
+def pauses() -> tuple[Callable[[], object], Callable[[], object]]:
+    """Functions that suspend and resume following on this thread, so that gitm's own code runs at full speed."""
+    if sys.version_info < (3, 11):  # noqa: UP036
+        return int, int
+    thread, prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p), ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
+    state = ctypes.c_void_p(thread(("PyThreadState_Get", ctypes.pythonapi))())
+    suspend, resume = (prototype((f"PyThreadState_{word}Tracing", ctypes.pythonapi)) for word in ("Enter", "Leave"))
+    return functools.partial(suspend, state), functools.partial(resume, state)
+
+
 class Reads:
+    """The lines that one or more calls ran, and the names that they computed."""
+
+    max_calls = MAX_CALLS
+    trusted: frozenset[str] = frozenset()  # modules whose own lines are not followed
+
     def __init__(self) -> None:
         self.codes: dict[types.CodeType, tuple[dict[str, Any], set[int]]] = {}
+        self.computed: set[str] = set()
+        self.open_classes: set[type] = set()  # any attribute of these, or of their instances, may have been read
+        self.reads_any_name = False
+        self.entered: set[str] = set()  # the functions of trusted modules that ran
         self.obstacle: str | None = None
-        self.is_repeatable = True
-        self._events = 0
+        self.on_obstacle: Callable[[], object] = int
+        self._calls = 0
+        self._tracers: dict[int, tuple[Any, ...]] = {}  # by the address of their code, which hashes slowly
+        self._pure: set[object] = set()
+        self._undo = contextlib.ExitStack()
 
     @staticmethod
     def can_follow() -> bool:
         """Not under a debugger, a profiler or a coverage tool."""
-        return sys.gettrace() is None and sys.getprofile() is None
+        return sys.gettrace() is None and process_state.is_own_profiler(sys.getprofile())
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        streams = _streams()
+        streams, profiler = _streams(), sys.getprofile()
+        self._undo.enter_context(process_state.spare_frames(_SPARE_FRAMES))
+        if not self.reads_any_name:
+            self._note_computed_names()
         sys.setprofile(self._on_native)
         sys.settrace(self._on_call)
         try:
@@ -142,76 +151,145 @@ class Reads:
         finally:
             if sys.gettrace() == self._on_call:
                 sys.settrace(None)
-            if sys.getprofile() == self._on_native:
-                sys.setprofile(None)
+            if sys.getprofile() in (self._on_native, None):
+                sys.setprofile(profiler)
+            self._undo.close()
+            self._tracers.clear()
         if _streams() != streams:
-            self._give_up("draws from Python's or NumPy's global random numbers")
+            self.obstacle = self.obstacle or "draws from Python's or NumPy's global random numbers"
+
+    def _note_computed_names(self) -> None:
+        def by_name(original: Any, owner: Any, name: Any, /, *more: Any) -> Any:
+            if type(name) is str and id(sys._getframe(1).f_code) in self._tracers:
+                self._open(owner) if name == "__dict__" else self.computed.add(name)
+            else:
+                self.reads_any_name |= id(sys._getframe(1).f_code) in self._tracers
+            return original(owner, name, *more)
+
+        def all_names(original: Any, /, *owner: Any) -> Any:
+            if owner and id(sys._getframe(1).f_code) in self._tracers:
+                self._open(owner[0])
+            return original(*owner) if owner else sys._getframe(1).f_locals
+
+        table = vars(builtins)
+        for name in SEARCHING_BUILTINS - {"dir"}:
+            self._undo.callback(table.__setitem__, name, table[name])
+            table[name] = functools.partial(all_names if name == "vars" else by_name, table[name])
+
+    def _open(self, owner: Any) -> None:
+        self.open_classes.add(owner if issubclass(type(owner), type) else type(owner))
 
     def _give_up(self, obstacle: str) -> None:
         self.obstacle = self.obstacle or obstacle
         sys.settrace(None)
         sys.setprofile(None)
+        self._undo.close()
+        self.on_obstacle()
 
     def _on_native(self, frame: Any, event: str, function: Any) -> None:
-        if event == "c_call" and frame.f_code in self.codes and not is_pure(function):
+        if event != "c_call" or id(frame.f_code) not in self._tracers:
+            return
+        if (key := (type(function.__self__), function.__name__, function.__module__)) in self._pure:
+            return
+        if not is_pure(function):
             self._give_up(f"calls {title(function)}")
+        elif key[2] == "builtins" and key[1] == "id":
+            if not is_library(frame.f_globals.get("__name__")):
+                self._give_up("calls id")
+        elif not isinstance(function.__self__, type):
+            self.reads_any_name |= key[2] == "builtins" and key[1] in SEARCHING_BUILTINS
+            self._pure.add(key)
 
     def _on_call(self, frame: Any, event: str, _: object) -> Any:
-        table = frame.f_globals
-        if is_gitm(table) or table is vars(contextlib):
+        self._calls += 1
+        known = self._tracers.get(id(frame.f_code))
+        if known and known[0] is frame.f_globals and self._calls < self.max_calls:
+            known[1](frame.f_lineno)
+            return known[2]
+        code, table = frame.f_code, frame.f_globals
+        if process_state.is_gitm(table) or table is _CONTEXTLIB or id(code) in TRAMPOLINES:
             return None
-        self._events += 1
-        if table.get("__name__") == "logging" or self._events > MAX_EVENTS:
-            return self._give_up("logs" if self._events <= MAX_EVENTS else "runs too much Python to follow")
-        known, lines = self.codes.setdefault(frame.f_code, (table, set()))
-        if known is not table:
+        if table.get("__name__") in self.trusted:
+            return self.entered.add(code.co_name)
+        if table.get("__name__") == "logging" or self._calls >= self.max_calls:
+            return self._give_up("logs" if self._calls < self.max_calls else TOO_LONG)
+        namespace, lines = self.codes.setdefault(code, (table, set()))
+        if namespace is not table:
             return self._give_up("runs the same code in two namespaces")
         lines.add(frame.f_lineno)
+        self._tracers[id(code)] = table, lines.add, self._line_tracer(code, table, lines.add), code
+        return self._tracers[id(code)][2]
 
+    def _line_tracer(self, code: types.CodeType, table: dict[str, Any], add: Callable[[int], None]) -> Any:
         def on_line(frame: Any, event: str, _: object) -> Any:
-            lines.add(frame.f_lineno)
+            add(frame.f_lineno)
             return on_line
 
-        return on_line
+        def on_opening_line(frame: Any, event: str, _: object) -> Any:
+            add(frame.f_lineno)
+            for name in opens.get(frame.f_lineno, ()) if event == "line" else ():
+                if name in frame.f_locals:
+                    self._open(frame.f_locals[name])
+                else:
+                    self.reads_any_name = True
+            return on_opening_line
 
-    def _named(self, code: types.CodeType, part: int) -> set[str]:
-        table = _lines(code)
-        return {name for line in (*self.codes[code][1], None) for name in table.get((line, part), ())}
+        opens = spelling.opening_lines(code)
+        return on_opening_line if opens and table is not _MODULE else on_line
+
+    def _lines(self, code: types.CodeType) -> Iterator[spelling.Line]:
+        table = spelling.lines(code)
+        return (table[line] for line in (*self.codes[code][1], None) if line in table)
+
+    def _spelt(self, part: str, codes: Iterable[types.CodeType]) -> set[str]:
+        return {name for code in codes for line in self._lines(code) for name in getattr(line, part)}
 
     @functools.cached_property
     def names(self) -> set[str]:
-        return {name for code in self.codes for name in self._named(code, _ANY)}
+        """`dict(x)` and `**x` look for `keys` unasked."""
+        return self._spelt("names", self.codes) | self._spelt("counters", self.codes) | self.computed | {"keys"}
+
+    @functools.cached_property
+    def counters(self) -> set[str]:
+        """Attributes that are counted up, and that nothing else in the call looks at."""
+        own = [code for code, (table, _) in self.codes.items() if table is not _MODULE]
+        found = self._spelt("counters", own) - self._spelt("names", self.codes) - self.computed
+        return set() if any(code.co_name in found | {"__setattr__"} for code in own) else found
+
+    def is_open(self, cls: type) -> bool:
+        return self.reads_any_name or cls is types.SimpleNamespace or not self.open_classes.isdisjoint(cls.__mro__)
 
     def globals(self) -> list[tuple[dict[str, Any], set[str]]]:
         """Namespaces, each with the names by which a function may have read it."""
         found = []
         for code, (table, _) in self.codes.items():
-            spelt, package = self._named(code, _GLOBAL), table.get("__package__") or ""
+            spelt, package = self._spelt("globals", [code]), table.get("__package__") or ""
             modules: list[Any] = list(map(vars, _modules(table, spelt)))
-            modules += [module for name in self._named(code, _IMPORTED) for module in _imported(name, package)]
-            names = self._named(code, _ANY)
+            modules += [module for name in self._spelt("imports", [code]) for module in _imported(name, package)]
+            names = self._spelt("names", [code]) | self._spelt("counters", [code])
             added = {name for name in spelt - table.keys() if not _is_stock(getattr(builtins, name, type))}
             found += [(table, spelt), (vars(builtins), added), *((module, names) for module in modules)]
         return found
 
-    def _own_codes(self) -> Iterator[tuple[types.CodeType, dict[str, Any]]]:
-        return ((code, table) for code, (table, _) in self.codes.items() if not is_library(table.get("__name__")))
-
-    def absences(self) -> Iterator[tuple[dict[str, Any], set[str]]]:
-        """Namespaces, each with names that a function has looked for there, perhaps in vain."""
-        for code, table in self._own_codes():
-            spelt = self._named(code, _GLOBAL)
-            yield table, spelt
-            for module in _modules(table, spelt) if spelt & {"getattr", "hasattr"} else ():
-                yield vars(module), self._named(code, _ANY)
-
-    def searched_modules(self) -> Iterator[Any]:
-        """The user's that a line may have read under a computed name."""
-        for code, table in self._own_codes():
-            for line in self.codes[code][1]:
-                if _SEARCHING & _lines(code).get((line, _ANY), set()):
-                    found = _modules(table, _lines(code).get((line, _GLOBAL), ()))
-                    yield from (each for each in found if not is_library(vars(each).get("__name__")))
-
     def covers(self, other: Reads) -> bool:
-        return all(code in self.codes and lines <= self.codes[code][1] for code, (_, lines) in other.codes.items())
+        return (
+            all(code in self.codes and lines <= self.codes[code][1] for code, (_, lines) in other.codes.items())
+            and other.entered <= self.entered
+            and self.reads_any_name >= other.reads_any_name
+            and other.computed <= self.computed
+            and other.open_classes <= self.open_classes
+        )
+
+    def joined(self, other: Reads) -> Reads:
+        both = type(self)()
+        for part in (self, other):
+            for code, (table, lines) in part.codes.items():
+                both.codes.setdefault(code, (table, set()))[1].update(lines)
+            both.computed |= part.computed
+            both.entered |= part.entered
+            both.open_classes |= part.open_classes
+            both.reads_any_name |= part.reads_any_name
+        return both
+
+
+_CONTEXTLIB = vars(contextlib)

@@ -10,23 +10,44 @@ import itertools
 import operator
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from ..torchutil import process_state
 from ..torchutil.process_state import Unfit
-from ..torchutil.value_kinds import CONTAINERS, is_library, is_native, kind_of
+from ..torchutil.value_kinds import CONTAINERS, code_of, has_hidden_parts, is_library, is_native, kind_of, original_code
 from . import call_tracer
+from .watched import Table, Tables, are_same
 
 MAX_ITEMS = 200_000
 MAX_ARRAY_BYTES = 1 << 16
 
 _FUNCTIONS = (types.FunctionType, property, classmethod, staticmethod)
-_MISSING = object()
 _BOOKKEEPING = {name for name in vars(torch.nn.Module()) if "hook" in name or "persistent" in name}
-_version = torch._C._dynamo.guards.dict_version if sys.version_info < (3, 13) else None  # then attributes bypass it
+_CODE, _DEFAULTS, _KEYWORDS = map(operator.attrgetter, ("__code__", "__defaults__", "__kwdefaults__"))
+
+
+@dataclass
+class Variables:
+    """Long-lived places whose values keep changing. A snapshot leaves them out, and they count as arguments."""
+
+    entries: dict[int, tuple[dict[Any, Any], tuple[Any, ...]]] = field(default_factory=dict)  # tables, with keys
+    lists: dict[int, list[Any]] = field(default_factory=dict)
+
+    def keys(self, table: object) -> tuple[Any, ...]:
+        return self.entries[id(table)][1] if id(table) in self.entries else ()
+
+
+@dataclass(frozen=True)
+class Change:
+    """An entry of a dictionary, or a whole list, that is not as a snapshot found it."""
+
+    container: Any
+    key: Any = None
+    is_new: bool = False
 
 
 def _is_data(name: object, value: Any) -> bool:
@@ -35,42 +56,40 @@ def _is_data(name: object, value: Any) -> bool:
     return not (is_code or str(name).startswith("__"))
 
 
-def _items(tables: list[Any]) -> list[Any]:
-    return [*itertools.chain(*map(dict.keys, tables), *map(dict.values, tables))]
-
-
-def _contents(array: Any) -> bytes:
+def contents(array: Any) -> object:
     if isinstance(array, torch.Tensor):
         array = array.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8).numpy()
-    return bytes(array.tobytes())
+    return array.dtype, array.shape, array.strides, array.tobytes()
 
 
 class Snapshot:
-    """Follows every attribute and element of `root`, and the globals that the executed lines name.
+    """Follows the named attributes and all elements of `root` and `others`, and the globals that the lines name.
 
     It holds no reference to `root` itself, unless that `is_cyclic`. Raises Unfit on anything that it cannot watch.
     """
 
-    def __init__(self, root: Any, seen: call_tracer.Reads) -> None:
-        self._seen, self._names = seen, seen.names
-        self._visited: dict[int, Any] = {}
-        self._named: set[tuple[int, str]] = set()
+    compares_host_tensors = True
+
+    def __init__(
+        self, root: Any, seen: call_tracer.Reads, others: Sequence[Any] = (), variables: Variables | None = None
+    ) -> None:
+        self._seen, self._names, self._variables = seen, seen.names, variables or Variables()
+        self._visited: dict[int, Any] = dict(self._variables.lists)
+        self._followed: set[tuple[int, object]] = set()
+        self._watched: dict[int, tuple[dict[Any, Any], set[str] | None]] = {}
+        self._classes: set[int] = set()  # their tables must not be written directly
         self._views: list[Any] = []
-        self._dicts: list[Any] = []
-        self._pending: list[Any] = [type(root), *self._attributes(root)]
+        self._pending: list[Any] = list(others)
         self._empty: list[Any] = []
         self._holders: list[Any] = []
-        self._tables: list[dict[str, Any]] = []
-        self._keys: list[str] = []
+        self._functions: list[Any] = []
         self._probes: list[Callable[[], object]] = []
         self._arrays: list[Any] = []
         self.tensors: list[Any] = []
+        if root is not None:
+            self._pending += [type(root), *self._attributes(root)]
         for table, names in seen.globals():
             self._follow(table, names)
-        for table, names in seen.absences():
-            self._pin(table, names)
-        for module in seen.searched_modules():
-            self._module(module)
         while self._pending:
             value = self._pending.pop()
             if id(value) not in self._visited and (kind := kind_of(type(value))) != "constant":
@@ -79,101 +98,133 @@ class Snapshot:
                 if len(self._visited) + len(self._pending) > MAX_ITEMS:
                     raise Unfit("reaches too much state to watch")
         self.is_cyclic = id(root) in self._visited
-        self.containers = set(self._visited)
-        del self._seen, self._visited, self._named
-        self._sizes, self._values = list(map(len, self._views)), list(self._current())
-        self._items, self._versions = _items(self._dicts), list(map(_version, self._dicts)) if _version else None
-        self._lengths = list(map(dict.__len__, self._dicts))
-        self._bytes = list(map(_contents, self._arrays))
+        self.containers, self._kept = (
+            set(self._visited),
+            list(self._visited.values()),
+        )  # so that the addresses stay theirs
+        self._tables = Tables([Table(*each, self._variables.keys(each[0])) for each in self._watched.values()])
+        del self._seen, self._visited, self._followed, self._watched
+        self._sizes, self._values = list(map(len, self._views)), self._current()
+        self._codes = list(map(_CODE, self._functions))
+        self._bytes = list(map(contents, self._arrays))
         self._addresses = list(map(torch.Tensor.data_ptr, self.tensors))
         self._guards = torch._C._dynamo.guards.TensorGuards(
             *self.tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
         )
 
-    def _current(self) -> Iterable[Any]:
-        return itertools.chain(
-            itertools.chain.from_iterable(self._views),
-            gc.get_referents(*self._holders),
-            map(dict.get, self._tables, self._keys),
-            [probe() for probe in self._probes],
-            [_MISSING],
-        )
+    def _current(self) -> list[Any]:
+        return [
+            *itertools.chain.from_iterable(self._views),
+            *gc.get_referents(*self._holders),
+            *map(_DEFAULTS, self._functions),
+            *map(_KEYWORDS, self._functions),
+            *[probe() for probe in self._probes],
+        ]
 
-    def _dicts_hold(self) -> bool:
-        """A version also moves when a value is stored again, or changed and changed back."""
-        versions = list(map(_version, self._dicts)) if _version else None
-        if versions is None or versions != self._versions:
-            items = _items(self._dicts)
-            if list(map(dict.__len__, self._dicts)) != self._lengths or not all(map(operator.is_, items, self._items)):
+    def _codes_hold(self) -> bool:
+        """gitm itself swaps a function's code for a trampoline, and back."""
+        codes = list(map(_CODE, self._functions))
+        if not are_same(codes, self._codes):
+            known = list(map(original_code, self._codes))
+            if not are_same(list(map(original_code, codes)), known):
                 return False
-            self._versions = versions
+            self._codes = codes
         return True
 
     def holds(self) -> bool:
         try:
             return (
-                not any(self._empty)
-                and self._dicts_hold()
+                self._tables.hold()
+                and not any(self._empty)
                 and list(map(len, self._views)) == self._sizes
-                and all(map(operator.is_, self._current(), self._values))
+                and are_same(self._current(), self._values)
+                and self._codes_hold()
                 and list(map(torch.Tensor.data_ptr, self.tensors)) == self._addresses
                 and self._guards.check(*self.tensors)
-                and list(map(_contents, self._arrays)) == self._bytes
+                and (not self._arrays or list(map(contents, self._arrays)) == self._bytes)
             )
         except RuntimeError:  # another thread has changed a container meanwhile
             return False
 
+    def keeps_the_dead(self) -> bool:
+        """Whether the program has replaced a tensor, or something that may hold one."""
+        if self.holds():
+            return False
+        replaced = (each.entries.get(key) for each in self._tables for key in each.changed_keys())
+        return (
+            any(kind_of(type(each)) != "constant" for each in replaced)
+            or not are_same(self._current(), self._values)
+            or list(map(torch.Tensor.data_ptr, self.tensors)) != self._addresses
+        )
+
+    def changes(self) -> list[Change]:
+        """Those that could be made `Variables`."""
+        found = [
+            Change(each.table, key, key not in each.entries)
+            for each in self._tables
+            if id(each.table) not in self._classes
+            for key in each.changed_keys()
+        ]
+        start = 0
+        for view, size in zip(self._views, self._sizes):
+            if type(view) is list and not are_same(view, self._values[start : start + size]):
+                found.append(Change(view))
+            start += size
+        for each in filter(None, self._empty):
+            found += [Change(each, key, True) for key in each] if isinstance(each, dict) else []
+            found += [Change(each, None, True)] if type(each) is list else []
+        return found
+
+    def _watch(self, table: dict[Any, Any], names: set[str] | None) -> list[Any]:
+        """Watches these entries, or all, and that the missing ones stay so. Returns their values."""
+        known = self._watched.get(id(table), (table, names))[1]
+        self._watched[id(table)] = table, names if names is known else known and names and known | names
+        skipped = self._variables.keys(table)
+        keys = dict.keys(table) if names is None else table.keys() & names
+        return [dict.__getitem__(table, key) for key in keys if key not in skipped]
+
     def _attributes(self, owner: Any) -> Iterable[Any]:
+        base = _thread._local if isinstance(owner, _thread._local) else object
         try:
-            table = (_thread._local if isinstance(owner, _thread._local) else object).__getattribute__(
-                owner, "__dict__"
-            )
+            table = base.__getattribute__(owner, "__dict__")
         except AttributeError:
             return ()
-        self._visited[id(table)] = table
-        self._dicts.append(table)
-        return [value for name, value in table.items() if name not in _BOOKKEEPING or name in self._names]
+        if not isinstance(owner, dict) or table is not owner:
+            self._visited[id(table)] = table
+        if not self._seen.is_open(type(owner)):
+            return self._watch(table, self._names)
+        unused = {id(table[name]) for name in _BOOKKEEPING - self._names if name in table}
+        return [value for value in self._watch(table, None) if id(value) not in unused]
 
-    def _pin(self, table: dict[str, Any], names: Iterable[str]) -> list[str]:
-        """Watches what these names stand for, or that they are missing. Returns those that are new."""
-        fresh = [name for name in names if (id(table), name) not in self._named]
-        self._named.update((id(table), name) for name in fresh)
-        self._tables += [table] * len(fresh)
-        self._keys += fresh
-        return fresh
-
-    def _spelt(self, values: Iterable[Any]) -> None:
-        """Values that a line names. Of a module among them, only the names that lines spell out matter."""
-        for value in values:
-            if kind_of(type(value)) != "module":
-                self._pending.append(value)
-            elif not is_library((table := vars(value)).get("__name__")) and (id(table), "") not in self._named:
-                self._named.add((id(table), ""))
-                self._dicts.append(table)
-                self._spelt([table[name] for name in self._names & table.keys()])
-
-    def _follow(self, table: dict[str, Any], names: Iterable[str]) -> None:
+    def _follow(self, table: dict[str, Any], names: set[str]) -> None:
         """Through chains such as `torch.nn.functional.relu`."""
-        self._spelt([table[name] for name in self._pin(table, [name for name in names if name in table])])
-        for name in names:
-            value = table.get(name)
-            if isinstance(value, types.ModuleType) and (key := (id(value), repr(id(names)))) not in self._named:
-                self._named.add(key)
-                self._follow(vars(value), names)
+        if names and (key := (id(table), frozenset(names))) not in self._followed:
+            self._followed.add(key)
+            for value in self._watch(table, names):
+                self._pending.append(value)
+                if isinstance(value, types.ModuleType):
+                    self._follow(vars(value), names)
 
     def _module(self, module: Any) -> None:
-        """One that is held, as in `self.rng = random`, or searched: any line may have read it, under any name."""
-        self._spelt([module])
-        self._follow(table := vars(module), self._names)
-        if not is_library(table.get("__name__")):
-            self._pending += [value for name, value in table.items() if _is_data(name, value) or self._was_run(value)]
+        """Any line may have been handed it. Of a library, the functions that were called have been checked already."""
+        table = vars(module)
+        if is_library(table.get("__name__")):
+            values = self._watch(table, self._names)
+            self._pending += [each for each in values if type(each) in CONTAINERS or kind_of(type(each)) == "module"]
+        elif self._seen.is_open(type(module)):
+            self._watch(table, None)
+            self._pending += [v for k, v in table.items() if _is_data(k, v) or k in self._names or self._was_run(v)]
+        else:
+            self._pending += [each for each in self._watch(table, self._names) if kind_of(type(each)) != "builtin"]
 
     def _class(self, cls: type) -> None:
         if not is_native(cls):
-            [table], is_own = gc.get_referents(vars(cls)), not is_library(cls.__module__)
-            self._dicts.append(table)
+            [table] = gc.get_referents(vars(cls))
+            is_open = self._seen.is_open(cls) and not is_library(cls.__module__)
+            self._watch(table, None)
+            self._classes.add(id(table))
             for name, value in table.items():
-                if name in self._names or self._was_run(value) or (is_own and _is_data(name, value)):
+                if name in self._names or self._was_run(value) or (is_open and _is_data(name, value)):
                     self._pending.append(value)
             self._pending += [*cls.__bases__, type(cls)]
 
@@ -186,33 +237,48 @@ class Snapshot:
         self._opaque(record)
 
     def _logger(self, logger: Any) -> None:
-        self._dicts.append(vars(logger))
+        self._watch(vars(logger), None)
 
     def _cache(self, cached: Any) -> None:
-        """A hit runs no line, and gives an object that the program may have changed."""
-        if not is_library(cached.__module__):
-            self._pending += gc.get_referents(cached)
+        """A hit runs no line, and gives an object that the program may have changed. A library's own entries come and
+        go with other calls, so only its mutable results are watched."""
+        held = gc.get_referents(cached)
+        if is_library(cached.__module__):
+            held = [each for table in held if type(table) is dict for each in table.values()] + held
+            held = [each for each in held if type(each) in (list, set) or not is_library(type(each).__module__)]
+        self._pending += held
 
     def _was_run(self, member: Any) -> bool:
         """As special methods are, without being named."""
         function = getattr(member, "fget", getattr(member, "__func__", member)) if type(member) in _FUNCTIONS else None
-        return getattr(function, "__code__", None) in self._seen.codes
+        return type(function) is types.FunctionType and code_of(function) in self._seen.codes
 
     def _function(self, function: Any) -> None:
         if process_state.is_gitm(function.__globals__):
-            return
-        if function.__code__ in self._seen.codes:
-            self._holders.append(function)
+            self._pending.append(getattr(function, "__wrapped__", None))
+        elif code_of(function) in self._seen.codes:
+            self._functions.append(function)
             self._pending += [function.__closure__, function.__defaults__, function.__kwdefaults__]
             self._pending += self._attributes(function)
+        elif function.__globals__.get("__name__") in self._seen.trusted:
+            return
         elif function.__dict__ or not is_library(function.__module__):
             self._pending += self._attributes(function)
 
     def _builtin(self, function: Any) -> None:
         if function.__name__ and not call_tracer.is_pure(function):  # a native class's property has no name
             raise Unfit(f"uses {call_tracer.title(function)}")
+        if function.__module__ == "builtins" and function.__name__ in call_tracer.SEARCHING_BUILTINS:
+            self._searcher(function)
         if not isinstance(function.__self__, types.ModuleType) and kind_of(type(function.__self__)) != "opaque":
             self._pending.append(function.__self__)
+
+    def _searcher(self, searcher: Any) -> None:
+        """Such as an `attrgetter`, which reads attributes under names that no line spells."""
+        if not self._seen.reads_any_name:
+            self._seen.reads_any_name = True
+            raise Unfit("reads attributes through a stored function")
+        self._pending += gc.get_referents(searcher) if kind_of(type(searcher)) == "searcher" else []
 
     def _reference(self, reference: Any) -> None:
         self._probes.append(reference)
@@ -231,32 +297,36 @@ class Snapshot:
         if not process_state.is_ordinary(tensor):
             raise Unfit(f"holds a {type(tensor).__name__} that is not plain")
         self.tensors.append(tensor)
-        if tensor.device.type not in (process_state.DEVICE, "meta"):
+        if self.compares_host_tensors and tensor.device.type not in (process_state.DEVICE, "meta"):
             self._array(tensor)
-        self._contents(tensor.__dict__)
+        self._pending += self._attributes(tensor)
 
     def _contents(self, container: Any) -> None:
-        if type(container) in CONTAINERS and not container:
+        if type(container) in CONTAINERS and not container and id(container) not in self._variables.entries:
             self._empty.append(container)
         elif isinstance(container, dict):
-            self._dicts.append(container)
-            self._pending += [*dict.keys(container), *dict.values(container)]
+            self._pending += [*dict.keys(container), *self._watch(container, None)]
             if isinstance(container, collections.OrderedDict):
                 self._views.append(collections.OrderedDict.keys(container))
-        elif type(container) in CONTAINERS:
-            self._views.append(container)
-            self._pending += container
+            if isinstance(container, collections.defaultdict):
+                self._pending.append(container.default_factory)
+        elif isinstance(container, (list, set, collections.deque)):
+            self._views += [container] if type(container) in CONTAINERS else []
+            self._pending += container if type(container) in CONTAINERS else []
 
     def _object(self, value: Any) -> None:
         if value is sys.modules:
-            self._spelt([value[name] for name in self._pin(value, self._names) if name in value])
+            self._watch(value, self._names)
+            self._pending += [value[name] for name in self._names if not is_library(name) and name in value]
             return
         self._contents(value)
-        if type(value) not in CONTAINERS:
-            self._pending += self._attributes(value)
-            if not isinstance(value, _thread._local):
+        cls = type(value)
+        if cls not in CONTAINERS:
+            self._pending += [cls, *self._attributes(value)]
+            if has_hidden_parts(cls):
                 self._pending += gc.get_referents(value)
-                self._holders += [] if type(value) is tuple else [value]
+            if cls is not tuple and not isinstance(value, (dict, _thread._local)):
+                self._holders.append(value)  # even its class and its table of attributes can be replaced
 
     def _opaque(self, value: Any) -> None:
         raise Unfit(f"holds a {type(value).__name__}, whose state cannot be watched")

@@ -9,8 +9,9 @@ import ctypes
 import gc
 import sys
 import threading
+import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
@@ -59,6 +60,24 @@ class State:
 def is_gitm(namespace: dict[str, Any]) -> bool:
     """Whether these are the globals of one of gitm's own modules."""
     return str(namespace.get("__name__")).startswith(_PREFIX)
+
+
+def is_own_profiler(profiler: Any) -> bool:
+    """Whether this profile function is gitm's, or there is none."""
+    return profiler is None or is_gitm(getattr(profiler, "__globals__", {}))
+
+
+@contextlib.contextmanager
+def spare_frames(count: int) -> Iterator[None]:
+    """gitm's own frames must not take a deeply recursive program over its limit."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(limit + count)
+    try:
+        yield
+    finally:
+        if sys.getrecursionlimit() == limit + count:
+            with contextlib.suppress(RecursionError):
+                sys.setrecursionlimit(limit)
 
 
 def _uses_torch(frame: Any) -> bool:
@@ -115,16 +134,20 @@ def describe(error: BaseException) -> str:
     return str(error) if isinstance(error, Unfit) else f"raised {type(error).__name__}{place}"
 
 
+def _passed_through(error: BaseException, codes: Container[object]) -> bool:
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def is_from_a_handler(error: BaseException) -> bool:
+    """The program's signal handlers run inside a lever's code too."""
+    handlers = [getattr(each, "func", each) for each in map(_signal.getsignal, _SIGNALS) if callable(each)]
+    codes = {getattr(each, "__code__", None) or getattr(each.__call__, "__code__", None) for each in handlers}
+    return _passed_through(error, codes)
+
+
 def is_ours(error: BaseException) -> bool:
     """Every error is gitm's own, except those of the program's own calls and of its signal handlers."""
-    handlers = [getattr(each, "func", each) for each in map(_signal.getsignal, _SIGNALS) if callable(each)]
-    theirs = {getattr(each, "__code__", None) or getattr(each.__call__, "__code__", None) for each in handlers}
-    trace = error.__traceback__
-    while trace:
-        if trace.tb_frame.f_code in theirs or trace.tb_frame.f_code is as_program.__code__:
-            return False
-        trace = trace.tb_next
-    return True
+    return not (_passed_through(error, {as_program.__code__}) or is_from_a_handler(error))
 
 
 def _swap_handler(number: int, handler: Any) -> None:
@@ -138,7 +161,8 @@ def _swap_handler(number: int, handler: Any) -> None:
 @contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
     """Holds back signal handlers, finalizers and other levers, so that no code of the program's cuts in."""
-    handlers = {number: handler for number in _SIGNALS if callable(handler := _signal.getsignal(number))}
+    numbers = _SIGNALS if _thread.get_ident() == MAIN else ()  # handlers run on no other thread
+    handlers = {number: handler for number in numbers if callable(handler := _signal.getsignal(number))}
     pending: dict[int, Any] = {}
     collects, was_inside, note = gc.isenabled(), State.is_inside, pending.__setitem__
     try:

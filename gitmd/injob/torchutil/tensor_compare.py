@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from .process_state import Unfit
+from . import process_state
 
 Tensor = Any
 ALIGNMENT = 256
-MAX_GAPS = 1 << 16
+_dispatch_keys = torch._C._dispatch_keys
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -30,23 +30,49 @@ def placed(storage: Any, like: Tensor) -> Tensor:
     return empty.set_(storage, like.storage_offset(), like.shape, like.stride())
 
 
-def owns_its_storage(tensor: Tensor) -> bool:
-    """All of it, and each element once."""
+def span(tensor: Tensor) -> int:
+    """From its first element to its last, in elements."""
+    return 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride())) if tensor.numel() else 0
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """It has each element of its span once."""
+    if tensor.is_contiguous():
+        return True
     expected = 1
     for stride, size in sorted(pair for pair in zip(tensor.stride(), tensor.shape) if pair[1] != 1):
         if stride != expected:
             return False
         expected *= size
-    return bool(expected * tensor.element_size() == tensor.untyped_storage().nbytes())
+    return True
 
 
-def _bits(tensor: Tensor) -> Tensor:
+def owns_its_storage(tensor: Tensor) -> bool:
+    return is_dense(tensor) and bool(tensor.nbytes == tensor.untyped_storage().nbytes())
+
+
+def lies_within(view: Tensor, base: Tensor) -> bool:
+    start = view.storage_offset() - base.storage_offset()
+    return is_dense(base) and start >= 0 and start + span(view) <= span(base)
+
+
+def bits(tensor: Tensor) -> Tensor:
     tensor = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
     return tensor.view(_INTEGERS[tensor.element_size()])
 
 
 def are_identical(ours: Tensor, theirs: Tensor) -> bool:
-    return bool(torch.equal(_bits(ours), _bits(theirs)))
+    return bool(torch.equal(bits(ours), bits(theirs)))
+
+
+def are_all_identical(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
+    """With one wait for the GPU."""
+    if [(each.dtype, each.shape, each.device) for each in ours] != [(t.dtype, t.shape, t.device) for t in theirs]:
+        return False
+    flags = [(bits(a) == bits(b)).all() for a, b in zip(ours, theirs)]
+    return all(
+        bool(torch.stack([f for f in flags if f.device == device]).all()) for device in {f.device for f in flags}
+    )
 
 
 def deviation(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> float | None:
@@ -74,68 +100,13 @@ def worst(*deviations: float | None) -> float | None:
     return max((each for each in deviations if each is not None), default=None)
 
 
-def key(tensor: Tensor) -> tuple[Any, ...]:
-    """All that a kernel's choice may depend on, alignment included."""
-    return tensor.dtype, tensor.shape, tensor.stride(), tensor.data_ptr() % ALIGNMENT
-
-
-class Static:
-    """A copy at a fixed address, with the same key."""
-
-    def __init__(self, source: Tensor) -> None:
-        shape, stride = source.shape, source.stride()
-        offset = source.data_ptr() % ALIGNMENT // source.element_size()
-        span = 1 + sum((size - 1) * step for size, step in zip(shape, stride)) if source.numel() else 0
-        if span > 4 * source.numel() + MAX_GAPS:
-            raise Unfit("takes a slice of a much larger tensor")
-        self._narrow = [size if step else min(size, 1) for size, step in zip(shape, stride)], stride
-        self._repeats = list(shape) != self._narrow[0]
-        with torch.inference_mode(False), torch.no_grad():
-            flat = torch.empty(offset + span, dtype=source.dtype, device=source.device)
-            self.tensor, self._target = flat.as_strided(shape, stride, offset), flat.as_strided(*self._narrow, offset)
-        fill([self], [source])
-
-
-def fill(statics: Sequence[Static], sources: Sequence[Tensor]) -> None:
-    sources = [each.detach() if each.requires_grad else each for each in sources]
-    pairs = zip(statics, sources)
-    _copy([each._target for each in statics], [s.as_strided(*d._narrow) if d._repeats else s for d, s in pairs])
-
-
-def _copy(targets: list[Tensor], sources: Sequence[Tensor]) -> None:
-    if len(targets) > 2:
-        torch._foreach_copy_(targets, sources)
-    else:
-        for target, source in zip(targets, sources):
-            target.copy_(source)
-
-
-class Copier:
-    """Makes fresh tensors with the bytes, strides and sharing of these."""
-
-    def __init__(self, tensors: Sequence[Tensor], apart: bool = False) -> None:
-        """With `apart` they share nothing, as gradients must not: autograd may adopt each as a weight's own."""
-        self._tensors, self._sources = tensors, list[Tensor]()
-        self._places: list[tuple[int, bool]] = []
-        addresses = [index if apart else each.untyped_storage()._cdata for index, each in enumerate(tensors)]
-        found: dict[int, int] = {}
-        for tensor, address in zip(tensors, addresses):
-            is_whole = addresses.count(address) == 1 and owns_its_storage(tensor)
-            if address not in found:
-                found[address] = len(self._sources)
-                self._sources.append(tensor if is_whole else raw(tensor.untyped_storage()))
-            self._places.append((found[address], is_whole))
-        self.shares = len(found) < len(tensors)
-
-    def allocate(self) -> list[Tensor]:
-        return list(map(torch.empty_like, self._sources))
-
-    def fill(self, fresh: list[Tensor]) -> list[Tensor]:
-        _copy(fresh, self._sources)
-        return [
-            fresh[index] if is_whole else placed(fresh[index].untyped_storage(), tensor)
-            for tensor, (index, is_whole) in zip(self._tensors, self._places)
-        ]
+def call_key(tensor: Tensor) -> tuple[Any, ...]:
+    """All that a kernel's choice or autograd may depend on. Alignment can change only how floats are summed."""
+    dtype, device = tensor.dtype, tensor.get_device()
+    is_summed = (dtype.is_floating_point or dtype.is_complex) and (device >= 0 or process_state.DEVICE == "cpu")
+    alignment = tensor.data_ptr() % ALIGNMENT if is_summed and tensor.numel() > 1 else 0
+    tracking = tensor.requires_grad and 1 + tensor.is_leaf
+    return _dispatch_keys(tensor).raw_repr(), device, dtype, tensor.shape, tensor.stride(), alignment, tracking
 
 
 def has_room(device: Any, needed_bytes: int) -> bool:

@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 _CONSTANTS = (
-    *(type(None), int, float, complex, str, bytes, range, type(...), type(NotImplemented), re.Pattern, enum.Enum),
+    *(type(None), int, float, complex, str, bytes, range, type(...), type(NotImplemented), re.Pattern),
     *(types.CodeType, types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType),
     *(types.MemberDescriptorType, types.ClassMethodDescriptorType, types.GenericAlias, types.UnionType),
     *(torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
@@ -30,9 +30,11 @@ _CONSTANTS = (
 _HOLDERS = {
     *(object, tuple, frozenset, slice, types.CellType, types.MethodType, types.MethodWrapperType, functools.partial),
     *(types.SimpleNamespace, types.MappingProxyType, property, classmethod, staticmethod, typing.Generic),
-    *(operator.attrgetter, operator.itemgetter, vars(collections)["_tuplegetter"], _thread._local),
+    *(operator.itemgetter, vars(collections)["_tuplegetter"], _thread._local),
 }
 CONTAINERS = {dict, collections.OrderedDict, collections.defaultdict, list, set, collections.deque}
+TRAMPOLINES: dict[int, tuple[types.CodeType, types.CodeType]] = {}
+"""By address: the code that gitm has put into a function of the program's, and the code that it stands for."""
 _ROUTINES = (types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType)
 
 
@@ -49,7 +51,10 @@ def is_native(cls: type) -> bool:
 def _kind_of(cls: Any) -> str:
     library = str(cls.__module__).partition(".")[0]
     bases = {base.__name__ for base in cls.__mro__}
-    if issubclass(cls, _CONSTANTS) or library in ("typing", "typing_extensions") or "__members__" in vars(cls):
+    if issubclass(cls, enum.Enum):
+        return "constant" if is_library(library) else "adorned"
+    is_native_enum = "__members__" in vars(cls) and not issubclass(cls, type)
+    if issubclass(cls, _CONSTANTS) or library in ("typing", "typing_extensions") or is_native_enum:
         return "constant" if is_library(library) or is_native(cls) or not cls.__dictoffset__ else "adorned"
     if cls.__name__ in ("instancemethod", "_lru_list_elem", "_abc_data"):  # calls and cached results are followed
         return "constant"
@@ -64,6 +69,8 @@ def _kind_of(cls: Any) -> str:
         (logging.Logger, "logger"),
         (functools._lru_cache_wrapper, "cache"),
         (weakref.ref, "reference"),
+        (operator.attrgetter, "searcher"),
+        (operator.methodcaller, "searcher"),
         (contextvars.ContextVar, "variable"),
     ):
         if issubclass(cls, base):
@@ -74,11 +81,26 @@ def _kind_of(cls: Any) -> str:
 kind_of: Callable[[Any], str] = functools.lru_cache(4096)(_kind_of)
 
 
+@functools.lru_cache(4096)
+def has_hidden_parts(cls: type) -> bool:
+    """Whether an instance can hold values other than its attributes and, for a dictionary, its items."""
+    natives = set(filter(is_native, cls.__mro__)) - {typing.Generic, types.SimpleNamespace, _thread._local}
+    slots = {name for base in cls.__mro__ for name in vars(base).get("__slots__", ())} - {"__dict__", "__weakref__"}
+    return bool(slots) or not natives <= {object, dict, collections.OrderedDict, collections.defaultdict}
+
+
+def original_code(code: types.CodeType) -> types.CodeType:
+    return TRAMPOLINES[id(code)][1] if id(code) in TRAMPOLINES else code
+
+
+def code_of(function: types.FunctionType) -> types.CodeType:
+    return original_code(function.__code__)
+
+
 def is_bare(cls: type) -> bool:
     """Whether an instance is no more than its attributes and, for a mapping, its items."""
-    natives = set(filter(is_native, cls.__mro__)) - {typing.Generic}
-    hides = hasattr(cls, "__del__") or any(vars(base).get("__slots__") for base in cls.__mro__)
-    return natives <= {object, dict, collections.OrderedDict} and not hides
+    is_special = hasattr(cls, "__del__") or issubclass(cls, (collections.defaultdict, _thread._local))
+    return kind_of(cls) == "object" and not (is_special or has_hidden_parts(cls))
 
 
 def is_library(name: object) -> bool:

@@ -1,0 +1,57 @@
+"""How the tensors that a call gives out are made from a graph's results, with the sharing that they had."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+from ..torchutil.process_state import Unfit
+from ..torchutil.tensor_compare import Tensor
+from . import op_tape
+from .op_tape import Slot
+from .recorder import Recorder
+
+
+class Outputs:
+    """`roots` are the results that a graph must give. Each output is one of them, or a view of one or of an older tensor."""
+
+    def __init__(self, recorder: Recorder, tensors: Sequence[Tensor]) -> None:
+        self.roots: list[Slot] = []
+        self.owners: dict[Slot, Tensor] = {}  # for each root, an output that shares its version
+        self._sources: list[tuple[Any, Any]] = []  # an input's place or a weight, or a root's place; and the geometry
+        self._older: list[Any] = []
+        tape, tracked, places = recorder.tape, collections.Counter[Slot](), dict[Slot, int]()
+        for tensor in tensors:
+            if (slot := recorder.known_slot(tensor)) is None or slot in recorder.outside:
+                raise Unfit("returns a tensor from a place that cannot be watched")
+            if tensor.requires_grad and tensor.grad_fn is None:
+                raise Unfit("returns a new leaf")
+            root = recorder.placements[slot].root
+            base = recorder.placements[root]
+            tracked[root] += tensor.requires_grad
+            if tracked[root] > (root not in recorder.outside) or base.dtype is not tensor.dtype:
+                raise Unfit("returns views that need gradients, or are of another type")
+            geometry = None if slot == root else (tensor.shape, tensor.stride(), tensor.storage_offset() - base.offset)
+            if root in tape.inputs or root in tape.externals:
+                self._older.append(tape.inputs.index(root) if root in tape.inputs else tape.externals[root].detach())
+                self._sources.append((-len(self._older), geometry))
+            elif root in recorder.outside:
+                raise Unfit("returns a view of an array")
+            else:
+                if root not in places:
+                    places[root] = len(self.roots)
+                    self.roots.append(root)
+                    self.owners[root] = tensor
+                self._sources.append((places[root], geometry))
+        self._is_plain = self._sources == [(place, None) for place in range(len(self.roots))]
+
+    def make(self, roots: list[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Views are detached, so that autograd takes them for tensors of their own."""
+        if self._is_plain:
+            return list(roots)
+        bases = [*roots, *(inputs[each].detach() if type(each) is int else each for each in reversed(self._older))]
+        return [
+            bases[place] if geometry is None else op_tape.relative_view(bases[place], *geometry).detach()
+            for place, geometry in self._sources
+        ]

@@ -1,0 +1,51 @@
+"""What all regions of one process share: the card, the gates, and the limits on time and memory."""
+
+from __future__ import annotations
+
+import functools
+import time
+import weakref
+from collections.abc import Sequence
+from typing import Protocol
+
+from ..gate.live_gate import LiveGate
+from . import capture_pool, fused_attention
+
+FULL_S = 1.0  # before asking a full card again, which would otherwise be done at every call
+ROOMY_S = 0.2
+MAX_PINNED_SHARE = 0.02  # of the card, for what the allocator cannot take back
+
+
+class Pinning(Protocol):
+    pinned_bytes: int
+
+
+class Context:
+    def __init__(self, gates: Sequence[LiveGate]) -> None:
+        self.gates, self.graphs = gates, gates[0]
+        self.on: list[LiveGate] = []  # for the call that is running
+        self.pinning: weakref.WeakSet[Pinning] = weakref.WeakSet()
+        self.backward_passes = 0
+        self.differentiates_twice = False
+        self._room, self._room_until = True, 0.0
+
+    @functools.cached_property
+    def card(self) -> capture_pool.Card:
+        found = capture_pool.Card()
+        if any(gate.lever == "fused-attention" and gate.is_wanted for gate in self.gates):
+            fused_attention.settle(found.device)
+        return found
+
+    @property
+    def gate(self) -> LiveGate:
+        """The one on whose account time is being spent."""
+        return self.on[-1] if self.on else self.graphs
+
+    def has_room(self) -> bool:
+        if (now := time.monotonic()) >= self._room_until:
+            pinned = sum(each.pinned_bytes for each in self.pinning)
+            self._room = pinned < MAX_PINNED_SHARE * self.card.total_bytes and self.card.has_room()
+            self._room_until = now + (ROOMY_S if self._room else FULL_S)
+            for gate in () if self._room else self.gates:
+                gate.lacks_memory()
+        return self._room

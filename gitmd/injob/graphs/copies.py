@@ -1,0 +1,103 @@
+"""Copies into and out of a graph's memory that keep all that a kernel's choice can depend on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..torchutil import tensor_compare
+from ..torchutil.process_state import Unfit
+from ..torchutil.tensor_compare import Tensor
+
+MAX_GAPS = 1 << 16
+STRIDE_BYTES = 512  # between the parts of a packed buffer, as the allocator aligns its blocks
+
+
+def _misalignment(tensor: Tensor) -> int:
+    return int(tensor.data_ptr() % tensor_compare.ALIGNMENT // tensor.element_size())
+
+
+def static_like(source: Tensor, device: Any) -> Tensor:
+    """Empty, with the same strides and alignment."""
+    span, offset = tensor_compare.span(source), _misalignment(source)
+    if span > 4 * source.numel() + MAX_GAPS and span * source.element_size() > 64 * MAX_GAPS:
+        raise Unfit("takes a slice of a much larger tensor")
+    flat = torch.empty(offset + span, dtype=source.dtype, device=device)
+    return flat.as_strided(source.shape, source.stride(), offset)
+
+
+def _once(tensor: Tensor) -> Tensor:
+    """Without the repeats that `expand` makes, which cannot be written to."""
+    shape = [size if step else min(size, 1) for size, step in zip(tensor.shape, tensor.stride())]
+    return tensor.as_strided(shape, tensor.stride())
+
+
+class Mover:
+    """Copies between lists of tensors with these layouts, with one launch for each type. Autograd must be off."""
+
+    def __init__(self, like: Sequence[Tensor]) -> None:
+        groups: dict[object, list[int]] = {}
+        self._repeating = [i for i, each in enumerate(like) if 0 in each.stride() and _once(each).shape != each.shape]
+        for index, each in enumerate(like):
+            is_alone = not tensor_compare.is_dense(each) or each.nbytes > 1 << 22
+            groups.setdefault(index if is_alone else each.dtype, []).append(index)
+        self._single = [index for group in groups.values() if len(group) < 3 for index in group]
+        self._groups = [group for group in groups.values() if len(group) >= 3]
+
+    def copy(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+        if self._repeating:
+            targets, sources = list(targets), list(sources)
+            for index in self._repeating:
+                targets[index], sources[index] = _once(targets[index]), _once(sources[index])
+        for index in self._single:
+            targets[index].copy_(sources[index])
+        for group in self._groups:
+            torch._foreach_copy_([targets[index] for index in group], [sources[index] for index in group])
+
+
+class Results:
+    """Makes fresh copies of a graph's results.
+
+    A result that does not fill its storage gets all of that storage if it is among the first `whole`. Otherwise it gets
+    only its own span, as a gradient should, which autograd may adopt as a weight's own.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor], whole: int) -> None:
+        self._sources = list(tensors)
+        self._views: list[tuple[int, Any, Any, int]] = []
+        for index, each in enumerate(tensors):
+            if not tensor_compare.owns_its_storage(each):
+                start = 0 if index < whole else max(0, each.storage_offset() - _misalignment(each))
+                size = each.untyped_storage().nbytes() // each.element_size()
+                size = size if index < whole else each.storage_offset() - start + tensor_compare.span(each)
+                self._sources[index] = each.as_strided((size,), (1,), start)
+                self._views.append((index, each.shape, each.stride(), each.storage_offset() - start))
+        self._mover = Mover(self._sources)
+
+    def allocate(self) -> list[Tensor]:
+        return list(map(torch.empty_like, self._sources))
+
+    def fill(self, fresh: list[Tensor]) -> list[Tensor]:
+        self._mover.copy(fresh, self._sources)
+        for index, *geometry in self._views:
+            fresh[index] = fresh[index].as_strided(*geometry)
+        return fresh
+
+
+def packed_offsets(sizes: Sequence[int]) -> list[int]:
+    """Where each part begins, and the total."""
+    offsets = [0]
+    for size in sizes:
+        offsets.append(offsets[-1] + -(-size // STRIDE_BYTES) * STRIDE_BYTES)
+    return offsets
+
+
+def pack(tensors: Sequence[Tensor], sizes: Sequence[int], device: Any) -> Tensor:
+    """The storages of these tensors in one buffer."""
+    offsets = packed_offsets(sizes)
+    flat = torch.empty(offsets[-1], dtype=torch.uint8, device=device)
+    parts = [flat[offset : offset + size] for offset, size in zip(offsets, sizes)]
+    Mover(parts).copy(parts, [tensor_compare.raw(each.untyped_storage()) for each in tensors])
+    return flat

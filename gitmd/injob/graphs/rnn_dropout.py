@@ -1,0 +1,36 @@
+"""cuDNN's RNNs draw their dropout from a state of their own, which PyTorch makes anew after each reseeding."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from . import op_tape
+from .capture_pool import Card
+
+
+def states(steps: Iterable[op_tape.Step]) -> list[Any]:
+    """Those that these steps draw from."""
+    recurrent = [each for each in steps if each.operator is torch.ops.aten._cudnn_rnn.default]
+    return [part for each in recurrent for _, part in each.outside_writes]
+
+
+@functools.cache
+def _tiny(device: Any) -> tuple[Any, Any, list[Any]]:
+    flat = torch.zeros(2, device=device, dtype=torch.float32)
+    weights = [flat[:1].view(1, 1), flat[1:].view(1, 1)]
+    return flat.new_zeros(1, 1, 1).requires_grad_(), flat.new_zeros(1, 1, 1), weights
+
+
+def is_current(card: Card, state: Any) -> bool:
+    """Whether the program's next RNN would draw from `state`. PyTorch cannot be asked, so this runs a one-layer RNN,
+    which draws nothing, and looks at the state that it was given."""
+    position = card.random_position()
+    with torch.inference_mode(False), torch.enable_grad(), torch._C._DisableAutocast():
+        output, _ = torch._VF.rnn_tanh(*_tiny(card.device), False, 1, 0.5, True, False, False)
+    if card.random_position() != position:  # it has made a new state, which the program's RNN must do itself
+        card.generator.set_offset(position)  # unlike `rewind`, this counts as a reseeding
+    return bool(output.grad_fn._saved_dropout_state.data_ptr() == state.data_ptr())

@@ -1,0 +1,232 @@
+"""What a call saves for its backward pass: where each value lies on the tape, and where it lies after a replay."""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from ..torchutil.process_state import Unfit
+from ..torchutil.tensor_compare import Tensor
+from . import copies, op_tape
+from .graphed_tape import GraphedTape
+from .op_tape import Slot
+from .recorder import Recorder
+
+INTERNAL, GIVEN, HELD, CONSTANT = range(4)
+"""A value lies in the graph's memory, in an input or output of the call, in a weight or buffer, or on the host."""
+_version = operator.attrgetter("_version")
+
+
+class Saved:
+    """Stands for one tensor in a recorded node."""
+
+    kind: int
+    place: int  # among those of its kind
+    bit: int
+    geometry: tuple[Any, ...] | None = None  # None: it is that tensor itself, even if its `.data` has been swapped
+    is_versioned = was_on_host = False
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.dtype = tensor, tensor.dtype
+        self.version = 0 if tensor.is_inference() else tensor._version
+
+
+def raise_changed(tensor: Tensor, now: int, expected: int) -> NoReturn:
+    """As PyTorch words it."""
+    node = tensor.grad_fn
+    origin = "" if node is None else f", which is output {tensor.output_nr} of {node.name()},"
+    raise RuntimeError(
+        "one of the variables needed for gradient computation has been modified by an inplace operation: "
+        f"[{tensor.type()} {list(tensor.shape)}]{origin} is at version {now}; expected version {expected} instead. "
+        "Hint: enable anomaly detection to find the operation that failed to compute its gradient, with "
+        "torch.autograd.set_detect_anomaly(True, check_nan=False)."
+    )
+
+
+def raise_freed() -> NoReturn:
+    """PyTorch's own error, from a graph that has been freed."""
+    with torch.enable_grad():
+        square = torch.ones((), device="cpu", requires_grad=True).square()
+    square.backward()
+    square.grad_fn(square)
+    raise AssertionError
+
+
+class Saver:
+    """The hooks of a recorded call. Until `source` is set, its nodes behave as any others."""
+
+    def __init__(self) -> None:
+        self.source: Callable[[Saved], Tensor] | None = None
+        self._saved: list[weakref.ref[Saved]] = []
+
+    def pack(self, tensor: Tensor) -> Saved:
+        self._saved.append(weakref.ref(saved := Saved(tensor)))
+        return saved
+
+    def unpack(self, saved: Saved) -> Tensor:
+        if self.source:
+            return self.source(saved)
+        if not saved.tensor.is_inference() and saved.tensor._version != saved.version:
+            raise_changed(saved.tensor, saved.tensor._version, saved.version)
+        return saved.tensor
+
+    def alive(self) -> list[Saved]:
+        return [saved for each in self._saved if (saved := each()) is not None]
+
+    def break_cycles(self) -> None:
+        """A node that saves its own result would otherwise never be freed."""
+        for saved in self.alive():
+            if saved.tensor is not None and saved.tensor.grad_fn is not None:
+                saved.tensor = saved.tensor.detach()
+
+
+class Layout:
+    """Sorts the saved values of a recorded call by where they lie."""
+
+    def __init__(self, recorder: Recorder, saver: Saver, visible: dict[Slot, Tensor], outputs: Sequence[Slot]) -> None:
+        """`visible` are the roots that the program can reach after each call: inputs, casts, and then `outputs`."""
+        self.internal: list[Slot] = []
+        self.sizes: list[int] = []  # of their storages
+        self.given: list[tuple[int, bool]] = []  # a place among the visible, and whether it is that tensor itself
+        self.held: list[Tensor] = []
+        self.masks: dict[tuple[int, int], int] = {}  # the bits of the values that lie in each
+        self.uses_host = False
+        self._places: dict[object, int] = {}
+        self._visible, self._outputs = {slot: place for place, slot in enumerate(visible)}, set(outputs)
+        everything = saver.alive()
+        if any(saved.tensor._version != saved.version for saved in everything):
+            raise Unfit("changes a tensor that its backward pass needs")
+        self._note_versions(everything, [*visible.values(), *recorder.tape.externals.values()])
+        found = [(weakref.ref(saved), *self._take(recorder, saved)) for saved in everything]
+        del everything
+        for number, (reference, slot, tensor) in enumerate(each for each in found if each[0]() is not None):
+            self._place(recorder, reference(), slot, tensor, 1 << number)  # type: ignore[arg-type]
+        self.offsets = copies.packed_offsets(self.sizes)
+        self.internal_bits = sum(bits for (kind, _), bits in self.masks.items() if kind == INTERNAL)
+
+    def _note_versions(self, everything: list[Saved], owners: list[Tensor]) -> None:
+        """One that was taken through `.data` has a version of its own."""
+        owners = [each for each in owners if not each.is_inference()]
+        versions = tuple(map(_version, owners))
+        torch._C._increment_version(owners)
+        for saved in everything:
+            saved.is_versioned = saved.tensor._version != saved.version
+        torch._C._autograd._unsafe_set_version_counter(tuple(owners), versions)
+
+    def _take(self, recorder: Recorder, saved: Saved) -> tuple[Slot, Tensor]:
+        tensor, saved.tensor = saved.tensor, None
+        return recorder.slot(tensor), tensor.detach()
+
+    def _place(self, recorder: Recorder, saved: Saved, slot: Slot, tensor: Tensor, bit: int) -> None:
+        root, start = recorder.placements[slot].root, 0
+        is_itself = root == slot and root not in self._outputs
+        if slot in recorder.tape.on_host:
+            saved.kind, saved.tensor, saved.bit, self.uses_host = CONSTANT, tensor.clone(), bit, True
+            saved.place = 0
+        elif root in self._visible or root in recorder.tape.externals:
+            if recorder.placements[root].dtype is not tensor.dtype:
+                raise Unfit("saves a tensor as another type")
+            start = recorder.placements[root].offset
+            if root in self._visible:
+                saved.kind = GIVEN
+                saved.place = self._number((root, is_itself), self.given, (self._visible[root], is_itself))
+            else:
+                owner = recorder.tape.externals[root]
+                saved.kind, saved.place = (
+                    HELD,
+                    self._number((root, is_itself), self.held, owner if is_itself else owner.detach()),
+                )
+        elif root in recorder.outside:
+            raise Unfit("saves a tensor from a place that cannot be watched")
+        else:
+            saved.kind, saved.place, is_itself = INTERNAL, self._number(root, self.internal, root), False
+            self.sizes += [tensor.untyped_storage().nbytes()] * (len(self.internal) - len(self.sizes))
+            saved.was_on_host = tensor.is_cpu and recorder.device.type != "cpu"  # as the seeds of attention kernels
+        saved.bit = bit
+        saved.geometry = None if is_itself else (tensor.shape, tensor.stride(), tensor.storage_offset() - start)
+        self.masks[saved.kind, saved.place] = self.masks.get((saved.kind, saved.place), 0) | bit
+
+    def _number(self, key: object, kind: list[Any], value: Any) -> int:
+        if key not in self._places:
+            self._places[key] = len(kind)
+            kind.append(value)
+        return self._places[key]
+
+
+class Values:
+    """What one replay has saved. It is either `packed` in one buffer, or resident in the graph's own memory."""
+
+    def __init__(self, layout: Layout, graph: GraphedTape, visible: Sequence[Tensor], packed: Tensor, position: object):
+        self.layout, self.graph, self.packed, self._position = layout, graph, packed, position
+        self.given = [visible[place] if is_itself else visible[place].detach() for place, is_itself in layout.given]
+        self._versions = self._current_versions()
+        self.is_resident, self.freed = packed is None and bool(layout.internal), 0
+        self._copies: list[Tensor] | None = None
+
+    def _current_versions(self) -> list[int | None]:
+        return [*(None if each is None else each._version for each in self.given), *map(_version, self.layout.held)]
+
+    def is_unchanged(self) -> bool:
+        return self._current_versions() == self._versions
+
+    def _needed(self) -> list[int]:
+        return [place for place in range(len(self.layout.internal)) if self.layout.masks[INTERNAL, place] & ~self.freed]
+
+    def copy_out(self) -> None:
+        """Before the graph's memory is used again, or is read by anything but a graph."""
+        if self._copies is None and self.is_resident and (needed := self._needed()):
+            sources = [self.graph.resident[place] for place in needed]
+            with torch.inference_mode(False):
+                fresh = list(map(torch.empty_like, sources))
+                if self.graph.pool.is_lost:
+                    del fresh
+                    self._copies = self.graph.recompute(self._position)
+                    return
+                torch._foreach_copy_(fresh, sources)
+            found = dict(zip(needed, fresh))
+            self._copies = [found.get(place) for place in range(len(self.layout.internal))]
+
+    def copy_in(self) -> None:
+        assert self._copies is not None
+        needed = self._needed()
+        torch._foreach_copy_(
+            [self.graph.resident[place] for place in needed], [self._copies[place] for place in needed]
+        )
+        self.is_resident = True
+
+    def storage(self, place: int) -> Tensor:
+        if self.packed is None:
+            assert self._copies is not None
+            return self._copies[place]
+        return self.packed[self.layout.offsets[place] :][: self.layout.sizes[place]]
+
+    def value(self, saved: Saved) -> Tensor:
+        """Raises what PyTorch would. The values must have been copied out."""
+        if saved.bit & self.freed:
+            raise_freed()
+        if saved.kind == CONSTANT:
+            return saved.tensor
+        if saved.kind == INTERNAL:
+            raw = self.storage(saved.place)
+            base = raw[: len(raw) - len(raw) % saved.dtype.itemsize].view(saved.dtype)
+        else:
+            base = (self.given if saved.kind == GIVEN else self.layout.held)[saved.place]
+            expected = self._versions[saved.place + (saved.kind == HELD) * len(self.given)]
+        tensor = base if saved.geometry is None else op_tape.relative_view(base, *saved.geometry)
+        if saved.kind != INTERNAL and saved.is_versioned and base._version != expected:
+            raise_changed(tensor, base._version, expected or 0)
+        return tensor
+
+    def free(self, bits: int) -> None:
+        self.freed |= bits
+        masks = self.layout.masks
+        for place in range(len(self.given)):
+            if not masks[GIVEN, place] & ~self.freed:
+                self.given[place] = self._versions[place] = None
+        if not self.layout.internal_bits & ~self.freed:
+            self.packed = self._copies = None
+            self.is_resident = False

@@ -1,0 +1,228 @@
+"""The part of a call's state that is new at each call: its arguments, and the variables of its snapshot."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import gc
+import types
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+
+from ..torchutil import tensor_compare
+from ..torchutil.process_state import Unfit
+from ..torchutil.value_kinds import code_of, has_hidden_parts, is_library, kind_of
+from . import call_tracer, snapshot
+from .watched import MISSING
+
+MAX_OBJECTS = 5000
+MAX_ITEMS = 2000  # of one container
+ATOMS = frozenset({type(None), bool, int, str, bytes, range, torch.dtype, torch.device, torch.Size, type(...)})
+_AGAIN, _COUNTER, _PINNED = "again", "counter", "pinned"
+
+
+def is_model(value: Any) -> bool:
+    """A module that is worth a snapshot. A mere wrapper is often made anew for each use, and counts as an argument."""
+    if not isinstance(value, torch.nn.Module):
+        return False
+    table = vars(value)
+    is_wrapper = len(table.get("_modules", ())) == 1 and not (table.get("_parameters") or table.get("_buffers"))
+    return not is_wrapper or is_library(type(value).__module__)
+
+
+class Arguments:
+    """Takes values apart, as far as the names that the call uses can reach.
+
+    Two calls with equal `outline` and `layouts` differ at most in the elements of their `tensors`, and in counters.
+    What lives long is `pinned`: the outline has only its address, and a snapshot must watch it.
+    """
+
+    def __init__(self, seen: call_tracer.Reads, args: Sequence[Any], kwargs: dict[str, Any], staged: Collection[int]):
+        """`staged` are the places of the arguments that are only ever made into tensors."""
+        self._seen, self._names, self._counters = seen, seen.names, seen.counters
+        self.outline: list[Any] = [len(args), *kwargs]
+        self.layouts: list[Any] = []
+        self.tensors: list[Any] = []
+        self.objects: list[Any] = []  # all that has an identity, tensors included
+        self.places: dict[int, int] = {}  # of these objects, by address
+        self.pinned: list[Any] = []
+        self.classes: list[type] = []
+        self.tables: list[dict[Any, Any]] = []  # of attributes and variables
+        self.containers: list[Any] = []  # lists and dictionaries
+        self.fixed: list[Callable[[], object]] = []  # what these return must not be changed by the call
+        self.arrays: list[Any] = []  # the tensors that stand for staged arrays
+        self.has_floats = False
+        for place, value in enumerate(args):
+            if place in staged and kind_of(type(value)) == "array" and _can_wrap(value):
+                self.arrays.append(value := torch.from_numpy(value))
+                self.outline.append("array")
+            self._visit(value)
+        for value in kwargs.values():
+            self._visit(value)
+
+    def add_variables(self, variables: snapshot.Variables) -> None:
+        for table, keys in variables.entries.values():
+            if not any(table is each for each in (*self.tables, *self.containers)):
+                self._entries(table, [(key, dict.get(table, key, MISSING)) for key in keys], self._counters)
+        for each in variables.lists.values():
+            self._visit(each)
+
+    def _visit(self, value: Any) -> None:
+        cls = type(value)
+        if cls in ATOMS:
+            self.outline += cls, value
+        elif id(value) in self.places:
+            self.outline += _AGAIN, self.places[id(value)]
+        else:
+            self.outline.append(cls)
+            _visitor(cls)(self, value)
+
+    def _enter(self, value: Any) -> None:
+        self.places[id(value)] = len(self.objects)
+        self.objects.append(value)
+        if len(self.objects) > MAX_OBJECTS:
+            raise Unfit("takes too large a structure")
+
+    def _tensor(self, tensor: Any) -> None:
+        self._enter(tensor)
+        self.tensors.append(tensor)
+        self.layouts.append(tensor_compare.call_key(tensor))
+        if tensor.__dict__:
+            self._attributes(tensor)
+
+    def _number(self, number: Any) -> None:
+        self.has_floats = True
+        self.outline.append(repr(number))  # which tells -0.0 from 0.0, and makes NaN equal to itself
+
+    def _pin(self, value: Any) -> None:
+        self.pinned.append(value)
+        self.outline += _PINNED, id(value)
+
+    def _constant(self, value: Any) -> None:
+        is_scalar = type(value).__module__ == "numpy" and hasattr(value, "tobytes")
+        self.outline.append(value.tobytes()) if is_scalar else self._pin(value)
+
+    def _items(self, items: Collection[Any]) -> None:
+        if len(items) > MAX_ITEMS:
+            raise Unfit("takes too large a structure")
+        self.outline.append(len(items))
+        for item in items:
+            self._visit(item)
+
+    def _tuple(self, value: Any) -> None:
+        self._enter(value)
+        self._items(value)
+
+    def _list(self, value: Any) -> None:
+        self.containers.append(value)
+        self._tuple(value)
+
+    def _dict(self, value: Any) -> None:
+        self._enter(value)
+        self._mapping(value)
+
+    def _mapping(self, value: Any) -> None:
+        self.containers.append(value)
+        self._items([part for item in items_of(value) for part in item])
+
+    def _entries(self, table: dict[Any, Any], entries: list[tuple[Any, Any]], counters: Collection[str]) -> None:
+        self.tables.append(table)
+        outline = self.outline
+        outline.append(len(entries))
+        for name, value in entries:
+            if name in counters and type(value) is int:
+                outline += name, _COUNTER
+            else:
+                outline.append(name)
+                outline.append(MISSING) if value is MISSING else self._visit(value)
+
+    def _attributes(self, owner: Any) -> None:
+        table, names = object.__getattribute__(owner, "__dict__"), self._names
+        if self._seen.is_open(type(owner)):
+            self._entries(table, list(table.items()), ())
+        else:
+            self._entries(table, [item for item in table.items() if item[0] in names], self._counters)
+
+    def _object(self, value: Any) -> None:
+        cls = type(value)
+        if is_model(value):
+            return self._pin(value)
+        self._enter(value)
+        self.classes.append(cls)
+        if isinstance(value, dict):
+            self._mapping(value)
+        if cls.__dictoffset__:
+            self._attributes(value)
+        if has_hidden_parts(cls):
+            self._hidden(functools.partial(_hidden_parts, value))
+        return None
+
+    def _hidden(self, parts: Callable[[], list[Any]]) -> None:
+        self.fixed.append(lambda: list(map(id, parts())))
+        self._items(parts())
+
+    def _function(self, function: Any) -> None:
+        if "<" not in function.__code__.co_name and "<locals>" not in function.__qualname__:
+            return self._pin(function)
+        self._enter(function)  # a closure or a lambda, which may be made anew for each call
+        self.outline += code_of(function), id(function.__globals__)
+        if code_of(function) in self._seen.codes:
+            self._hidden(lambda: [function.__closure__, function.__defaults__, function.__kwdefaults__])
+        return self._attributes(function)
+
+    def _array(self, array: Any) -> None:
+        if array.nbytes > snapshot.MAX_ARRAY_BYTES or array.dtype.hasobject or hasattr(array, "__dict__"):
+            raise Unfit("takes a large array in host memory")
+        self._enter(array)
+        self.has_floats = True
+        self.fixed.append(functools.partial(snapshot.contents, array))
+        self.outline.append(snapshot.contents(array))
+
+    def _opaque(self, value: Any) -> None:
+        raise Unfit(f"takes a {type(value).__name__}, whose state cannot be watched")
+
+
+def items_of(mapping: Any) -> Any:
+    """Not through methods that a subclass may have replaced."""
+    return (collections.OrderedDict if isinstance(mapping, collections.OrderedDict) else dict).items(mapping)
+
+
+def _hidden_parts(value: Any) -> list[Any]:
+    own = type(value), getattr(value, "__dict__", None) if type(value) is not types.MethodType else None
+    parts = [part for part in gc.get_referents(value) if part is not own[0] and (part is None or part is not own[1])]
+    slots = [
+        each for base in own[0].__mro__ for each in vars(base).values() if type(each) is types.MemberDescriptorType
+    ]
+    return [*parts, *(_is_set(slot, value) for slot in slots if not is_library(slot.__objclass__.__module__))]
+
+
+def _is_set(slot: Any, owner: Any) -> bool:
+    try:
+        slot.__get__(owner)
+    except AttributeError:
+        return False
+    return True
+
+
+def _can_wrap(array: Any) -> bool:
+    is_plain = not hasattr(array, "__dict__") and array.dtype.kind in "biuf" and array.dtype.isnative
+    return bool(is_plain and array.flags.writeable and array.flags.c_contiguous and array.itemsize <= 8 and array.size)
+
+
+@functools.lru_cache(4096)
+def _visitor(cls: type) -> Callable[[Arguments, Any], None]:
+    special: dict[type, Callable[[Arguments, Any], None]] = {
+        **dict.fromkeys((torch.Tensor, torch.nn.Parameter), Arguments._tensor),
+        **dict.fromkeys((float, complex), Arguments._number),
+        **dict.fromkeys((dict, collections.OrderedDict), Arguments._dict),
+        tuple: Arguments._tuple,
+        list: Arguments._list,
+    }
+    kind = kind_of(cls)
+    if cls in special:
+        return special[cls]
+    if kind in ("object", "function", "constant", "array") and not issubclass(cls, collections.defaultdict):
+        return getattr(Arguments, f"_{kind}")  # type: ignore[no-any-return]
+    return Arguments._opaque if kind in ("opaque", "tensor", "record") else Arguments._pin

@@ -1,0 +1,191 @@
+"""What a call stored and returned, in a form that can be repeated with the next call's arguments and new tensors."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Container, Sequence
+from typing import Any
+
+import torch
+
+from ..torchutil import process_state
+from ..torchutil.process_state import Unfit
+from ..torchutil.value_kinds import is_bare, kind_of
+from .arguments import ATOMS, MAX_OBJECTS, Arguments, items_of
+from .watched import MISSING, are_same
+
+_SAME, _ARGUMENT, _PINNED, _TENSOR, _MADE, _TUPLE, _LIST, _OBJECT, _SLICE, _ADD = range(10)
+Recipe = tuple[Any, ...]  # its kind, and what that needs
+
+
+def _content(container: Any) -> list[Any]:
+    return list(container) if type(container) is list else [part for item in items_of(container) for part in item]
+
+
+def _base(cls: type) -> Any:
+    return collections.OrderedDict if issubclass(cls, collections.OrderedDict) else dict
+
+
+def _refill(container: Any, content: list[Any]) -> None:
+    if type(container) is list:
+        container[:] = content
+    else:
+        base = _base(type(container))
+        base.clear(container)
+        for key, value in zip(content[::2], content[1::2]):
+            base.__setitem__(container, key, value)
+
+
+class Before:
+    """The arguments as a call found them."""
+
+    def __init__(self, arguments: Arguments) -> None:
+        self.arguments = arguments
+        self.tables = list(map(dict, arguments.tables))
+        self.contents = list(map(_content, arguments.containers))
+        self._fixed = self._unchangeable()
+
+    def _unchangeable(self) -> list[object]:
+        arguments = self.arguments
+        tensors = [
+            (each.requires_grad, each.grad_fn, each.shape, each.stride(), each.data_ptr(), tuple(each.__dict__))
+            for each in arguments.tensors
+        ]
+        return [tensors, list(map(type, arguments.objects)), *(probe() for probe in arguments.fixed)]
+
+    def can_restore(self) -> bool:
+        return self._unchangeable() == self._fixed
+
+    def restore(self) -> None:
+        for table, was in zip(self.arguments.tables, self.tables):
+            for key in table.keys() - was.keys():
+                del table[key]
+            table.update(was)
+        for container, was in zip(self.arguments.containers, self.contents):
+            if not are_same(_content(container), was):
+                _refill(container, was)
+
+
+class Effects:
+    """`tensors` are the new ones among all that the call stored and returned. `older` has the addresses of the
+    long-lived objects that it could reach."""
+
+    def __init__(self, before: Before, result: Any, older: Container[int], counters: Container[str]) -> None:
+        arguments = before.arguments
+        self.tensors: list[Any] = []
+        self._places, self._older = arguments.places, older
+        self._pinned = {id(each): place for place, each in enumerate(arguments.pinned)}
+        self._known: dict[int, Recipe | None] = {}
+        self._made = 0
+        self._stores: list[tuple[int, Any, Recipe | None]] = []
+        for place, (table, was) in enumerate(zip(arguments.tables, before.tables)):
+            self._stores += [(place, key, None) for key in was if key not in table]
+            for key, value in table.items():
+                if (old := was.get(key, MISSING)) is not value:
+                    is_count = key in counters and type(old) is type(value) is int
+                    self._stores.append((place, key, (_ADD, value - old) if is_count else self._recipe(value)))
+        self._refills = [
+            (place, list(map(self._recipe, now)))
+            for place, (container, was) in enumerate(zip(arguments.containers, before.contents))
+            if not are_same(now := _content(container), was)
+        ]
+        self._result = self._recipe(result)
+        self.changes_state = bool(self._stores or self._refills)
+        del self._places, self._older, self._known, self._pinned
+
+    def is_like(self, other: Effects) -> bool:
+        return (self._stores, self._refills, self._result) == (other._stores, other._refills, other._result)
+
+    def _recipe(self, value: Any) -> Recipe:
+        cls = type(value)
+        if id(value) in self._places:
+            return _ARGUMENT, self._places[id(value)]
+        if id(value) in self._pinned:
+            return _PINNED, self._pinned[id(value)]
+        if cls in ATOMS or id(value) in self._older or kind_of(cls) == "constant":
+            return _SAME, _Same(value)
+        if id(value) in self._known:
+            if (known := self._known[id(value)]) is None:
+                raise Unfit("makes a structure that holds itself")
+            return known
+        if len(self._known) > MAX_OBJECTS:
+            raise Unfit("makes too large a structure")
+        self._known[id(value)] = None
+        if isinstance(value, torch.Tensor):
+            if cls is not torch.Tensor or not process_state.is_ordinary(value) or value.__dict__:
+                raise Unfit("makes a tensor that is not plain")
+            self.tensors.append(value)
+            self._known[id(value)] = recipe = _TENSOR, len(self.tensors) - 1
+            return recipe
+        made = self._new(value, cls)
+        self._known[id(value)], self._made = (_MADE, self._made), self._made + 1
+        return made
+
+    def _new(self, value: Any, cls: type) -> Recipe:
+        attributes = [] if not cls.__dictoffset__ else _content(object.__getattribute__(value, "__dict__"))
+        if isinstance(value, tuple) and not attributes:
+            return _TUPLE, cls, list(map(self._recipe, value))
+        if cls is list or cls is slice:
+            items = value if cls is list else (value.start, value.stop, value.step)
+            return _LIST if cls is list else _SLICE, cls, list(map(self._recipe, items))
+        if not is_bare(cls):
+            raise Unfit(f"makes a {cls.__name__}")
+        items = _content(value) if isinstance(value, dict) else []
+        return _OBJECT, cls, list(map(self._recipe, items)), list(map(self._recipe, attributes))
+
+    def repeat(self, arguments: Arguments, tensors: Sequence[Any]) -> Any:
+        """Makes the stores, and returns the result."""
+        build = _Builder(arguments, tensors).build
+        for place, key, recipe in self._stores:
+            table = arguments.tables[place]
+            if recipe is None:
+                del table[key]
+            else:
+                table[key] = table[key] + recipe[1] if recipe[0] == _ADD else build(recipe)
+        for place, content in self._refills:
+            _refill(arguments.containers[place], list(map(build, content)))
+        return build(self._result)
+
+
+class _Builder:
+    def __init__(self, arguments: Arguments, tensors: Sequence[Any]) -> None:
+        self._made: list[Any] = []
+        self._lists = {_ARGUMENT: arguments.objects, _PINNED: arguments.pinned, _TENSOR: tensors, _MADE: self._made}
+
+    def build(self, recipe: Recipe) -> Any:
+        if recipe[0] in self._lists:
+            return self._lists[recipe[0]][recipe[1]]
+        if recipe[0] == _SAME:
+            return recipe[1].value
+        self._made.append(value := _make(recipe, self.build))
+        return value
+
+
+def _make(recipe: Recipe, build: Callable[[Recipe], Any]) -> Any:
+    kind, cls, items = recipe[0], recipe[1], list(map(build, recipe[2]))
+    if kind == _TUPLE:
+        return cls(items) if hasattr(cls, "n_fields") else tuple.__new__(cls, items)
+    if kind != _OBJECT:
+        return items if kind == _LIST else slice(*items)
+    value = next(base for base in cls.__mro__ if "__new__" in vars(base) and _is_builtin(base)).__new__(cls)
+    if items:
+        _refill(value, items)
+    if recipe[3]:
+        attributes = list(map(build, recipe[3]))
+        object.__getattribute__(value, "__dict__").update(zip(attributes[::2], attributes[1::2]))
+    return value
+
+
+def _is_builtin(cls: type) -> bool:
+    return getattr(vars(cls)["__new__"], "__self__", None) is cls
+
+
+class _Same:
+    """A constant, or an object that is older than the call. Either is handed out itself."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: Any) -> bool:
+        is_constant = type(self.value) is type(other.value) and kind_of(type(self.value)) == "constant"
+        return self.value is other.value or (is_constant and repr(self.value) == repr(other.value))

@@ -1,0 +1,110 @@
+"""Which names each line of a function spells, read from its bytecode."""
+
+from __future__ import annotations
+
+import collections
+import dis
+import functools
+import re
+import types
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+ANYTHING = "?"
+_NAMING = frozenset((*dis.hasname, *dis.hasconst))
+_FILLERS = {"CACHE", "PRECALL", "EXTENDED_ARG", "NOP", "PUSH_NULL", "NOT_TAKEN"}
+_SEARCHING = {"attrgetter", "methodcaller", "getattr_static", "__reduce_ex__", "__reduce__", "f_locals", "f_globals"}
+_ATTRIBUTE_METHODS = {"__getattribute__", "__getattr__", "__setattr__", "__delattr__"}
+_CONVERTERS = {"from_numpy", "as_tensor", "tensor", "Tensor", "FloatTensor", "LongTensor"}
+
+
+@dataclass
+class Line:
+    names: set[str] = field(default_factory=set)  # all of its names and strings, but for counters
+    counters: set[str] = field(default_factory=set)  # attributes that it only adds a whole number to
+    globals: set[str] = field(default_factory=set)
+    imports: set[str] = field(default_factory=set)
+    opens: set[str] = field(default_factory=set)  # locals whose attributes it may read under any name, or ANYTHING
+
+
+def _instructions(code: types.CodeType) -> list[tuple[int | None, dis.Instruction]]:
+    starts, line, found = dict(dis.findlinestarts(code)), None, []
+    for instruction in dis.get_instructions(code):
+        line = starts.get(instruction.offset, line)
+        if instruction.opname not in _FILLERS:
+            found.append((line, instruction))
+    return found
+
+
+def _is_count(run: Sequence[dis.Instruction]) -> bool:
+    """`x.name += 1`: load the attribute, load the number, add, swap, store."""
+    return (
+        len(run) == 5
+        and (run[0].opname, run[4].opname, run[0].argval) == ("LOAD_ATTR", "STORE_ATTR", run[4].argval)
+        and run[1].opname in ("LOAD_CONST", "LOAD_SMALL_INT")
+        and type(run[1].argval) is int
+        and (run[2].argrepr in ("+=", "-=") or run[2].opname in ("INPLACE_ADD", "INPLACE_SUBTRACT"))
+        and run[3].opname in ("SWAP", "ROT_TWO")
+    )
+
+
+def _opened(code: types.CodeType, name: str, before: dis.Instruction) -> str | None:
+    if name == "__dict__":
+        is_local = before.opname in ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_FAST_CHECK", "LOAD_DEREF")
+        return str(before.argval) if is_local else ANYTHING
+    if name in _ATTRIBUTE_METHODS:
+        return code.co_varnames[0] if code.co_name in _ATTRIBUTE_METHODS and code.co_argcount else ANYTHING
+    return ANYTHING if name in _SEARCHING else None
+
+
+@functools.lru_cache(8192)
+def lines(code: types.CodeType) -> dict[int | None, Line]:
+    found: dict[int | None, Line] = collections.defaultdict(Line)
+    numbered = _instructions(code)
+    instructions, counted = [instruction for _, instruction in numbered], -1
+    for index, (number, instruction) in enumerate(numbered):
+        line, name, kind = found[number], instruction.argval, instruction.opname
+        if kind == "MATCH_CLASS":
+            line.opens.add(ANYTHING)
+        if instruction.opcode not in _NAMING or not isinstance(name, str) or index == counted:
+            continue
+        if kind == "LOAD_ATTR" and _is_count(instructions[index : index + 5]):
+            line.counters.add(name)
+            counted = index + 4
+            continue
+        (line.imports if kind == "IMPORT_NAME" else line.names).add(name)
+        line.names.update(re.findall(r"\.(\w+)", name) if "{" in name else ())  # as in "{0.name}".format(x)
+        if kind == "STORE_ATTR" and name == "data":
+            line.names.add("data =")
+        if kind.endswith(("_GLOBAL", "_NAME", "_GLOBALS")):
+            line.globals.add(name)
+        if opened := _opened(code, name, instructions[index - 1]):
+            line.opens.add(opened)
+    return dict(found)
+
+
+@functools.lru_cache(8192)
+def opening_lines(code: types.CodeType) -> dict[int | None, set[str]]:
+    return {number: line.opens for number, line in lines(code).items() if line.opens}
+
+
+def converted_parameters(code: types.CodeType) -> set[int]:
+    """The places of the parameters whose only use is to be made into tensors, as by `torch.as_tensor(x)`."""
+    instructions = [instruction for _, instruction in _instructions(code)]
+    is_straight = not any(each.opcode in dis.hasjrel or each.opcode in dis.hasjabs for each in instructions)
+    found = set()
+    for place, name in enumerate(code.co_varnames[: code.co_argcount]):
+        uses, is_rebound = [], False
+        for index, each in enumerate(instructions):
+            if each.opcode in dis.haslocal and name in (each.argval if type(each.argval) is tuple else (each.argval,)):
+                if is_rebound := is_rebound or (each.opname == "STORE_FAST" and is_straight):
+                    break
+                owner, function, after = instructions[index - 2], instructions[index - 1], instructions[index + 1]
+                is_converted = owner.argval == "torch" and function.opcode in dis.hasname
+                is_whole = after.opname.startswith(("CALL", "KW_NAMES")) or (
+                    after.opname.startswith(("LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF"))
+                )
+                uses.append(is_converted and function.argval in _CONVERTERS and is_whole)
+        if uses and all(uses) and name not in code.co_cellvars and "locals" not in code.co_names:
+            found.add(place)
+    return found
