@@ -17,6 +17,7 @@ def replay_counts():
 
 
 def run(path):
+    getattr(sys.modules.get("gitm_counts"), "next_program", int)()
     before, output, failure = replay_counts(), io.StringIO(), ""
     with contextlib.redirect_stdout(output):
         try:

@@ -180,6 +180,13 @@ def show_errors():
     part("torchutil.process_state").describe = shown
 
 
+def forget(lever):
+    """What one program has shown of itself does not count against the next in the same process."""
+    lever._context.differentiates_twice = False
+    lever._failures.clear()
+    lever._survey.start()
+
+
 def install():
     """The programs are short and their models tiny, so nothing waits, and the survey never ends."""
     has_gpu = torch.cuda.is_available()
@@ -201,6 +208,8 @@ def install():
     if os.environ.get("UNDER_VERBOSE") == "2":
         show_errors()
     sys.modules[counts.__name__] = counts
-    for lever in levers():
+    found = levers()
+    for lever in found:
         lever._survey.start()
+    counts.next_program = lambda: [forget(lever) for lever in found]
     return counts

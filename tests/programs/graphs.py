@@ -602,6 +602,7 @@ def main():
             continue
         random.seed(0), np.random.seed(0), torch.manual_seed(0)
         digest = hashlib.sha256()
+        getattr(sys.modules.get("gitm_counts"), "next_program", int)()
         case()
         see(random.random(), np.random.rand(), torch.rand(2), torch.rand(2, device=DEVICE))
         print(case.__name__, digest.hexdigest()[:16], flush=True)

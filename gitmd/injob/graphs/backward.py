@@ -71,9 +71,10 @@ def _in_a_whole_pass(action: Callable[[], list[Tensor]]) -> list[Tensor]:
     """A node computes only what the running pass wants, and a pass with `inputs` knows nothing of recorded nodes."""
     found, is_tracked = list[Tensor](), torch.is_grad_enabled()
 
-    def run(_: Any) -> None:
+    def run(_: Any) -> tuple[None]:
         with torch.set_grad_enabled(is_tracked):
             found.extend(action())
+        return (None,)
 
     with _C._DisableFuncTorch(), _C._DisableTorchDispatch(), torch.enable_grad():
         tip = torch.zeros((), device="cpu", requires_grad=True).view(())

@@ -119,7 +119,7 @@ class BackwardGraphs:
         position, seen = context.card.random_position(), call_tracer.Reads()
         with process_state.undisturbed(), context.gate.one_off():
             was_held = self._snapshot is not None and self._snapshot.holds()
-            with seen.following() if stage.python_classes else torch.no_grad():
+            with stage.watched_by(seen.following):
                 found, used = run()
             try:
                 with process_state.unheard():

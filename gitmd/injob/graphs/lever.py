@@ -24,9 +24,7 @@ from .context import Context
 from .region import MISSED, Region
 from .trampoline import Site
 
-MIN_ACTIVITY = 200  # tensors made between two polls, for a survey to be worth its cost
-FIRST_PAUSE_S, LAST_PAUSE_S = 0.5, 300.0  # between surveys
-MAX_FRUITLESS_SURVEYS = 3
+MAX_FRUITLESS_SURVEYS = 5
 MAX_SITES, MAX_SITES_OF_ONE_CODE = 2000, 32
 MAX_COVERED = 64  # calls in a row inside a region that has graphs, after which a function is left alone
 MAX_FAILURES = 3  # of one class of model, before its other instances are not looked at
@@ -48,9 +46,10 @@ class Lever(LeverProtocol):
         self._outer: Region | None = None  # whose call is running as the program wrote it, with no regions inside
         self._is_nested = self._is_closed = self._wants_survey = False
         self._survey, self._send_errand = survey.Survey(self._add_site), survey.on_main_thread(self._errand)
-        self._activity = self._fruitless = 0
-        self._survey_at = self._swept_at = 0.0
-        self._pause_s, self._waits_until = FIRST_PAUSE_S, 0.0
+        self._schedule, self._has_replayed = survey.Schedule(), False
+        self._calls = self._fruitless = 0  # of regions since the last survey, and surveys in a row with none
+        self._swept_at = self._waits_until = 0.0
+        self._excused_s = 0.0  # the longest call of a model that has been refused
 
     def close(self) -> None:
         self._is_closed = True
@@ -65,11 +64,8 @@ class Lever(LeverProtocol):
     def poll(self) -> None:
         if patch.has_compiled():
             raise process_state.Unfit("the program uses torch.compile")
-        now, earlier, self._activity = time.monotonic(), self._activity, capture_pool.activity()
-        is_timing = any(gate.is_timing for gate in self._context.gates)
-        if self._activity - earlier >= MIN_ACTIVITY and now >= self._survey_at and not is_timing:
-            self._survey_at, self._pause_s = now + self._pause_s, min(4 * self._pause_s, LAST_PAUSE_S)
-            self._wants_survey = True
+        now, is_timing = time.monotonic(), any(gate.is_timing for gate in self._context.gates)
+        self._wants_survey |= self._schedule.is_due(now, capture_pool.activity(), is_timing)
         if self._wants_survey or (self._sites and now > self._swept_at + SWEEP_S):
             self._swept_at = now
             self._send_errand()
@@ -93,8 +89,8 @@ class Lever(LeverProtocol):
             self._end("failed", process_state.describe(error))
 
     def _begin_survey(self) -> None:
-        is_hopeful = any(not region.is_refused for region in self._regions())
-        self._fruitless = 0 if is_hopeful else self._fruitless + 1
+        is_hopeful = self._calls > 0
+        self._fruitless, self._calls = 0 if is_hopeful or self._has_replayed else self._fruitless + 1, 0
         if self._fruitless > MAX_FRUITLESS_SURVEYS:
             for gate in self._context.gates:
                 if gate.is_wanted and not (gate.is_kept or (gate.order and gate.order.proved)):
@@ -180,6 +176,7 @@ class Lever(LeverProtocol):
         if region.rest:
             region.rest -= 1
             return MISSED
+        self._calls += 1
         if self._waits_until or (region.seen and region.seen.has_checkpoint and not State.keeps_activations):
             return self._await_activations(region)
         if not self._is_plain():
@@ -192,6 +189,7 @@ class Lever(LeverProtocol):
             return MISSED
         self._is_nested, had_refusal = True, (region.is_refused, region.rest)
         result = region.call(original, args, kwargs)
+        self._has_replayed |= region.has_plans
         if region.refusal and (region.is_refused, region.rest) != had_refusal:
             self._note_refusal(region)
         return result
@@ -208,13 +206,12 @@ class Lever(LeverProtocol):
         """The functions that it calls may do instead."""
         self._failures[region.group] += region.is_refused
         if region.replays:
-            self._survey_at, self._pause_s = 0.0, FIRST_PAUSE_S
-        for gate in self._context.gates:
-            if region.eager_s >= self._excused_s and not region.refusal.startswith("runs too few"):
+            self._schedule.hurry()
+        if region.group[1] is not type(None) and region.first_s > self._excused_s:
+            self._excused_s = region.first_s
+            for gate in self._context.gates:
                 gate.excuse = f"{region.name} {region.refusal}, and no function that it calls will do"
         self._context.gate.unsettled()
-
-    _excused_s = 0.0
 
     def _await_activations(self, region: Region) -> Any:
         """A checkpoint can be replayed only without its recomputation, so that lever must have its verdict first."""

@@ -35,11 +35,16 @@ class Reads(call_tracer.Reads):
             if _is_below(frame, self._skipped):
                 return None
             self._skipped = None
-        is_lookup = frame.f_globals is _OPERATORS and frame.f_code.co_name == "__getattr__"
-        if is_lookup or (self.entered and frame.f_back.f_code.co_name == CHECKPOINT):
+        if self.entered and frame.f_back.f_code.co_name == CHECKPOINT:
             self._skipped = frame
             return None
         return call_tracer.Reads._on_call(self, frame, event, detail)
+
+    def _ignores(self, frame: Any) -> bool:
+        if frame.f_globals is _OPERATORS and frame.f_code.co_name == "__getattr__":
+            self._skipped = frame
+            return True
+        return super()._ignores(frame)
 
     def check(self) -> None:
         """After following: notes the obstacles that no single line shows."""

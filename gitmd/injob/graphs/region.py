@@ -24,7 +24,7 @@ from .state import State, States
 MISSED = object()
 """The program's code must run, and the regions inside it may be replayed."""
 MAX_SETBACKS = 3
-MAX_WASTED = 10  # calls that were followed or recorded in vain, and one for each 20 replays
+MAX_WASTED = 16  # calls that were followed or recorded in vain, and one for each 20 replays
 MAX_PLANS = 1024
 MAX_VISITED = 8192
 MAX_NOVEL, MAX_NOVEL_WHOLE_NUMBERS = 5, 400  # calls in a row with values that never came before
@@ -40,11 +40,11 @@ class Region:
         self._context, self.name, self._staged = context, name, staged
         self.states = States()
         self.seen: Reads | None = None
-        self.group: Hashable = None  # its function, its model's class and its mode
+        self.group: tuple[Any, ...] = ()  # its function, its model's class and its mode
         self.refusal = ""  # why it is not replayed, for now or for good
         self.is_refused = self.has_plans = False
         self.rest = 0  # calls to let pass before trying again
-        self.eager_s = 0.0
+        self.eager_s = self.first_s = 0.0  # of all calls that ran as written, and of the first one
         self.replays = self._misses = self._wasted = self._setbacks = self._novel = self._losses = 0
         self._window = [0, 0]  # calls, and those of them that a plan served or was made in
         self._visits: collections.Counter[int] = collections.Counter()
@@ -99,7 +99,7 @@ class Region:
                 arguments, state = self._new_state(args, kwargs, arguments, state)
                 if self.is_refused:
                     return MISSED
-            state.used_at = time.monotonic()
+            state.idle_sweeps = 0
             shared = arguments.places.keys() & state.snapshot.containers
             aliases = frozenset((address, arguments.places[address]) for address in shared) if shared else None
             outline = tuple(arguments.outline), aliases, torch_settings.of_calls(), autocast_casts.is_nested(), names
@@ -132,7 +132,7 @@ class Region:
                 arguments = self._arguments(args, kwargs)
             is_first = not any(each.is_vetted for each in self.states)
             state = self.states.add(arguments, self.seen, earlier)
-            state.is_vetted = is_first or earlier is not None
+            state.is_vetted = (is_first or earlier is not None) and not self.seen.has_checkpoint
             if earlier is None:
                 self._waste("reads state that keeps changing")
         return arguments, state
@@ -204,9 +204,10 @@ class Region:
         return MISSED
 
     def _follow(self, run: builder.Run, state: State | None, key: Hashable = None) -> Any:
-        seen = Reads()
+        seen, started = Reads(), time.perf_counter()
         with self._context.gate.one_off() as stop_charging, recording.observing(seen, stop_charging):
             result = run()
+        self.first_s = self.first_s or time.perf_counter() - started
         self._learn(seen, state, key)
         return result
 
@@ -224,7 +225,8 @@ class Region:
                 state.is_vetted = True
             elif state:
                 self.states.learn_from_call(state, seen.counters)
-            self._waste("keeps running new lines, or changing state")
+            if is_new or not (state and state.is_vetted and state.snapshot.holds()):
+                self._waste("keeps running new lines, or changing state")
         except Exception as error:
             self._fail(builder.describe(error))
 

@@ -29,16 +29,24 @@ class Saved:
     bit: int
     geometry: tuple[Any, ...] | None = None  # None: it is that tensor itself, even if its `.data` has been swapped
     is_versioned = was_on_host = False
+    origin = ""  # as PyTorch's errors name it
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self.dtype = tensor, tensor.dtype
         self.version = 0 if tensor.is_inference() else tensor._version
 
+    def detached(self) -> Tensor:
+        self.origin = self.origin or _origin(self.tensor)
+        return self.tensor.detach()
 
-def raise_changed(tensor: Tensor, now: int, expected: int) -> NoReturn:
+
+def _origin(tensor: Tensor) -> str:
+    return "" if tensor.grad_fn is None else f", which is output {tensor.output_nr} of {tensor.grad_fn.name()},"
+
+
+def raise_changed(saved: Saved, tensor: Tensor, now: int, expected: int) -> NoReturn:
     """As PyTorch words it."""
-    node = tensor.grad_fn
-    origin = "" if node is None else f", which is output {tensor.output_nr} of {node.name()},"
+    origin = _origin(tensor) or saved.origin
     raise RuntimeError(
         "one of the variables needed for gradient computation has been modified by an inplace operation: "
         f"[{tensor.type()} {list(tensor.shape)}]{origin} is at version {now}; expected version {expected} instead. "
@@ -71,7 +79,7 @@ class Saver:
         if self.source:
             return self.source(saved)
         if not saved.tensor.is_inference() and saved.tensor._version != saved.version:
-            raise_changed(saved.tensor, saved.tensor._version, saved.version)
+            raise_changed(saved, saved.tensor, saved.tensor._version, saved.version)
         return saved.tensor
 
     def alive(self) -> list[Saved]:
@@ -81,7 +89,7 @@ class Saver:
         """A node that saves its own result would otherwise never be freed."""
         for saved in self.alive():
             if saved.tensor is not None and saved.tensor.grad_fn is not None:
-                saved.tensor = saved.tensor.detach()
+                saved.tensor = saved.detached()
 
 
 class Layout:
@@ -118,8 +126,8 @@ class Layout:
         torch._C._autograd._unsafe_set_version_counter(tuple(owners), versions)
 
     def _take(self, recorder: Recorder, saved: Saved) -> tuple[Slot, Tensor]:
-        tensor, saved.tensor = saved.tensor, None
-        return recorder.slot(tensor), tensor.detach()
+        slot, tensor, saved.tensor = recorder.slot(saved.tensor), saved.detached(), None
+        return slot, tensor
 
     def _place(self, recorder: Recorder, saved: Saved, slot: Slot, tensor: Tensor, bit: int) -> None:
         root, start = recorder.placements[slot].root, 0
@@ -218,7 +226,7 @@ class Values:
             expected = self._versions[saved.place + (saved.kind == HELD) * len(self.given)]
         tensor = base if saved.geometry is None else op_tape.relative_view(base, *saved.geometry)
         if saved.kind != INTERNAL and saved.is_versioned and base._version != expected:
-            raise_changed(tensor, base._version, expected or 0)
+            raise_changed(saved, tensor, base._version, expected or 0)
         return tensor
 
     def free(self, bits: int) -> None:

@@ -8,9 +8,10 @@ A stage hands on one gradient for each use of a tensor, in autograd's order, bec
 from __future__ import annotations
 
 import collections
+import contextlib
 import copy
 import heapq
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -78,6 +79,7 @@ class Stage:
         self.uses: list[Edge] = []
         self.entries: list[Edge] = []
         self.nodes = set(nodes)
+        self._watch: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         self._steps = [(node, len(node._input_metadata), self._links(node, is_dropped)) for node in nodes]
         self._contexts = {node: dict(vars(node)) for node in nodes if is_python(node)}
         self.python_classes = [node._forward_cls for node in self._contexts]
@@ -100,6 +102,15 @@ class Stage:
             if not _is_plain_data(attributes) or (len(results) > 1 and not all(each.shape for each in results)):
                 raise Unfit("has an autograd function that keeps objects, or gives results without gradients")
 
+    @contextlib.contextmanager
+    def watched_by(self, watch: Callable[[], contextlib.AbstractContextManager[None]]) -> Iterator[None]:
+        """Meanwhile, each backward function that is written in Python runs inside `watch()`."""
+        self._watch = watch
+        try:
+            yield
+        finally:
+            self._watch = contextlib.nullcontext
+
     def _call(self, node: Node, gradients: list[Tensor]) -> Sequence[Tensor]:
         if node not in self._contexts:
             found = node(*gradients) if any(each is not None for each in gradients) else ()
@@ -109,7 +120,8 @@ class Stage:
         for index, expected in enumerate(node._input_metadata):
             if gradients[index] is None:
                 gradients[index] = torch.zeros(expected.shape, dtype=expected.dtype, device=expected.device)
-        found = node.apply(*gradients)
+        with self._watch():
+            found = node.apply(*gradients)
         needed = iter(
             [
                 each

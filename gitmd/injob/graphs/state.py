@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import time
 import weakref
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
 
 MAX_STATES = 4  # of one set of models
 MAX_MODEL_SETS = 64
-IDLE_S = 20.0  # after which a state may no longer keep a model alive
+IDLE_SWEEPS = 20  # after which a state may no longer keep a model alive
 
 
 class _Snapshot(Snapshot):
@@ -47,7 +46,7 @@ class State:
         self.mirrors: dict[object, Mirrors] = {}
         self.signatures: set[int] = set()  # of the tapes that have been checked
         self.is_vetted = False  # a followed call has left it as it was
-        self.used_at = time.monotonic()
+        self.idle_sweeps = 0
         self.holds_models = (
             self.snapshot.is_cyclic or root is None or any(isinstance(m, torch.nn.Module) for m in others)
         )
@@ -138,12 +137,10 @@ class States:
 
     def sweep(self, is_urgent: bool) -> None:
         """A snapshot keeps alive what the program has since let go."""
-        now = time.monotonic()
         for state in self:
-            idle_s = now - state.used_at
-            if (is_urgent or idle_s > 0.2) and (
-                (state.holds_models and (is_urgent or idle_s > IDLE_S)) or state.snapshot.keeps_the_dead()
-            ):
+            state.idle_sweeps += 1
+            is_abandoned = state.holds_models and (is_urgent or state.idle_sweeps > IDLE_SWEEPS)
+            if is_abandoned or ((is_urgent or state.idle_sweeps > 1) and state.snapshot.keeps_the_dead()):
                 self.drop(state)
         if not self._all and is_urgent:
             self.variables = Variables()

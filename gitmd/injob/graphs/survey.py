@@ -19,8 +19,11 @@ from ..torchutil.process_state import State
 from ..torchutil.value_kinds import TRAMPOLINES, is_library
 
 MIN_CALL_S = 80e-6  # while profiled
-MAX_EVENTS = 80_000
-MAX_S = 0.5
+MAX_EVENTS = 60_000
+MAX_S = 0.4
+MIN_ACTIVITY = 200  # tensors made between two polls
+FIRST_PAUSE_S, LAST_PAUSE_S = 0.4, 300.0
+MAX_RESTARTS = 12
 SPARE_FRAMES = 200  # for good, so that gitm's own frames never take a deeply recursive program over its limit
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _OWN_PARTS = ("torch.nn.modules.", "torch.distributions.", "torch.utils._contextlib", "torch.amp.autocast_mode")
@@ -61,6 +64,31 @@ def _function_of(frame: types.FrameType) -> types.FunctionType | None:
     code = frame.f_code
     candidates = gc.get_referents(frame) if sys.version_info >= (3, 11) else gc.get_referrers(code)  # noqa: UP036
     return next((each for each in candidates if type(each) is types.FunctionType and each.__code__ is code), None)
+
+
+class Schedule:
+    """Surveys come while the program keeps the GPU's allocator busy, and ever more rarely."""
+
+    def __init__(self) -> None:
+        self._activity = self._quiet_polls = self._restarts = 0
+        self._due_at, self._pause_s = 0.0, FIRST_PAUSE_S
+
+    def hurry(self) -> None:
+        if self._restarts < MAX_RESTARTS:
+            self._due_at, self._pause_s, self._restarts = 0.0, FIRST_PAUSE_S, self._restarts + 1
+
+    def is_due(self, now: float, activity: int, must_wait: bool) -> bool:
+        earlier, self._activity = self._activity, activity
+        if activity - earlier < MIN_ACTIVITY:
+            self._quiet_polls += 1
+            return False
+        if self._quiet_polls > 1:  # the program is in a new phase
+            self.hurry()
+        self._quiet_polls = 0
+        if must_wait or now < self._due_at:
+            return False
+        self._due_at, self._pause_s = now + self._pause_s, min(3 * self._pause_s, LAST_PAUSE_S)
+        return True
 
 
 class Survey:

@@ -30,7 +30,7 @@ _PURE_OWNERS = (
 )
 _PURE_OWNER_NAMES = {"Pattern", "Match", "ContextVar", "dict_keys", "_SetGradMode", "_InferenceMode", "RLock", "lock"}
 _PURE_OWNER_NAMES |= {"ndarray", "ufunc", "_DisableAutocast"}
-_PURE_OTHERS = {"sys.exc_info", "sys.intern", "torch.from_numpy", "torch._C._functorch.unwrap_if_dead"}
+_PURE_OTHERS = {"sys.exc_info", "sys.getrecursionlimit", "sys.intern", "torch.from_numpy", "torch._C._functorch.unwrap_if_dead"}
 _PURE_OTHERS |= {f"numpy.{name}" for name in ("array", "asarray", "asanyarray", "arange", "zeros", "empty")}
 _IMPURE_BUILTINS = {"print", "input", "open", "exec", "eval", "breakpoint", "globals", "__build_class__"}
 _OPERATOR_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special", "torch._ops.aten")
@@ -52,6 +52,8 @@ UNSEEN_ATTRIBUTES = frozenset(
 )
 SEARCHING_BUILTINS = frozenset({"getattr", "hasattr", "setattr", "delattr", "vars", "dir"})
 _MODULE = vars(torch.nn.modules.module)  # its attribute methods look up only the name that they are given
+_MACHINERY = ("contextlib", "torch._library.simple_registry")  # the second runs only while operators are recorded
+_UNFOLLOWED: dict[int, types.CodeType] = {}
 _SPARE_FRAMES = 50
 
 
@@ -201,13 +203,15 @@ class Reads:
             self._pure.add(key)
 
     def _on_call(self, frame: Any, event: str, _: object) -> Any:
+        code = frame.f_code
+        if id(code) in _UNFOLLOWED:
+            return None
         self._calls += 1
-        known = self._tracers.get(id(frame.f_code))
-        if known and known[0] is frame.f_globals and self._calls < self.max_calls:
+        known, table = self._tracers.get(id(code)), frame.f_globals
+        if known and known[0] is table and self._calls < self.max_calls:
             known[1](frame.f_lineno)
             return known[2]
-        code, table = frame.f_code, frame.f_globals
-        if process_state.is_gitm(table) or table is _CONTEXTLIB or id(code) in TRAMPOLINES:
+        if self._ignores(frame):
             return None
         if table.get("__name__") in self.trusted:
             return self.entered.add(code.co_name)
@@ -219,6 +223,12 @@ class Reads:
         lines.add(frame.f_lineno)
         self._tracers[id(code)] = table, lines.add, self._line_tracer(code, table, lines.add), code
         return self._tracers[id(code)][2]
+
+    def _ignores(self, frame: Any) -> bool:
+        table = frame.f_globals
+        if process_state.is_gitm(table) or table.get("__name__") in _MACHINERY or id(frame.f_code) in TRAMPOLINES:
+            _UNFOLLOWED[id(frame.f_code)] = frame.f_code
+        return id(frame.f_code) in _UNFOLLOWED
 
     def _line_tracer(self, code: types.CodeType, table: dict[str, Any], add: Callable[[int], None]) -> Any:
         def on_line(frame: Any, event: str, _: object) -> Any:
@@ -290,6 +300,3 @@ class Reads:
             both.open_classes |= part.open_classes
             both.reads_any_name |= part.reads_any_name
         return both
-
-
-_CONTEXTLIB = vars(contextlib)

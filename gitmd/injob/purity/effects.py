@@ -41,7 +41,7 @@ class Before:
 
     def __init__(self, arguments: Arguments) -> None:
         self.arguments = arguments
-        self.tables = list(map(dict, arguments.tables))
+        self.tables = [dict(dict.items(table)) for table in arguments.tables]
         self.contents = list(map(_content, arguments.containers))
         self._fixed = self._unchangeable()
 
@@ -58,9 +58,11 @@ class Before:
 
     def restore(self) -> None:
         for table, was in zip(self.arguments.tables, self.tables):
-            for key in table.keys() - was.keys():
-                del table[key]
-            table.update(was)
+            for key in dict.keys(table) - was.keys():
+                _base(type(table)).__delitem__(table, key)
+            for key, value in was.items():
+                if dict.get(table, key, MISSING) is not value:
+                    _base(type(table)).__setitem__(table, key, value)
         for container, was in zip(self.arguments.containers, self.contents):
             if not are_same(_content(container), was):
                 _refill(container, was)
@@ -80,7 +82,7 @@ class Effects:
         self._stores: list[tuple[int, Any, Recipe | None]] = []
         for place, (table, was) in enumerate(zip(arguments.tables, before.tables)):
             self._stores += [(place, key, None) for key in was if key not in table]
-            for key, value in table.items():
+            for key, value in dict.items(table):
                 if (old := was.get(key, MISSING)) is not value:
                     is_count = key in counters and type(old) is type(value) is int
                     self._stores.append((place, key, (_ADD, value - old) if is_count else self._recipe(value)))
@@ -138,10 +140,11 @@ class Effects:
         build = _Builder(arguments, tensors).build
         for place, key, recipe in self._stores:
             table = arguments.tables[place]
+            base = dict if type(table) is dict else _base(type(table))
             if recipe is None:
-                del table[key]
+                base.__delitem__(table, key)
             else:
-                table[key] = table[key] + recipe[1] if recipe[0] == _ADD else build(recipe)
+                base.__setitem__(table, key, table[key] + recipe[1] if recipe[0] == _ADD else build(recipe))
         for place, content in self._refills:
             _refill(arguments.containers[place], list(map(build, content)))
         return build(self._result)
