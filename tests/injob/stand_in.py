@@ -48,7 +48,7 @@ class Undoing(Mode):
 
 class Catching(Mode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.__name__.startswith(("matmul", "prelu", "view", "_prelu", "reshape", "as_strided")):
+        if "prelu" in func.__name__:
             self.caught = args[0]
             raise LookupError
         return func(*args, **(kwargs or {}))
@@ -103,7 +103,7 @@ class Card:
 
     def cached_cast(self, weight):
         with contextlib.suppress(LookupError), Catching() as catching:
-            torch.prelu(weight, torch.ones(1, dtype=torch.bfloat16))
+            torch.prelu(weight, torch.ones((), dtype=torch.bfloat16))
         return catching.caught
 
     def capture(self, allocate, runs, is_private):
@@ -203,7 +203,7 @@ def install():
     part("graphs.region").MIN_BACKWARD_PASSES = 0
     part("graphs.lever").MAX_SITES = math.inf
     survey = part("graphs.survey")
-    survey.MIN_CALL_S, survey.MAX_EVENTS, survey.MAX_S = 0, math.inf, math.inf
+    survey.MIN_CALL_S, survey.MAX_EVENTS, survey.MAX_LATER_EVENTS, survey.MAX_S = 0, math.inf, math.inf, math.inf
     count_replays()
     if os.environ.get("UNDER_VERBOSE") == "2":
         show_errors()

@@ -237,6 +237,7 @@ class Backward:
         tips, last = [stages.edge_of(found[use]) for use in tracked], _C._autograd._get_sequence_nr()
         recorded = {node for each in self._graphs for node in (*each.nodes, *(edge[0] for edge in each.uses))}
         second = Stage(stages.in_order(tips, lambda e: e[0] in recorded or not first <= e[0]._sequence_nr() < last))
+        second.owners = [stages.owner_of(found[use]) for use in tracked]
         exits = [*(edge for edge in tips if edge[0] not in second.nodes), *second.uses]
 
         def backward(own_context: Any, seeds: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -25,7 +25,7 @@ class Context:
         self.gates, self.graphs = gates, gates[0]
         self.on: list[LiveGate] = []  # for the call that is running
         self.pinning: weakref.WeakSet[Pinning] = weakref.WeakSet()
-        self.backward_passes = 0
+        self.backward_passes = self.replays = 0
         self.differentiates_twice = False
         self._room, self._room_until = True, 0.0
 

@@ -80,6 +80,9 @@ class Autograd:
             edge for edge, each in self.sources.items() if is_distributed or _matters(each, edge, places, given, casts)
         ]
         self.stages = stages.cut(self.nodes, list(self.tips), self.sources, distinct, set(late.values()))
+        owners = [stages.owner_of(outputs[place]) for place in self.tips.values()]
+        for stage in self.stages:
+            stage.owners = owners
         self.weights = [each for each in self.sources.values() if id(each) not in places]
         numbers = {id(each): len(given) + place for place, each in enumerate(self.weights)} | places
         order = {edge: numbers[id(each)] for edge, each in self.sources.items()}

@@ -55,7 +55,7 @@ class GraphedTape:
         self.changed_inputs = [place for _, place in self._changed]
         self.written = [part for step in self.steps for _, part in step.outside_writes]
         self.is_random = op_tape.is_random(self.steps)
-        self._rnn_states = rnn_dropout.states(self.steps)
+        self._rnn_watch = next((rnn_dropout.Watch(card, each) for each in rnn_dropout.states(self.steps)), None)
         self._capture(recorder, examples, whole - sum(place < whole for place, _ in self._host_outputs))
 
     def _plan_host(self, recorder: Recorder, bound: Mapping[Slot, Tensor]) -> list[Tensor]:
@@ -130,22 +130,8 @@ class GraphedTape:
     def run(self, inputs: Sequence[Tensor], other: Pool | None = None) -> list[Tensor] | None:
         """None if an assumed value did not hold; all is then as it was. `other` is a pool that the graph reads."""
         self._other = other
-        if not self._rnn_states:
-            return self._run_or_undo(inputs)
-        if len(self.written) > len(self._rnn_states) or self._changed or self._draws_on_host:
-            fresh, position = None, None
-        else:  # ask while the GPU is busy, since a state that is out of date need not be put back
-            position, fresh = self._card.random_position(), self._run_or_undo(inputs)
-        if rnn_dropout.is_current(self._card, self._rnn_states[0]):
-            return self._run_or_undo(inputs) if position is None else fresh
-        self._undo_draws(position)
-        raise Lost
-
-    def _undo_draws(self, position: object) -> None:
-        if position is not None:
-            self._card.rewind(position)
-
-    def _run_or_undo(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
+        if self._rnn_watch and not self._rnn_watch.is_current():
+            raise Lost
         with _unseen():
             host_state = torch.default_generator.get_state() if self._draws_on_host else None
             fresh = None
@@ -188,7 +174,8 @@ class GraphedTape:
     def _undo(self, position: object) -> None:
         for part, copy in reversed(self._backups):
             part.copy_(copy)
-        self._undo_draws(position)
+        if position is not None:
+            self._card.rewind(position)
 
     def recompute(self, position: object) -> list[Tensor]:
         """The storages of the resident values, as the last run left them. Weights and buffers stay as they are."""

@@ -45,8 +45,9 @@ class Lever(LeverProtocol):
         self._failures: collections.Counter[Any] = collections.Counter()
         self._outer: Region | None = None  # whose call is running as the program wrote it, with no regions inside
         self._is_nested = self._is_closed = self._wants_survey = False
-        self._survey, self._send_errand = survey.Survey(self._add_site), survey.on_main_thread(self._errand)
+        self._survey, self._send_errand = survey.Survey(self._add_site, self._context), survey.on_main_thread(self._errand)
         self._schedule, self._has_replayed = survey.Schedule(), False
+        self._replays = 0  # before the last backward pass
         self._calls = self._fruitless = 0  # of regions since the last survey, and surveys in a row with none
         self._swept_at = self._waits_until = 0.0
         self._excused_s = 0.0  # the longest call of a model that has been refused
@@ -174,7 +175,7 @@ class Lever(LeverProtocol):
             return MISSED
         site.refused = 0
         if region.rest:
-            region.rest -= 1
+            region.pass_a_call()
             return MISSED
         self._calls += 1
         if self._waits_until or (region.seen and region.seen.has_checkpoint and not State.keeps_activations):
@@ -230,7 +231,14 @@ class Lever(LeverProtocol):
         """The end of a backward pass is a good boundary for the gate's iterations."""
         context = self._context
         context.differentiates_twice |= bool(args[3] if len(args) > 3 else kwargs.get("create_graph"))
-        result = process_state.as_program(original, *args, **kwargs)
+        # Handing a short pass to autograd's own thread takes longer than the pass. The order of nodes is the same.
+        is_short = context.replays > self._replays and context.on and not context.differentiates_twice
+        self._replays, was_threaded = context.replays, torch._C._is_multithreading_enabled()
+        torch._C._set_multithreading_enabled(was_threaded and not (is_short and process_state.uses_one_device()))
+        try:
+            result = process_state.as_program(original, *args, **kwargs)
+        finally:
+            torch._C._set_multithreading_enabled(was_threaded)
         context.backward_passes += 1
         if not (self._is_nested or self._waits_until or self._outer) and torch._C._current_graph_task_id() < 0:
             for gate in context.gates:

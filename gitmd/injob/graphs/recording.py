@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -14,12 +15,13 @@ from ..purity.arguments import Arguments
 from ..purity.effects import Before
 from ..torchutil import process_state
 from ..torchutil.tensor_compare import Tensor
-from . import torch_settings, variants
+from . import known_path, torch_settings, variants
 from .capture_pool import Card
 from .recorder import Recorder
 from .saved_values import Saver
 
 _autograd, _OPERATORS = torch._C._autograd, vars(torch._ops)
+OFF_THE_PATH = "runs new lines"
 CHECKPOINT = "_checkpoint_without_reentrant_generator"
 
 
@@ -65,6 +67,27 @@ def _is_below(frame: Any, ancestor: Any) -> bool:
     return frame is ancestor
 
 
+class KnownReads(Reads):
+    """Stands for following where the path is known. The first step off it counts as an obstacle."""
+
+    def __init__(self, known: Reads, path: known_path.Path) -> None:
+        super().__init__()
+        self.codes, self.entered, self.names, self._path = {}, known.entered, known.names, path
+        self._tracers = dict.fromkeys(map(id, known.codes), ())
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        with self._undo, self._path.checking(self._leave):
+            self._note_computed_names()
+            yield
+
+    def _leave(self, frame: Any) -> None:
+        is_lookup = any(each.f_globals is _OPERATORS for each, _ in traceback.walk_stack(frame))
+        if not (self.obstacle or self._ignores(frame) or is_lookup):
+            self.obstacle = OFF_THE_PATH
+            self.on_obstacle()
+
+
 @contextlib.contextmanager
 def observing(seen: Reads, on_obstacle: Callable[[], object] = int) -> Iterator[None]:
     """Follows a call with nothing cutting in. From its first obstacle on, the call runs as if gitm were not there."""
@@ -87,9 +110,11 @@ def observing(seen: Reads, on_obstacle: Callable[[], object] = int) -> Iterator[
 class Recording:
     """`result` or `error` is what the program's code gave."""
 
-    def __init__(self, card: Card, arguments: Arguments, reachable: Mapping[int, Tensor], known: Reads) -> None:
+    def __init__(self, card: Card, arguments: Arguments, reachable: Mapping[int, Tensor], known: Reads, path: known_path.Path | None = None) -> None:
+        """With a `path`, the call is only checked against that."""
         self._card, self._known, self._hooks = card, known, contextlib.ExitStack()
-        self.before, self.seen, self.saver = Before(arguments), Reads(), Saver()
+        self.before, self.seen, self.saver = Before(arguments), KnownReads(known, path) if path else Reads(), Saver()
+        self.path = known_path.Path() if path is None and known_path.can_watch() else None  # as it is learnt
         self.recorder = Recorder(card.device, arguments.tensors, reachable)
         self.first_node = _autograd._get_sequence_nr()
         self.result: Any = None
@@ -109,7 +134,7 @@ class Recording:
                 if self._known.has_checkpoint:
                     self._hooks.enter_context(self._keeping_activations())
                 with self.recorder.recording(), variants.recording(names, self.recorder) as self.fusion:
-                    with observing(self.seen, self._stop):
+                    with self.path.learning() if self.path else contextlib.nullcontext(), observing(self.seen, self._stop):
                         self.result = call()
         except Exception as error:
             self.error = error

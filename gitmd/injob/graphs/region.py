@@ -14,7 +14,7 @@ from ..purity import call_tracer
 from ..purity.arguments import Arguments
 from ..torchutil import process_state
 from ..torchutil.process_state import PASS, Unfit
-from . import autocast_casts, builder, recording, torch_settings, variants
+from . import autocast_casts, builder, known_path, recording, torch_settings, variants
 from .context import Context
 from .graphed_call import Plan, TooSmall
 from .graphed_tape import Lost
@@ -26,6 +26,7 @@ MISSED = object()
 MAX_SETBACKS = 3
 MAX_WASTED = 16  # calls that were followed or recorded in vain, and one for each 20 replays
 MAX_PLANS = 1024
+EARLY_KINDS = 8  # that get a plan when they first come, in a job that is known to gain
 MAX_VISITED = 8192
 MAX_NOVEL, MAX_NOVEL_WHOLE_NUMBERS = 5, 400  # calls in a row with values that never came before
 WINDOW_CALLS, MIN_HIT_SHARE = 1000, 0.2
@@ -50,13 +51,19 @@ class Region:
         self._visits: collections.Counter[int] = collections.Counter()
         self._repeats: dict[int, list[int]] = {}  # for each outline: kinds of call, and those that came again
         self._idle: set[str] = set()  # variants that change nothing here
-        self._grad_calls = 0
+        self._grad_calls = self._replays_before = 0
 
     def refuse(self, reason: str, is_final: bool = True) -> None:
         self.refusal, self._setbacks = reason, self._setbacks + 1
         self.is_refused = is_final or self._setbacks >= MAX_SETBACKS
         self.rest, self.has_plans = 4**self._setbacks, False
-        self.states = States()
+        self.states, self._replays_before = States(), self._context.replays
+
+    def pass_a_call(self) -> None:
+        """It is not tried again if the functions that it calls have done well meanwhile."""
+        self.rest -= 1
+        if not self.rest and self.refusal and not self.has_plans and self._context.replays > self._replays_before:
+            self.is_refused = True
 
     def _waste(self, reason: str) -> None:
         self._wasted += 1
@@ -154,7 +161,7 @@ class Region:
         return gate.can_invest(credit_s) and Reads.can_follow()
 
     def _is_worth_a_plan(self, state: State, key: tuple[Any, ...], arguments: Arguments) -> bool:
-        """The first kind of call is; then a kind that comes again, or any kind where most of them do."""
+        """The first kinds of call are; then a kind that comes again, or any kind where most of them do."""
         if len(self._visits) > MAX_VISITED:
             self._visits.clear()
             self._repeats.clear()
@@ -168,8 +175,10 @@ class Region:
         self._visits[kind] += 1
         if self._visits[kind] <= 2:
             counts[self._visits[kind] - 1] += 1
-        is_promising = self._visits[kind] > 1 or not self.has_plans or 16 <= counts[0] <= 2 * counts[1]
-        if torch.is_grad_enabled() and self._context.backward_passes < MIN_BACKWARD_PASSES:
+        is_proved = self._context.gate.is_kept
+        is_early = counts[0] <= (EARLY_KINDS if is_proved else 1) and (is_proved or not self.has_plans)
+        is_promising = self._visits[kind] > 1 or is_early or 16 <= counts[0] <= 2 * counts[1]
+        if torch.is_grad_enabled() and self._context.backward_passes < MIN_BACKWARD_PASSES // (1 + 5 * is_proved):
             self._grad_calls += 1
             is_promising &= self._grad_calls > 2000 or (not self._context.backward_passes and self.eager_s > 1)
         return self._may_spend() and is_promising and len(state.plans) < MAX_PLANS and self._context.has_room()
@@ -188,6 +197,7 @@ class Region:
         if result is None:
             return self._miss(state, key, plan)
         plan.hits, self.replays, self._window[1] = plan.hits + 1, self.replays + 1, self._window[1] + 1
+        self._context.replays += 1
         for gate in self._context.on:
             if gate is self._context.graphs or gate.lever in plan.names:
                 gate.applied()
@@ -234,7 +244,8 @@ class Region:
         context, self._window[1] = self._context, self._window[1] + 1
         with context.gate.one_off():
             try:
-                first = Recording(context.card, arguments, state.reachable, state.seen)
+                is_cheap = not (names or torch.is_grad_enabled()) and known_path.can_watch()
+                first = Recording(context.card, arguments, state.reachable, state.seen, state.path if is_cheap else None)
             except Unfit as unfit:
                 self._fail(unfit)
                 return MISSED
@@ -243,9 +254,14 @@ class Region:
                 if not (first.can_undo() and state.snapshot.holds()) or (
                     first.error and process_state.is_from_a_handler(first.error)
                 ):
-                    self._learn(first.seen, state, key)
+                    state.path = None
+                    if not isinstance(first.seen, recording.KnownReads):
+                        self._learn(first.seen, state, key)
                     is_final, plan, moved = True, None, None
                 else:
+                    if first.path:
+                        state.whole_path.add(first.path)
+                        state.path = state.whole_path
                     is_final, plan, moved = self._plan(state, key, first, run, names)
         if is_final:
             return first.finish()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,6 +11,9 @@ import torch
 
 from . import op_tape
 from .capture_pool import Card
+
+
+_OWN_REFERENCES = 4  # to the generator: the tuple's, the card's, a local and an argument
 
 
 def states(steps: Iterable[op_tape.Step]) -> list[Any]:
@@ -25,7 +29,7 @@ def _tiny(device: Any) -> tuple[Any, Any, list[Any]]:
     return flat.new_zeros(1, 1, 1).requires_grad_(), flat.new_zeros(1, 1, 1), weights
 
 
-def is_current(card: Card, state: Any) -> bool:
+def _is_next(card: Card, state: Any) -> bool:
     """Whether the program's next RNN would draw from `state`. PyTorch cannot be asked, so this runs a one-layer RNN,
     which draws nothing, and looks at the state that it was given."""
     position = card.random_position()
@@ -34,3 +38,36 @@ def is_current(card: Card, state: Any) -> bool:
     if card.random_position() != position:  # it has made a new state, which the program's RNN must do itself
         card.generator.set_offset(position)  # unlike `rewind`, this counts as a reseeding
     return bool(output.grad_fn._saved_dropout_state.data_ptr() == state.data_ptr())
+
+
+class _Generators(tuple):  # type: ignore[type-arg]
+    """Stands in for `torch.cuda.default_generators`, through which Python reaches a generator, and counts its uses."""
+
+    uses = 0
+
+    def __getitem__(self, index: Any) -> Any:
+        _Generators.uses += 1
+        return super().__getitem__(index)
+
+    def __iter__(self) -> Any:
+        _Generators.uses += 1
+        return super().__iter__()
+
+
+class Watch:
+    """Asking costs as much as a small RNN, so it is done only if something may have reseeded the generator."""
+
+    def __init__(self, card: Card, state: Any) -> None:
+        self._card, self._state, self._sign, self._position = card, state, None, 0
+        if type(torch.cuda.default_generators) is tuple:
+            torch.cuda.default_generators = _Generators(torch.cuda.default_generators)
+
+    def is_current(self) -> bool:
+        generator = self._card.generator
+        is_unshared = sys.getrefcount(generator) <= _OWN_REFERENCES and type(torch.cuda.default_generators) is _Generators
+        sign, position = (_Generators.uses, generator.initial_seed()), generator.get_offset()
+        if not (is_unshared and sign == self._sign and position >= self._position):
+            if not _is_next(self._card, self._state):
+                return False
+        self._sign, self._position = sign, position
+        return True

@@ -32,6 +32,12 @@ def edge_of(tensor: Tensor) -> Edge:
         return tensor.view_as(tensor).grad_fn.next_functions[0]  # type: ignore[no-any-return]
 
 
+def owner_of(tensor: Tensor) -> Node:
+    """Keeps the tensor's node alive, which the Python object of an autograd function does not."""
+    with torch.enable_grad():
+        return tensor.view_as(tensor).grad_fn
+
+
 def is_python(node: Node) -> bool:
     return isinstance(node, torch.autograd.function.BackwardCFunction)
 
@@ -79,6 +85,7 @@ class Stage:
         self.uses: list[Edge] = []
         self.entries: list[Edge] = []
         self.nodes = set(nodes)
+        self.owners: list[Node] = []
         self._watch: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         self._steps = [(node, len(node._input_metadata), self._links(node, is_dropped)) for node in nodes]
         self._contexts = {node: dict(vars(node)) for node in nodes if is_python(node)}

@@ -13,6 +13,7 @@ from ..purity.arguments import ATOMS, Arguments
 from ..purity.snapshot import Change, Snapshot, Variables
 from ..torchutil.process_state import Unfit
 from .autocast_casts import Mirrors
+from .known_path import Path
 from .recording import Reads
 
 if TYPE_CHECKING:
@@ -45,6 +46,8 @@ class State:
         self.plans: dict[Hashable, Plan | None] = {}  # None for a kind of call that is unfit
         self.mirrors: dict[object, Mirrors] = {}
         self.signatures: set[int] = set()  # of the tapes that have been checked
+        self.path: Path | None = None  # of their calls, unless the last one has left it
+        self.whole_path = Path()
         self.is_vetted = False  # a followed call has left it as it was
         self.idle_sweeps = 0
         self.holds_models = (
@@ -54,6 +57,7 @@ class State:
     def inherit(self, earlier: State) -> None:
         """From one that still holds, and watches fewer names."""
         self.plans, self.mirrors, self.signatures = earlier.plans, earlier.mirrors, earlier.signatures
+        self.whole_path = earlier.whole_path
 
 
 class States:

@@ -6,6 +6,7 @@ import atexit
 import ctypes
 import gc
 import inspect
+import math
 import sys
 import time
 import types
@@ -17,10 +18,12 @@ import torch
 from ..torchutil import process_state
 from ..torchutil.process_state import State
 from ..torchutil.value_kinds import TRAMPOLINES, is_library
+from .context import Context
 
 MIN_CALL_S = 80e-6  # while profiled
-MAX_EVENTS = 60_000
-MAX_S = 0.4
+MAX_EVENTS, MAX_LATER_EVENTS = 200_000, 20_000  # the second once something is replayed
+MAX_S = 1.0
+MAX_REPLAYS_INSIDE = 4  # a call with more is a loop, and is best left as it is
 MIN_ACTIVITY = 200  # tensors made between two polls
 FIRST_PAUSE_S, LAST_PAUSE_S = 0.4, 300.0
 MAX_RESTARTS = 12
@@ -92,10 +95,10 @@ class Schedule:
 
 
 class Survey:
-    def __init__(self, found: Callable[[types.FunctionType], None]) -> None:
-        self._found = found
+    def __init__(self, found: Callable[[types.FunctionType], None], context: Context) -> None:
+        self._found, self._context = found, context
         self._limit = 0
-        self._stack: list[tuple[float, int]] = []
+        self._stack: list[tuple[float, int, int]] = []
         self._finished: types.FrameType | None = None
         self._started, self._events, self._tensor_calls = 0.0, 0, 0
 
@@ -123,16 +126,18 @@ class Survey:
             self._report()
         self._events += 1
         if event == "call":
-            self._stack.append((time.perf_counter(), self._tensor_calls))
+            self._stack.append((time.perf_counter(), self._tensor_calls, self._context.replays))
         elif event == "c_call":
             self._tensor_calls += type(detail.__self__) in _TENSORS or str(detail.__module__).startswith("torch")
         elif event == "return":
             now, self._tensor_calls = time.perf_counter(), self._tensor_calls + (type(detail) in _TENSORS)
-            started, tensor_calls = self._stack.pop() if self._stack else (self._started, 0)
-            if now - started >= MIN_CALL_S and self._tensor_calls > tensor_calls and not State.is_inside:
+            started, tensor_calls, replays = self._stack.pop() if self._stack else (math.inf, 0, 0)
+            is_worthy = now - started >= MIN_CALL_S and self._context.replays - replays <= MAX_REPLAYS_INSIDE
+            if is_worthy and self._tensor_calls > tensor_calls and not State.is_inside:
                 is_fit = _may_be_a_region(frame.f_code, frame.f_globals) and torch._C._current_graph_task_id() < 0
                 self._finished = frame if is_fit else None
-            if self._finished is None and (self._events > MAX_EVENTS or now - self._started > MAX_S or State.has_left):
+            limit = MAX_LATER_EVENTS if self._context.replays else MAX_EVENTS
+            if self._finished is None and (self._events > limit or now - self._started > MAX_S or State.has_left):
                 self.stop()
 
     def _report(self) -> None:

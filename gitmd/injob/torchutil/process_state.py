@@ -98,6 +98,10 @@ def wait() -> None:
             torch.cuda.current_stream(index).synchronize()
 
 
+def uses_one_device() -> bool:
+    return sum(map(_C._cuda_hasPrimaryContext, range(torch.cuda.device_count()))) == 1 if DEVICE == "cuda" else True
+
+
 def stream() -> int:
     return int(_C._cuda_getCurrentRawStream(_C._cuda_getDevice())) if DEVICE == "cuda" else 0
 
