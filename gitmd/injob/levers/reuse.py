@@ -16,8 +16,7 @@ import torch
 from ..gate.lever import LeverProtocol
 from ..gate.live_gate import LiveGate
 from ..gate.patch import Patch
-from ..torchutil import flatten, process_state, tensor_compare
-from ..torchutil.process_state import Unfit
+from ..torchutil import process_state, tensor_compare
 from ..torchutil.tensor_compare import Tensor
 from .spare_memory import SpareMemory
 
@@ -28,6 +27,7 @@ MEMORY_FACTOR = 32  # room that must be free, in units of the input
 SAMPLES = 64  # elements in a fingerprint
 ALIGNMENT = 512
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_OPTIONS = {type(None), bool, int}  # the types of all their other arguments
 
 
 def _bits(tensor: Tensor) -> Tensor:
@@ -46,11 +46,20 @@ def _offsets(tensors: list[Tensor]) -> list[int]:
     return [0, *itertools.accumulate(each.nbytes + -each.nbytes % ALIGNMENT for each in tensors)]
 
 
+def _tensors(result: Any) -> list[Tensor]:
+    """An operation returns a tensor, or a named tuple of values and indices."""
+    return list(result) if isinstance(result, tuple) else [result]
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch.Tensor) and process_state.is_ordinary(tensor) and not tensor.__dict__
+
+
 class _Copies:
     """Of one call's input and results."""
 
-    def __init__(self, kind: object, outline: Any, spare: SpareMemory, places: list[Tensor]) -> None:
-        self.kind, self._outline, self._spare = kind, outline, spare
+    def __init__(self, kind: object, result_type: Any, spare: SpareMemory, places: list[Tensor]) -> None:
+        self.kind, self._result_type, self._spare = kind, result_type, spare
         self._input, *self._results = places
 
     def answer(self, tensor: Tensor) -> Any:
@@ -62,7 +71,8 @@ class _Copies:
         fresh = list(map(torch.empty_like, self._results))
         if not self._spare.is_there():
             return None
-        return flatten.join(self._outline, [each.copy_(source) for each, source in zip(fresh, self._results)])
+        results = [each.copy_(source) for each, source in zip(fresh, self._results)]
+        return self._result_type(results) if issubclass(self._result_type, tuple) else results[0]
 
 
 class Lever(LeverProtocol):
@@ -90,16 +100,15 @@ class Lever(LeverProtocol):
 
     def _call(self, name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         tensor, gate = args[0], self._gate
-        try:
-            parts = flatten.Parts((args, kwargs))
-        except Unfit:
+        options = tuple((place, type(value), value) for place, value in (*enumerate(args[1:]), *kwargs.items()))
+        if not (_is_plain(tensor) and all(cls in _OPTIONS for _, cls, _ in options)):
             return process_state.PASS
-        suits = len(parts.tensors) == 1 and tensor.device.type == process_state.DEVICE and tensor.nbytes <= MAX_BYTES
+        suits = tensor.device.type == process_state.DEVICE and tensor.nbytes <= MAX_BYTES
         if not suits or "out" in kwargs or tensor.requires_grad or not process_state.is_plain():
             return process_state.PASS
         if (tensor.is_cuda and tensor.device.index != torch.cuda.current_device()) or not gate.is_on(tensor.numel()):
             return process_state.PASS
-        kind = name, parts.outline, tensor_compare.layout(tensor), tensor.device, process_state.stream()
+        kind = name, options, tensor_compare.layout(tensor), tensor.device, process_state.stream()
         copies = self._copies
         ours = copies.answer(tensor) if copies and copies.kind == kind else None
         if ours is not None:
@@ -109,13 +118,13 @@ class Lever(LeverProtocol):
                 return ours
             result = process_state.as_program(original, *args, **kwargs)
             with gate.one_off():
-                gate.checked(kind, tensor_compare.deviation(flatten.Parts(ours).tensors, flatten.Parts(result).tensors))
+                gate.checked(kind, tensor_compare.deviation(_tensors(ours), _tensors(result)))
             return result
         self._copies = copies = None
         gate.excuse = "the job repeats no large sort"
         result = process_state.as_program(original, *args, **kwargs)
         if self._is_likely_to_repeat(kind, tensor):
-            self._keep(kind, tensor, flatten.Parts(result))
+            self._keep(kind, tensor, result)
         return result
 
     def _is_likely_to_repeat(self, kind: object, tensor: Tensor) -> bool:
@@ -133,10 +142,11 @@ class Lever(LeverProtocol):
         if (spare := self._spare) and not spare.is_reclaimable:
             self._free()
 
-    def _keep(self, kind: object, tensor: Tensor, result: flatten.Parts) -> None:
-        if not all(map(tensor_compare.owns_its_storage, result.tensors)):
+    def _keep(self, kind: object, tensor: Tensor, result: Any) -> None:
+        results = _tensors(result)
+        if not all(map(tensor_compare.owns_its_storage, results)):
             return
-        likes = [torch.empty_like(tensor, device="meta"), *result.tensors]  # dense, even if the input has gaps
+        likes = [torch.empty_like(tensor, device="meta"), *results]  # dense, even if the input has gaps
         *offsets, size_bytes = _offsets(likes)
         spare = self._spare
         if not (spare and spare.device == tensor.device and spare.size_bytes >= size_bytes and spare.is_there()):
@@ -147,7 +157,7 @@ class Lever(LeverProtocol):
             self._spare = spare = SpareMemory(tensor.device, 1 << (size_bytes - 1).bit_length())
         if spare.stream == process_state.stream():
             places = list(map(spare.place, offsets, likes))
-            for place, source in zip(places, (tensor, *result.tensors)):
+            for place, source in zip(places, (tensor, *results)):
                 place.copy_(source)
-            self._copies = _Copies(kind, result.outline, spare, places)
+            self._copies = _Copies(kind, type(result), spare, places)
             self._input_watch = weakref.ref(tensor.untyped_storage(), self._free_host_memory)
