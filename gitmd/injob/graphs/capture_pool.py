@@ -11,21 +11,22 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from ..torchutil import tensor_compare
+from ..torchutil import released_memory, tensor_compare
 from ..torchutil.process_state import Unfit
 from ..torchutil.tensor_compare import Tensor
 
 MAX_SHARE = 0.35  # of the card, for all graphs
 MIN_FREE_SHARE = 0.25
 MAX_SHARED_BYTES = 256 << 20
-_BUFFER_ID, _NON_BLOCKING = 7, 1  # CU_POINTER_ATTRIBUTE_BUFFER_ID, CU_STREAM_NON_BLOCKING
+_NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
 _C = torch._C
 
 
@@ -57,12 +58,10 @@ def activity() -> int:
 
 class Card:
     def __init__(self) -> None:
-        if torch.cuda.get_allocator_backend() != "native":
-            raise Unfit("the program has chosen another allocator")
+        released_memory.require_native_allocator()
         self.device = torch.device("cuda", torch.cuda.current_device())
         self.generator = torch.cuda.default_generators[self.device.index]
         self.total_bytes = torch.cuda.get_device_properties(self.device).total_memory
-        self._driver, self._answer = ctypes.PyDLL("libcuda.so.1"), ctypes.c_uint64()
         self._stream: Any = None
         self._marker: tuple[int, int | None] = (0, -1)
         self._threads: set[int] = set()
@@ -74,12 +73,8 @@ class Card:
         index = self.device.index
         return bool(_C._cuda_getDevice() == index and not _C._cuda_getCurrentRawStream(index))
 
-    def _identity(self, address: int) -> int | None:
-        failed = self._driver.cuPointerGetAttribute(ctypes.byref(self._answer), _BUFFER_ID, ctypes.c_uint64(address))
-        return None if failed else self._answer.value
-
     def holds(self, marker: Any) -> bool:
-        return bool(self._identity(marker[0]) == marker[1])
+        return bool(released_memory.identity(marker[0]) == marker[1])
 
     def random_position(self) -> Any:
         return self.generator.get_offset()
@@ -108,18 +103,9 @@ class Card:
         elif self._released_bytes > MAX_SHARE * self.total_bytes:
             raise Unfit("needs more memory than graphs may take")
 
-    @contextlib.contextmanager
-    def _allocating(self, handle: Any, releases: contextlib.ExitStack) -> Iterator[None]:
-        _C._cuda_beginAllocateCurrentThreadToPool(self.device.index, handle)
-        releases.callback(_C._cuda_releasePool, self.device.index, handle)
-        try:
-            yield
-        finally:
-            _C._cuda_endAllocateToPool(self.device.index, handle)
-
     def _prepare_stream(self) -> None:
         if self._stream is None:  # not one of PyTorch's, which it hands to the program too
-            if self._driver.cuStreamCreate(ctypes.byref(handle := ctypes.c_void_p()), _NON_BLOCKING):
+            if released_memory.driver().cuStreamCreate(ctypes.byref(handle := ctypes.c_void_p()), _NON_BLOCKING):
                 raise Unfit("gets no stream to capture on")
             self._stream = torch.cuda.ExternalStream(handle.value, self.device)
         if threading.get_ident() not in self._threads:  # cuBLAS's workspaces live for good, so not in a graph's pool
@@ -130,9 +116,8 @@ class Card:
 
     def _release(self, pool: Pool, releases: contextlib.ExitStack) -> None:
         if not self.holds(self._marker):
-            with contextlib.ExitStack() as at_once, self._allocating(torch.cuda.graph_pool_handle(), at_once):
-                address = torch.empty(1, device=self.device).data_ptr()
-            self._marker, self._released_bytes = (address, self._identity(address) or -1), 0
+            address = released_memory.reserve(self.device, 1)
+            self._marker, self._released_bytes = (address, released_memory.identity(address) or -1), 0
         pool.marker = self._marker
         self._released.add(pool)
         self._released_bytes += pool.bytes
@@ -188,15 +173,14 @@ class Card:
         shared = None if is_private else self._shared
         pool, releases = shared or (Pool(self.holds, torch.cuda.graph_pool_handle()), contextlib.ExitStack())
         self._shared = self._shared if is_private else (pool, releases)
+        allocating = functools.partial(released_memory.allocating, self.device, pool.handle, releases)
         before = self._reserved_bytes()
         torch.cuda.current_stream().synchronize()  # beginning a capture resets the seed that running graphs read
         try:
             with torch.cuda.stream(self._stream):
-                with self._allocating(pool.handle, releases):
+                with allocating():
                     statics = allocate()
-                graphs, results = zip(
-                    *(self._capture_one(run, self._allocating(pool.handle, releases)) for run in runs)
-                )
+                graphs, results = zip(*(self._capture_one(run, allocating()) for run in runs))
             borrowed = [list(map(self._borrow, tensors)) for tensors in (statics, *results)]
             return Captured(pool, list(graphs), borrowed[0], borrowed[1:])
         finally:

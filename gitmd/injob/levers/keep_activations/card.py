@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
 from typing import Any
 
 import torch
 
-from ...torchutil.process_state import Unfit
+from ...torchutil import released_memory
 
-_BUFFER_ID = 7  # CU_POINTER_ATTRIBUTE_BUFFER_ID
 _C = torch._C
 
 
@@ -40,10 +38,8 @@ class Host:
 
 class Card(Host):
     def __init__(self) -> None:
-        if torch.cuda.get_allocator_backend() != "native":
-            raise Unfit("the program has chosen another allocator")
+        released_memory.require_native_allocator()
         self.device = torch.device("cuda", torch.cuda.current_device())
-        self._driver = ctypes.PyDLL("libcuda.so.1")
 
     def is_current(self) -> bool:
         """The arena's bytes are used again without waiting, so all copies are on the default stream."""
@@ -60,16 +56,7 @@ class Card(Host):
         return limit, limit - reserved
 
     def reserve(self, size_bytes: int) -> int:
-        """In a private pool that is released at once."""
-        index, pool = self.device.index, torch.cuda.graph_pool_handle()
-        _C._cuda_beginAllocateCurrentThreadToPool(index, pool)
-        try:
-            return int(torch.UntypedStorage(size_bytes, device=self.device).data_ptr())
-        finally:
-            _C._cuda_endAllocateToPool(index, pool)
-            _C._cuda_releasePool(index, pool)
+        return released_memory.reserve(self.device, size_bytes)
 
     def identity(self, address: int) -> int | None:
-        answer = ctypes.c_uint64()
-        failed = self._driver.cuPointerGetAttribute(ctypes.byref(answer), _BUFFER_ID, ctypes.c_uint64(address))
-        return None if failed else answer.value
+        return released_memory.identity(address)
