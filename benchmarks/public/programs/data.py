@@ -58,6 +58,42 @@ def write_text(root: Path) -> None:
     (chars / "meta.pkl").write_bytes(pickle.dumps(meta))
 
 
+def write_citations(root: Path, rng: np.random.Generator) -> None:
+    """A graph of Cora's size. Run as a module from its repository, pygcn looks for it beside that."""
+    cora, papers, words, topics = made(root / "data/cora"), 2708, 1433, 7
+    has_word = rng.random((papers, words)) < 0.012
+    has_word[np.arange(papers), np.arange(papers) % topics] = True
+    rows = ("\t".join(row) for row in np.where(has_word, "1", "0").tolist())
+    lines = (f"{paper}\t{row}\ttopic{paper % topics}\n" for paper, row in enumerate(rows))
+    (cora / "cora.content").write_text("".join(lines))
+    np.savetxt(cora / "cora.cites", rng.integers(0, papers, (5429, 2)), "%d", "\t")
+
+
+def write_clicks(root: Path, rng: np.random.Generator) -> None:
+    """Seven days of Criteo's Kaggle data, as DLRM leaves them after processing, with smaller tables."""
+    folder, days, per_day = made(root / "dlrm/input"), 7, 10240
+    counts, rows = np.geomspace(3, 100000, 26).astype(np.int32), days * per_day
+    dense = rng.integers(0, 100, (rows, 13), dtype=np.int32)
+    sparse = (rng.random((rows, 26)) ** 3 * counts).astype(np.int32)
+    clicks = (rng.random(rows) < dense[:, 0] / 200).astype(np.int32)
+    np.savez(folder / "kaggleAdDisplayChallenge_processed.npz", X_int=dense, X_cat=sparse, y=clicks, counts=counts)
+    np.savez(folder / "train_day_count.npz", total_per_file=[per_day] * days)
+
+
+def write_point_clouds(root: Path, rng: np.random.Generator) -> None:
+    """Ten classes in ModelNet's format, with one cloud for each."""
+    folder = made(root / "Pointnet_Pointnet2_pytorch/data/modelnet40_normal_resampled")
+    kinds = [f"kind{index}" for index in range(10)]
+    names = [f"{kinds[index % 10]}_{index:04d}" for index in range(216)]
+    for part, lines in (("shape_names", kinds), ("train", names[:192]), ("test", names[192:])):
+        (folder / f"modelnet10_{part}.txt").write_text("\n".join(lines) + "\n")
+    for index, kind in enumerate(kinds):
+        points = (rng.normal(size=(1024, 6)) * rng.uniform(0.1, 1, 6)).tolist()
+        text = "".join(",".join(f"{value:.6f}" for value in point) + "\n" for point in points)
+        for name in names[index::10]:
+            (made(folder / kind) / f"{name}.txt").write_text(text)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("root", type=Path, metavar="DIR")
@@ -67,3 +103,5 @@ if __name__ == "__main__":
     if args.imagenet:
         write_pictures(args.root, rng)
     write_text(args.root)
+    for write in (write_citations, write_clicks, write_point_clouds):
+        write(args.root, np.random.default_rng(0))
