@@ -192,6 +192,7 @@ class Evidence(Frozen):
     pairs: Annotated[tuple[tuple[Sample, Sample], ...], Field(max_length=stats.MAX_PAIRS)] = ()  # baseline, candidate
     baseline_s: Annotated[tuple[Seconds, ...], Field(max_length=MAX_BASELINE_RUNS)] = ()  # so far, in order: the noise
     identical: bool = False
+    same_kernels: bool = False  # an exact live lever's bytes differed, but only as the program's own do
     work: Annotated[float, Field(allow_inf_nan=False)] | None = None
     setup: Setup | None = None
     repeated: Annotated[tuple[Repeat, ...], Field(max_length=MAX_REPEATED)] = ()  # disturbed runs, which do not count

@@ -93,5 +93,9 @@ def _by_wall_time(evidence: Evidence, min_gain: float, job_s: float | None) -> A
         return result(
             "not-faster", f"adds {cost_s:.1f} s outside the timed part, more than a {length_s:.1f} s job saves"
         )
-    outputs = "identical bytes" if evidence.identical else "equivalent output"
-    return result("kept", f"{outputs} in {len(evidence.pairs)} fresh pairs")
+    return result("kept", f"{compared(evidence.identical, evidence.same_kernels)} in {len(evidence.pairs)} fresh pairs")
+
+
+def compared(identical: bool, same_kernels: bool, otherwise: str = "equivalent output") -> str:
+    """What a proof says about results."""
+    return "identical bytes" if identical else "the same kernels" if same_kernels else otherwise

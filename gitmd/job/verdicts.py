@@ -13,15 +13,17 @@ def store(
     judged, candidate = assess(evidence, search.min_gain, job_s), evidence.candidate
     common = {"uid": run.uid, "shape": run.shape, "search": search.id, "levers": candidate.levers}
     common |= {"settings": candidate.settings, "speedup": judged.speedup, "interval": judged.interval}
+    unused = None if evidence.same_kernels else {"same_kernels"}  # an older gitmd refuses keys that it does not know
     trial = Trial.model_validate(
         common
         | {"run": run.id, "stage": evidence.stage, "verdict": judged.verdict, "reason": judged.reason}
-        | {"timings": evidence.timings(), "evidence": evidence.model_dump(mode="json")}
+        | {"timings": evidence.timings(), "evidence": evidence.model_dump(mode="json", exclude=unused)}
     )
     ledger.add(trial)
     if judged.verdict == "kept":
         terms = {"id": trial.id, "context": run.context, "proof": search.proof, "identical": evidence.identical}
-        _keep(ledger, run, Kept.model_validate(common | terms | {"portable": portable and evidence.identical}))
+        is_exact = evidence.identical or evidence.same_kernels
+        _keep(ledger, run, Kept.model_validate(common | terms | {"portable": portable and is_exact}))
     return judged
 
 

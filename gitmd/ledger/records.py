@@ -68,7 +68,7 @@ class Run(Record):
     applied: dict[str, bool | None] = {}  # what the process showed of each setting; None: it showed nothing
     speedup: float | None = None  # as verified in trials
     live: tuple[str, ...] = ()  # what was kept of live levers, and shown to be on
-    tolerance: float | None = None  # of its live levers; None: identical bytes
+    tolerance: float | None = None  # of its live levers; None: exact
     search: str | None = None
     trials: int = 0
     tuning_s: float = 0.0
@@ -166,12 +166,17 @@ class Kept(Record):
     speedup: float
     interval: tuple[float, float]
     identical: bool
-    portable: bool  # exact levers alone, and every file written kept its bytes
+    portable: bool  # exact levers alone, and every file written kept its bytes, unless the job's own kernels vary
     state: State = "verified"
     barred: Bar | None = None  # for good, even once it is superseded
     epoch: int = 0  # how often its state was deliberately lowered
     confirmed: bool = False  # by an administrator
     replays: Replays | None = None
+
+    @property
+    def same_kernels(self) -> bool:
+        """It is exact, but the job's kernels give other bytes from run to run by themselves."""
+        return self.portable and not self.identical
 
 
 class Action(Record):

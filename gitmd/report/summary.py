@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from gitmd.gate.verdict import compared
 from gitmd.report import limits, words
 from gitmd.report.views import RunView
 
@@ -27,7 +28,7 @@ def settings(run: RunView) -> list[str]:
     fresh = {trial.id for trial in run.live_trials}
     live = [
         f"applied {words.label(kept.levers, {})}: verified {words.gain(kept.speedup, kept.interval)} with "
-        + ("identical bytes" if kept.identical else "results within the policy's tolerance")
+        + compared(kept.identical, kept.same_kernels, "results within the policy's tolerance")
         + (" during this run" if kept.id in fresh else "; replayed from the start")
         for kept in run.live_kept
     ]
@@ -43,7 +44,7 @@ def _at_start(run: RunView) -> str:
     if lost := [setting for setting, shown in run.applied.items() if shown is False]:
         return f"{name} did not take: the job set {', '.join(lost)} itself"
     verb = "applied" if run.applied and all(run.applied.values()) else "set (the process has not confirmed it)"
-    outputs = "identical bytes" if kept.identical else "equivalent output"
+    outputs = compared(kept.identical, kept.same_kernels)
     when = "" if run.trials else "; replayed with no new trial"
     return f"{verb} {name}: verified {words.gain(kept.speedup, kept.interval)} with {outputs}{when}"
 

@@ -174,6 +174,24 @@ def test_a_live_proof_is_stored_once_and_falls_to_a_refusal_made_while_gitmd_was
     assert live_run(daemon)[1].order("scans") == spool_link.Order(proved=False)
 
 
+def test_a_job_whose_kernels_vary_is_never_told_of_identical_bytes(daemon, user):
+    token, line = live_run(daemon, "levers: {allow: [graphs]}")
+    line.report("graphs", stage="confirm", pairs=pairs(4), same_kernels=True)
+    line.mark(spool_link.ON, "graphs")
+    said = converse(daemon, "exit", token=token, wait_status="0")["say"]
+    assert "verified 2.00x (2.00 to 2.00) with the same kernels during this run" in said[1]
+
+    token, line = live_run(daemon, "levers: {allow: [graphs]}")
+    assert line.order("graphs") == spool_link.Order(speedup=2)
+    line.mark(spool_link.ON, "graphs")
+    said = converse(daemon, "exit", token=token, wait_status="0")["say"]
+    assert "with the same kernels; replayed from the start" in said[1]
+
+    env = {"GITM_SOCKET": str(daemon.socket)}
+    [trial], [shape] = user.json("ledger", "trials", env=env), user.json("ledger", "shapes", env=env)
+    assert (trial["reason"], shape["kept"][0]["identical"]) == ("the same kernels in 4 fresh pairs", False)
+
+
 def test_a_job_too_short_for_a_live_verdict_is_left_alone_after_three_runs(daemon):
     orders = []
     for _ in range(4):

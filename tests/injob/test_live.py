@@ -35,6 +35,14 @@ def test_other_bytes_reach_the_program_only_within_a_tolerance(tmp_path, deviati
     assert ("+" in job.states, job.evidence()[-1].identical) == (last == "kept", False)
 
 
+@pytest.mark.parametrize(("deviation", "words"), [(None, "the same kernels"), (0.001, "equivalent output")])
+def test_kernels_that_vary_by_themselves_are_not_called_identical(tmp_path, deviation, words):
+    job = Job(tmp_path, 3, tolerance=0.01)
+    job.deviation = deviation
+    next(iter(job.gates)).kernels_vary()
+    assert assess(job.run(200).evidence()[-1], 0.02).reason.startswith(words)
+
+
 def test_a_slower_lever_is_undone(tmp_path):
     job = Job(tmp_path, 0.5).run(200)
     assert (job.verdicts(), set(job.states[-150:])) == (["not-faster"], {"-"})

@@ -381,9 +381,8 @@ class LiveGate:
 
         def report(stage: str, pairs: list[tuple[float, float]]) -> list[float]:
             samples = [[{"seconds": each, "wall_s": each} for each in pair] for pair in pairs]
-            self._link.report(
-                self.lever, stage=stage, pairs=samples, baseline_s=baseline_s, identical=self._identical, work=work
-            )
+            outputs = {"same_kernels" if self._varies else "identical": self._identical}
+            self._link.report(self.lever, stage=stage, pairs=samples, baseline_s=baseline_s, work=work, **outputs)
             return [math.log(baseline / candidate) for baseline, candidate in pairs]
 
         def measure(stage: str, count: int) -> Steps:
