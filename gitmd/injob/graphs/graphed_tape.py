@@ -43,8 +43,8 @@ class GraphedTape:
         self._externals = {slot: each.detach() for slot, each in tape.externals.items()} | dict(bound)
         self._outputs, self._resident = [slot for slot in outputs if slot not in tape.on_host], list(resident)
         self._host_outputs = [(place, slot) for place, slot in enumerate(outputs) if slot in tape.on_host]
-        self.steps = op_tape.pruned(tape.steps, [*self._outputs, *resident, tape.mismatch])
-        used = {*self._outputs, *resident, *(slot for step in self.steps for slot in step.reads)}
+        self._steps = op_tape.pruned(tape.steps, [*self._outputs, *resident, tape.mismatch])
+        used = {*self._outputs, *resident, *(slot for step in self._steps for slot in step.reads)}
         self._staged = [slot for slot in tape.staged if slot in used]
         examples = self._plan_host(recorder, bound)
         self._fed = [place for place, slot in enumerate(tape.inputs) if slot in used and slot not in bound]
@@ -53,10 +53,11 @@ class GraphedTape:
         written = {recorder.placements[slot].root for slot in recorder.written}
         self._changed = [(index, place) for index, place in enumerate(self._fed) if tape.inputs[place] in written]
         self.changed_inputs = [place for _, place in self._changed]
-        self.written = [part for step in self.steps for _, part in step.outside_writes]
-        self.is_random = op_tape.is_random(self.steps)
-        self._rnn_watch = next((rnn_dropout.Watch(card, each) for each in rnn_dropout.states(self.steps)), None)
+        self.written = [part for step in self._steps for _, part in step.outside_writes]
+        self.is_random = op_tape.is_random(self._steps)
+        self._rnn_watch = next((rnn_dropout.Watch(card, each) for each in rnn_dropout.states(self._steps)), None)
         self._capture(recorder, examples, whole - sum(place < whole for place, _ in self._host_outputs))
+        self._steps = self._steps if resident else []  # hundreds of tapes would slow the garbage collector down
 
     def _plan_host(self, recorder: Recorder, bound: Mapping[Slot, Tensor]) -> list[Tensor]:
         """Host steps that give the same each time run only now. Returns examples of what the others copy to the GPU."""
@@ -86,7 +87,7 @@ class GraphedTape:
 
     def _capture(self, recorder: Recorder, examples: list[Tensor], whole: int) -> None:
         card, flag = self._card, [] if recorder.tape.mismatch is None else [recorder.tape.mismatch]
-        parts, backups = assumed_reads.split(recorder.tape, self.steps, recorder.integers)
+        parts, backups = assumed_reads.split(recorder.tape, self._steps, recorder.integers)
         shown = [[*flag, *(slot for slot, _ in backups)], *[[]] * (len(parts) - 1)]
         shown[-1] = [*shown[-1], *self._outputs, *self._resident]
         values = dict(self._externals)
@@ -184,7 +185,7 @@ class GraphedTape:
             now, copies_before = self._card.random_position(), [part.clone() for part in self.written]
             try:
                 self._card.rewind(position)
-                op_tape.run(self.steps, values, {*values, *self._resident})
+                op_tape.run(self._steps, values, {*values, *self._resident})
             finally:
                 self._card.rewind(now)
                 for part, copy in zip(self.written, copies_before):

@@ -120,7 +120,7 @@ def run(steps: Sequence[Step], values: dict[Slot, Any], kept: Iterable[Slot]) ->
             args = [values[a] if type(a) is Slot else _filled(a, values) if type(a) is Slots else a for a in args]
             if kwargs:
                 kwargs = {name: _filled(value, values) for name, value in kwargs.items()}
-            made = operator(*args, **kwargs)
+            made = getattr(operator, "_op", operator)(*args, **kwargs)
             if type(made) is torch.Tensor:
                 values[results[0]] = made  # type: ignore[index]
             else:

@@ -21,6 +21,9 @@ _Tensor, _storage_of, _WeakRef = torch.Tensor, _C._storage_address, _C._WeakTens
 _SHAPE_QUESTIONS = ("_fused_sdp_choice", "is_same_size", "_use_cudnn_ctc_loss", "_has_same_storage_numel")
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 _CONVERSIONS = ("__float__", "__int__", "__index__", "__bool__", "__complex__")
+_TENSORS, _NUMBERS = {_Tensor, torch.nn.Parameter}, {int, float, bool, type(None)}
+_new, _dispatch_keys = tuple.__new__, _C._dispatch_keys
+_SIMPLE: set[int] = set()  # the addresses of the operators for which `_is_simple` has said yes
 _INTEGERS = (torch.int32, torch.int64)
 
 
@@ -29,8 +32,6 @@ class Placement(NamedTuple):
 
     root: Slot
     storage: int
-    shape: Any
-    stride: tuple[int, ...]
     offset: int
     dtype: Any
 
@@ -64,6 +65,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self._anchors: list[Any] = []  # weak references, which keep addresses from being used again, and no memory
         self._arrays = {each.data_ptr(): each for each in inputs if not each.untyped_storage().resizable()}
         self._suspend, self._resume = call_tracer.pauses()
+        self.is_traced = True  # line by line, which would slow the recorder's own code down
+        self._usual_keys = _dispatch_keys(example := torch.empty(0, device=device))
+        self._index = example.get_device()
         self.tape.inputs = list(map(self._add_outside, inputs))
 
     @classmethod
@@ -113,7 +117,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             if (placement := self.placements[each]).storage == storage:
                 root = placement.root
                 break
-        self.placements[slot] = Placement(root, storage, tensor.shape, tensor.stride(), tensor.storage_offset(), dtype)
+        self.placements[slot] = _new(Placement, (root, storage, tensor.storage_offset(), dtype))
         if dtype in _INTEGERS:
             self.integers.add(slot)
         return slot
@@ -144,8 +148,12 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         return slot
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if id(operator) in _SIMPLE and not (self.rewrite or self.tape.on_host or self.is_traced):
+            return self._do_simple(operator, args, kwargs or {})
         self._suspend()
         try:
+            if _is_simple(operator) and not (self.rewrite or self.tape.on_host):
+                return self._do_simple(operator, args, kwargs or {})
             if op_tape.traits(operator).is_composite:
                 _C._push_on_torch_dispatch_stack(self)
                 try:
@@ -157,6 +165,26 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             return self.do(operator, *args, **(kwargs or {}))
         finally:
             self._resume()
+
+    def _do_simple(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """As `do`, in half the time, for an operator that only makes one tensor from others on the GPU."""
+        result = operator._op(*args, **kwargs)
+        try:
+            slots, reads = self._slots, list[Slot]()
+            templates = list(args)
+            for index, each in enumerate(args):
+                if type(each) in _TENSORS:
+                    templates[index] = slot = slots.get(each._cdata) or self.slot(each)
+                    reads.append(slot)
+                elif type(each) not in _NUMBERS:
+                    templates[index] = self._template(each, reads)
+            keywords = {name: self._template(each, reads) for name, each in kwargs.items()} if kwargs else kwargs
+            if self.tape.on_host or _dispatch_keys(result) != self._usual_keys or result.get_device() != self._index:
+                return self._after(Step(operator, templates, keywords, reads, ()), args, kwargs, result)
+            self.tape.steps.append(_new(Step, (operator, templates, keywords, reads, (self._add(result, reads),), False, ())))
+        except Exception as error:
+            self.refuse(process_state.describe(error))
+        return result
 
     def do(self, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -357,3 +385,12 @@ _SPECIAL: dict[str, Callable[[Recorder, Step, Any, Any], Any]] = {
 def _may_refuse(operator: Any) -> bool:
     is_dynamic = torch.Tag.dynamic_output_shape in operator.tags or operator is aten._unique.default
     return bool(is_dynamic or operator.namespace != "aten")
+
+
+@functools.cache
+def _is_simple(operator: Any) -> bool:
+    traits, results = op_tape.traits(operator), [str(each.type) for each in operator._schema.returns]
+    is_special = traits.written or traits.is_random or traits.is_composite or traits.name in _SPECIAL
+    if results == ["Tensor"] and not (is_special or _may_refuse(operator)):
+        _SIMPLE.add(id(operator))
+    return id(operator) in _SIMPLE

@@ -116,6 +116,7 @@ class Recording:
         self.before, self.seen, self.saver = Before(arguments), KnownReads(known, path) if path else Reads(), Saver()
         self.path = known_path.Path() if path is None and known_path.can_watch() else None  # as it is learnt
         self.recorder = Recorder(card.device, arguments.tensors, reachable)
+        self.recorder.is_traced = path is None
         self.first_node = _autograd._get_sequence_nr()
         self.result: Any = None
         self.error: Exception | None = None

@@ -250,10 +250,9 @@ class Region:
                 self._fail(unfit)
                 return MISSED
             first.run(run)
+            was_interrupted = first.error is not None and process_state.is_from_a_handler(first.error)
             with process_state.undisturbed(), process_state.unheard():
-                if not (first.can_undo() and state.snapshot.holds()) or (
-                    first.error and process_state.is_from_a_handler(first.error)
-                ):
+                if was_interrupted or not (first.can_undo() and state.snapshot.holds()):
                     state.path = None
                     if not isinstance(first.seen, recording.KnownReads):
                         self._learn(first.seen, state, key)
