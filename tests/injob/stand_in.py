@@ -203,7 +203,9 @@ def install():
     part("graphs.region").MIN_BACKWARD_PASSES = 0
     part("graphs.lever").MAX_SITES = math.inf
     survey = part("graphs.survey")
-    survey.MIN_CALL_S, survey.MAX_EVENTS, survey.MAX_LATER_EVENTS, survey.MAX_S = 0, math.inf, math.inf, math.inf
+    survey.MIN_CALL_S, survey.MIN_EVENTS, survey.MAX_S = 0, math.inf, math.inf
+    note = survey.Survey._note
+    survey.Survey._note = lambda self: (note(self), self.report())
     count_replays()
     if os.environ.get("UNDER_VERBOSE") == "2":
         show_errors()

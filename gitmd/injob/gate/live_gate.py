@@ -175,11 +175,6 @@ class LiveGate:
     def holds_turn(self) -> bool:
         return self._turns.holder is self
 
-    def claim_turn(self) -> None:
-        """The lever will soon be called, and those after it in the order should wait for that."""
-        if self.order is not None and not (self.order.proved or self.is_kept or self.has_ended):
-            self._turns.announce(self, self.order)
-
     def release_turn(self) -> None:
         self._turns.release(self)
 

@@ -9,6 +9,7 @@ from ..shared.spool_link import Order
 GRACE_S = 1.0  # to finish what has been begun
 PATIENCE_S = 1.0
 NOTICE_S = 0.03
+HEAD_START_S = 3.0  # a lever may need this long to find where it applies
 
 
 class Turns:
@@ -19,6 +20,7 @@ class Turns:
         self._asked: dict[object, tuple[float, float, int]] = {}  # first, last, and its earlier attempts
         self.lost_s = self.saved_s = 0.0
         self._seen, self._patience_s = started, PATIENCE_S
+        self._taken, self._holder_rank = started, (0, 0)
 
     def can_afford(self, order: Order, grace_s: float = GRACE_S) -> bool:
         """What kept levers have saved may be spent again."""
@@ -31,20 +33,23 @@ class Turns:
         asking = [each for each in self.order if each in self._asked and now - self._asked[each][1] < self._patience_s]
         return now - since >= NOTICE_S and min(asking, key=lambda each: self._asked[each][2]) is gate
 
-    def announce(self, gate: object, order: Order) -> None:
-        if self.holder is not gate:
-            self._is_next(gate, order.attempts, self.clock())
+    def _rank(self, gate: object, order: Order) -> tuple[int, int]:
+        return order.attempts, self.order.index(gate)
 
     def take(self, gate: object, order: Order) -> bool:
-        """A holder that the program no longer calls loses its turn."""
+        """A holder that the program no longer calls loses its turn, as does one that has only just begun if a more
+        promising lever asks."""
         now = self.clock()
         if self.holder is not gate:
             if not self._is_next(gate, order.attempts, now):
                 return False
-            if (self.holder and now - self._seen < self._patience_s) or not self.can_afford(order, 0):
+            outranks = self.holder and now - self._taken < HEAD_START_S and self._rank(gate, order) < self._holder_rank
+            if not outranks and self.holder and now - self._seen < self._patience_s:
                 return False
-            self._patience_s *= 2 if self.holder else 1
-            self.holder = gate
+            if not self.can_afford(order, GRACE_S if outranks else 0):
+                return False
+            self._patience_s *= 2 if self.holder and not outranks else 1
+            self.holder, self._taken, self._holder_rank = gate, now, self._rank(gate, order)
             del self._asked[gate]
         self._seen = now
         return True

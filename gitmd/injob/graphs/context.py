@@ -27,6 +27,7 @@ class Context:
         self.pinning: weakref.WeakSet[Pinning] = weakref.WeakSet()
         self.backward_passes = self.replays = 0
         self.differentiates_twice = False
+        self.replayed: list[int] | None = None  # the regions, for as long as a survey wants to know
         self._room, self._room_until = True, 0.0
 
     @functools.cached_property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Sequence
 from typing import Any
 
@@ -58,32 +59,36 @@ class Mover:
 
 
 class Results:
-    """Makes fresh copies of a graph's results.
+    """Makes fresh copies of a graph's results, with their strides, offsets and sharing of storage."""
 
-    A result that does not fill its storage gets all of that storage if it is among the first `whole`. Otherwise it gets
-    only its own span, as a gradient should, which autograd may adopt as a weight's own.
-    """
-
-    def __init__(self, tensors: Sequence[Tensor], whole: int) -> None:
-        self._sources = list(tensors)
-        self._views: list[tuple[int, Any, Any, int]] = []
-        for index, each in enumerate(tensors):
-            if not tensor_compare.owns_its_storage(each):
-                start = 0 if index < whole else max(0, each.storage_offset() - _misalignment(each))
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._sources: list[Tensor] = []
+        self._places: list[int] = []  # of each result, among the sources and then the views
+        views: dict[tuple[Any, ...], int] = {}
+        storages = [(each.untyped_storage().data_ptr() or id(each), each.dtype) for each in tensors]
+        geometries = [(each.shape, each.stride(), each.storage_offset()) for each in tensors]
+        is_alone = collections.Counter(storage for storage, _ in set(zip(storages, geometries)))
+        numbers = {storage: number for number, storage in enumerate(dict.fromkeys(storages))}
+        for each, storage, geometry in zip(tensors, storages, geometries):
+            is_whole = is_alone[storage] == 1 and tensor_compare.owns_its_storage(each)
+            if numbers[storage] == len(self._sources):
                 size = each.untyped_storage().nbytes() // each.element_size()
-                size = size if index < whole else each.storage_offset() - start + tensor_compare.span(each)
-                self._sources[index] = each.as_strided((size,), (1,), start)
-                self._views.append((index, each.shape, each.stride(), each.storage_offset() - start))
-        self._mover = Mover(self._sources)
+                self._sources.append(each if is_whole else each.as_strided((size,), (1,), 0))
+            view = None if is_whole else views.setdefault((numbers[storage], *geometry), len(views))
+            self._places.append(numbers[storage] if view is None else len(numbers) + view)
+        self._views, self._mover = list(views), Mover(self._sources)
+        self._is_plain = self._places == list(range(len(tensors))) and not views
 
     def allocate(self) -> list[Tensor]:
         return list(map(torch.empty_like, self._sources))
 
     def fill(self, fresh: list[Tensor]) -> list[Tensor]:
+        """Equal results are one tensor, so that autograd does not adopt their memory twice."""
         self._mover.copy(fresh, self._sources)
-        for index, *geometry in self._views:
-            fresh[index] = fresh[index].as_strided(*geometry)
-        return fresh
+        if self._is_plain:
+            return fresh
+        fresh += [fresh[number].as_strided(*geometry) for number, *geometry in self._views]
+        return [fresh[place] for place in self._places]
 
 
 def packed_offsets(sizes: Sequence[int]) -> list[int]:

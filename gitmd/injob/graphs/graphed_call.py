@@ -217,7 +217,7 @@ class Plan:
             }
             self.autograd.sources = {}
         with variants.switches(self.names):
-            self.graph = GraphedTape(card, recorder, outputs, len(self._outputs.roots), resident, bound)
+            self.graph = GraphedTape(card, recorder, outputs, resident, bound)
         if self.graph.varies_on_host and (
             (self.autograd and self._layout.uses_host) or recording.seen.names & _READ_ON_THE_HOST
         ):

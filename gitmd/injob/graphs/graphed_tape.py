@@ -34,11 +34,10 @@ class GraphedTape:
         card: Card,
         recorder: Recorder,
         outputs: Sequence[Slot],
-        whole: int = 0,
         resident: Sequence[Slot] = (),
         bound: Mapping[Slot, Tensor] | None = None,
     ) -> None:
-        """`whole` is as for `Results`. `bound` replaces inputs or strangers by tensors that are used where they are."""
+        """`bound` replaces inputs or strangers by tensors that are used where they are."""
         tape, self._card, bound = recorder.tape, card, bound or {}
         self._externals = {slot: each.detach() for slot, each in tape.externals.items()} | dict(bound)
         self._outputs, self._resident = [slot for slot in outputs if slot not in tape.on_host], list(resident)
@@ -56,7 +55,8 @@ class GraphedTape:
         self.written = [part for step in self._steps for _, part in step.outside_writes]
         self.is_random = op_tape.is_random(self._steps)
         self._rnn_watch = next((rnn_dropout.Watch(card, each) for each in rnn_dropout.states(self._steps)), None)
-        self._capture(recorder, examples, whole - sum(place < whole for place, _ in self._host_outputs))
+        self._capture(recorder, examples)
+        self._constants = tape.constants  # which the graph reads where they are
         self._steps = self._steps if resident else []  # hundreds of tapes would slow the garbage collector down
 
     def _plan_host(self, recorder: Recorder, bound: Mapping[Slot, Tensor]) -> list[Tensor]:
@@ -85,7 +85,7 @@ class GraphedTape:
         op_tape.run(steps, values, [*self._staged, *(slot for _, slot in self._host_outputs)])
         return values
 
-    def _capture(self, recorder: Recorder, examples: list[Tensor], whole: int) -> None:
+    def _capture(self, recorder: Recorder, examples: list[Tensor]) -> None:
         card, flag = self._card, [] if recorder.tape.mismatch is None else [recorder.tape.mismatch]
         parts, backups = assumed_reads.split(recorder.tape, self._steps, recorder.integers)
         shown = [[*flag, *(slot for slot, _ in backups)], *[[]] * (len(parts) - 1)]
@@ -120,7 +120,7 @@ class GraphedTape:
             self._backups = [(part, copy) for (_, part), copy in zip(backups, captured.results[0][1:])]
             first = len(results) - len(self._resident) - len(self._outputs)
             self.examples = results[first : first + len(self._outputs)]
-            self._results = copies.Results(self.examples, whole)
+            self._results = copies.Results(self.examples)
             self.resident = [
                 tensor_compare.raw(each.untyped_storage()) for each in results[first + len(self._outputs) :]
             ]

@@ -96,8 +96,6 @@ class Lever(LeverProtocol):
             for gate in self._context.gates:
                 if gate.is_wanted and not (gate.is_kept or (gate.order and gate.order.proved)):
                     gate.refuse("skipped", gate.excuse)
-        elif not is_hopeful:
-            self._context.graphs.claim_turn()
         self._survey.start()
 
     def _end(self, verdict: str, reason: str) -> None:
@@ -106,24 +104,13 @@ class Lever(LeverProtocol):
                 gate.refuse(verdict, reason)
 
     def _add_site(self, function: types.FunctionType) -> None:
-        if site := self._sites.get(id(function)):
-            if self._outer is None and not (site.regions and all(each.is_refused for each, _ in site.regions.values())):
-                site.install()
-            return
-        code = function.__code__
-        is_copy = function.__defaults__ is None and any(s.code is code and s.depth for s in self._sites.values())
-        if (
-            is_copy
-            or self._is_closed
-            or len(self._sites) >= MAX_SITES
-            or self._codes[id(code)] >= MAX_SITES_OF_ONE_CODE
-        ):
-            return
-        if self._outer is None or not self._outer.has_plans:
+        site, code = self._sites.get(id(function)), function.__code__
+        if site is None and len(self._sites) < MAX_SITES and self._codes[id(code)] < MAX_SITES_OF_ONE_CODE:
             self._codes[id(code)] += 1
-            site = self._sites[id(function)] = Site(
-                function, self._enter, functools.partial(self._sites.pop, id(function))
-            )
+            site = Site(function, self._enter, functools.partial(self._sites.pop, id(function)))
+            self._sites[id(function)] = site
+        is_refused = site and site.regions and all(each.is_refused for each, _ in site.regions.values())
+        if site and not (is_refused or self._is_closed):
             site.install()
 
     def _region(self, site: Site, args: Sequence[Any]) -> Region:
@@ -147,6 +134,7 @@ class Lever(LeverProtocol):
                 site.covered += outer.has_plans
                 if site.covered > MAX_COVERED:
                     site.uninstall()
+                    site.regions.clear()
                 return original(*args, **kwargs)
             try:
                 site.covered, region = 0, self._region(site, args)
@@ -190,7 +178,9 @@ class Lever(LeverProtocol):
             return MISSED
         self._is_nested, had_refusal = True, (region.is_refused, region.rest)
         result = region.call(original, args, kwargs)
-        self._has_replayed |= region.has_plans
+        if region.has_plans and not self._has_replayed:
+            self._has_replayed = True
+            self._schedule.relax(time.monotonic())
         if region.refusal and (region.is_refused, region.rest) != had_refusal:
             self._note_refusal(region)
         return result

@@ -43,6 +43,7 @@ class Tape:
     staged: list[Slot] = field(default_factory=list)  # the results of those copies
     inputs: list[Slot] = field(default_factory=list)
     externals: dict[Slot, Any] = field(default_factory=dict)  # weights and buffers, which are used where they are
+    constants: list[Any] = field(default_factory=list)  # the tensors on the GPU that steps hold themselves
     on_host: set[Slot] = field(default_factory=set)
     mismatch: Slot | None = None  # a flag: some value was not as the call had read it
     size: int = 0

@@ -339,7 +339,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             self.equate(tensor, array)
             return tensor
         slot, is_here = self._add(tensor), tensor.device == self.device
-        (self.tape.steps if is_here else self.tape.host_steps).append(op_tape.step(torch.clone, [tensor.clone()], slot))
+        self.tape.constants.append(constant := tensor.clone())
+        (self.tape.steps if is_here else self.tape.host_steps).append(op_tape.step(torch.clone, [constant], slot))
         self.tape.on_host.update([] if is_here else [slot])
         self.outside.update({slot: tensor} if wraps else {})
         return tensor

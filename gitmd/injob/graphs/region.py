@@ -198,6 +198,8 @@ class Region:
             return self._miss(state, key, plan)
         plan.hits, self.replays, self._window[1] = plan.hits + 1, self.replays + 1, self._window[1] + 1
         self._context.replays += 1
+        if self._context.replayed is not None:
+            self._context.replayed.append(id(self))
         for gate in self._context.on:
             if gate is self._context.graphs or gate.lever in plan.names:
                 gate.applied()

@@ -13,7 +13,7 @@ from . import op_tape
 from .capture_pool import Card
 
 
-_OWN_REFERENCES = 4  # to the generator: the tuple's, the card's, a local and an argument
+_OWN_REFERENCES = 5  # to the generator: from both tuples, the card, a local and an argument
 
 
 def states(steps: Iterable[op_tape.Step]) -> list[Any]:
@@ -44,6 +44,7 @@ class _Generators(tuple):  # type: ignore[type-arg]
     """Stands in for `torch.cuda.default_generators`, through which Python reaches a generator, and counts its uses."""
 
     uses = 0
+    original: tuple[Any, ...] = ()
 
     def __getitem__(self, index: Any) -> Any:
         _Generators.uses += 1
@@ -60,7 +61,8 @@ class Watch:
     def __init__(self, card: Card, state: Any) -> None:
         self._card, self._state, self._sign, self._position = card, state, None, 0
         if type(torch.cuda.default_generators) is tuple:
-            torch.cuda.default_generators = _Generators(torch.cuda.default_generators)
+            _Generators.original = torch.cuda.default_generators
+            torch.cuda.default_generators = _Generators(_Generators.original)
 
     def is_current(self) -> bool:
         generator = self._card.generator

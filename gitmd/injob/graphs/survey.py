@@ -10,6 +10,7 @@ import math
 import sys
 import time
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -21,15 +22,16 @@ from ..torchutil.value_kinds import TRAMPOLINES, is_library
 from .context import Context
 
 MIN_CALL_S = 80e-6  # while profiled
-MAX_EVENTS, MAX_LATER_EVENTS = 200_000, 20_000  # the second once something is replayed
+MIN_EVENTS, MAX_EVENTS = 40_000, 250_000
 MAX_S = 1.0
-MAX_REPLAYS_INSIDE = 4  # a call with more is a loop, and is best left as it is
+MAX_REPEATS = 4
 MIN_ACTIVITY = 200  # tensors made between two polls
-FIRST_PAUSE_S, LAST_PAUSE_S = 0.4, 300.0
+FIRST_PAUSE_S, RELAXED_PAUSE_S, LAST_PAUSE_S = 1.0, 10.0, 300.0
 MAX_RESTARTS = 12
 SPARE_FRAMES = 200  # for good, so that gitm's own frames never take a deeply recursive program over its limit
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _OWN_PARTS = ("torch.nn.modules.", "torch.distributions.", "torch.utils._contextlib", "torch.amp.autocast_mode")
+_CALLERS = ("_enter", "__call__")  # which run a copy of a function that has a trampoline
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -80,6 +82,11 @@ class Schedule:
         if self._restarts < MAX_RESTARTS:
             self._due_at, self._pause_s, self._restarts = 0.0, FIRST_PAUSE_S, self._restarts + 1
 
+    def relax(self, now: float) -> None:
+        """Something is being replayed."""
+        self._pause_s = max(self._pause_s, RELAXED_PAUSE_S)
+        self._due_at = now + self._pause_s
+
     def is_due(self, now: float, activity: int, must_wait: bool) -> bool:
         earlier, self._activity = self._activity, activity
         if activity - earlier < MIN_ACTIVITY:
@@ -95,56 +102,74 @@ class Schedule:
 
 
 class Survey:
-    def __init__(self, found: Callable[[types.FunctionType], None], context: Context) -> None:
-        self._found, self._context = found, context
-        self._limit = 0
-        self._stack: list[tuple[float, int, int]] = []
-        self._finished: types.FrameType | None = None
-        self._started, self._events, self._tensor_calls = 0.0, 0, 0
+    """Reports its functions when it ends, so that an outer one is tried before those that it calls."""
 
-    @property
-    def is_running(self) -> bool:
-        return bool(sys.getprofile() == self._on_event)
+    def __init__(self, found: Callable[[types.FunctionType], None], context: Context) -> None:
+        self._found, self._context, self._limit = found, context, 0
+        self._stack: list[tuple[float, int, int]] = []  # for each call: its start, and the counts until then
+        self._finished: types.FrameType | None = None
+        self._functions: weakref.WeakSet[types.FunctionType] = weakref.WeakSet()
+        self._codes: set[int] = set()
+        self._started, self._events, self._enough, self._tensor_calls = 0.0, 0, 0.0, 0
 
     def start(self) -> None:
         if sys.getprofile() is None and sys.gettrace() is None:
             self._stack, self._started, self._events, self._tensor_calls = [], time.perf_counter(), 0, 0
+            self._enough, self._context.replayed = MIN_EVENTS, []
             if sys.getrecursionlimit() != self._limit:
-                sys.setrecursionlimit(limit := sys.getrecursionlimit() + SPARE_FRAMES)
-                self._limit = limit
+                self._limit = sys.getrecursionlimit() + SPARE_FRAMES
+                sys.setrecursionlimit(self._limit)
             atexit.register(self.stop)
             sys.setprofile(self._on_event)
 
     def stop(self) -> None:
-        if self.is_running:
+        if sys.getprofile() == self._on_event:
             sys.setprofile(None)
-        self._finished = None
+        self._finished = self._context.replayed = None
         atexit.unregister(self.stop)
+        self.report()
+
+    def report(self) -> None:
+        functions, self._functions = list(self._functions), weakref.WeakSet()
+        for function in functions if not State.has_left else ():
+            self._found(function)
+
+    def _is_a_loop(self, first: int) -> bool:
+        """A call in which the same regions are replayed again and again is best left as it is."""
+        inside = (self._context.replayed or [])[first:]
+        return len(inside) > MAX_REPEATS * len(set(inside))
 
     def _on_event(self, frame: types.FrameType, event: str, detail: Any) -> None:
-        if self._finished is not None:
-            self._report()
         self._events += 1
+        if self._finished is not None:
+            self._guarded(self._note)
         if event == "call":
-            self._stack.append((time.perf_counter(), self._tensor_calls, self._context.replays))
+            self._stack.append((time.perf_counter(), self._tensor_calls, len(self._context.replayed or ())))
         elif event == "c_call":
             self._tensor_calls += type(detail.__self__) in _TENSORS or str(detail.__module__).startswith("torch")
         elif event == "return":
             now, self._tensor_calls = time.perf_counter(), self._tensor_calls + (type(detail) in _TENSORS)
             started, tensor_calls, replays = self._stack.pop() if self._stack else (math.inf, 0, 0)
-            is_worthy = now - started >= MIN_CALL_S and self._context.replays - replays <= MAX_REPLAYS_INSIDE
-            if is_worthy and self._tensor_calls > tensor_calls and not State.is_inside:
+            if now - started >= MIN_CALL_S and self._tensor_calls > tensor_calls and not State.is_inside:
                 is_fit = _may_be_a_region(frame.f_code, frame.f_globals) and torch._C._current_graph_task_id() < 0
-                self._finished = frame if is_fit else None
-            limit = MAX_LATER_EVENTS if self._context.replays else MAX_EVENTS
-            if self._finished is None and (self._events > limit or now - self._started > MAX_S or State.has_left):
-                self.stop()
+                self._finished = frame if is_fit and not self._is_a_loop(replays) else None
+            is_over = self._events > self._enough or now - self._started > MAX_S or State.has_left
+            if is_over and self._finished is None:
+                self._guarded(self.stop)
 
-    def _report(self) -> None:
+    def _note(self) -> None:
         frame, self._finished = self._finished, None
+        caller = frame and frame.f_back
+        is_copy = caller is not None and process_state.is_gitm(caller.f_globals) and caller.f_code.co_name in _CALLERS
+        if frame and not is_copy and (function := _function_of(frame)):
+            self._functions.add(function)
+            if id(frame.f_code) not in self._codes:  # it goes on for as long as it meets new ones
+                self._codes.add(id(frame.f_code))
+                self._enough = max(self._enough, min(self._events + MIN_EVENTS, MAX_EVENTS))
+
+    def _guarded(self, action: Callable[[], None]) -> None:
         try:
-            if frame and (function := _function_of(frame)):
-                self._found(function)
+            action()
         except Exception as error:
             if not process_state.is_ours(error):
                 raise

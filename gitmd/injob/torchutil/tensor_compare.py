@@ -12,7 +12,6 @@ from . import process_state
 
 Tensor = Any
 ALIGNMENT = 256
-_dispatch_keys = torch._C._dispatch_keys
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -101,12 +100,14 @@ def worst(*deviations: float | None) -> float | None:
 
 
 def call_key(tensor: Tensor) -> tuple[Any, ...]:
-    """All that a kernel's choice or autograd may depend on. Alignment can change only how floats are summed."""
-    dtype, device = tensor.dtype, tensor.get_device()
-    is_summed = (dtype.is_floating_point or dtype.is_complex) and (device >= 0 or process_state.DEVICE == "cpu")
-    alignment = tensor.data_ptr() % ALIGNMENT if is_summed and tensor.numel() > 1 else 0
-    tracking = tensor.requires_grad and 1 + tensor.is_leaf
-    return _dispatch_keys(tensor).raw_repr(), device, dtype, tensor.shape, tensor.stride(), alignment, tracking
+    """All that a kernel's choice or autograd may depend on. Raises for a tensor that has no strides or no memory."""
+    dtype, device, address = tensor.dtype, tensor.get_device(), tensor.data_ptr()
+    alignment = address % ALIGNMENT if address else -1
+    if alignment > 0:  # which can change only how floats are summed
+        is_summed = (dtype.is_floating_point or dtype.is_complex) and (device >= 0 or process_state.DEVICE == "cpu")
+        alignment *= is_summed and tensor.numel() > 1
+    flags = tensor.requires_grad and 1 + tensor.is_leaf, tensor.is_inference(), tensor.is_neg(), tensor.is_conj()
+    return device, dtype, tensor.shape, tensor.stride(), alignment, flags
 
 
 def has_room(device: Any, needed_bytes: int) -> bool:
