@@ -173,7 +173,7 @@ def show_errors():
     describe = part("torchutil.process_state").describe
 
     def shown(error):
-        if type(error).__name__ not in ("Unfit", "TooSmall"):
+        if type(error).__name__ not in ("Unfit", "LastingUnfit"):
             traceback.print_exception(error)
         return describe(error)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -12,15 +13,18 @@ VISITS = 3
 MAX_DEPTH = 64
 MAX_PERIOD = 2000  # calls
 MIN_ABSENCE = 100
-UNEVEN, SHORT_GAP_S = 3.0, 0.015  # a gap this many times the usual one, unless it is shorter than this
+_ROOT, _TRAMPOLINE = os.path.dirname(os.path.dirname(__file__)), "__gitm_"  # gitm's frames come and go
+UNEVEN, SHORT_GAP_S = 3.0, 0.012  # a gap this many times the usual one, unless it is shorter than this
 
 
 def place() -> int:
-    """The whole call stack, since one helper may be reached from several lines of a loop."""
+    """The program's whole call stack, since one helper may be reached from several lines of a loop."""
     frame: FrameType | None = sys._getframe()
     stack: list[tuple[int, int]] = []
     while frame and len(stack) < MAX_DEPTH:
-        stack.append((id(frame.f_code), frame.f_lasti))
+        code = frame.f_code
+        if not (code.co_filename.startswith(_ROOT) or code.co_names[:1] and code.co_names[0].startswith(_TRAMPOLINE)):
+            stack.append((id(code), frame.f_lineno))
         frame = frame.f_back
     return hash(tuple(stack))
 
@@ -34,27 +38,33 @@ def fitting(sizes: Sequence[int], least: int, tolerance: float) -> int:
     return max(least, math.ceil(max(sizes) / tolerance))
 
 
-def boundary(visits: Sequence[tuple[int, float]]) -> tuple[int, int, int] | None:
-    """From the places and times of a program's calls: the two places, one after the other, that end an iteration, and
-    the most calls between two such ends. That is the commonest pair that comes evenly, or else the rarest."""
+def boundary(visits: Sequence[tuple[int, float]], must_choose: bool) -> Landmark | None:
+    """From the places and times of a program's calls, finds two places that, one after the other, end an iteration:
+    the commonest pair that comes evenly, or else the rarest. If that comes in bursts, a burst is one iteration.
+    None if a longer look may find a better one."""
     found: dict[tuple[int, int], list[tuple[int, float]]] = {}
     for index, ((before, _), (here, now)) in enumerate(zip(visits, visits[1:])):
         found.setdefault((before, here), []).append((index, now))
-    best = None
+    ranked = []
     for pair, times in found.items():
         if len(times) >= VISITS:
-            gaps = sorted(b[1] - a[1] for a, b in zip(times, times[1:]))
-            longest_s = max(gaps[-1], times[0][1] - visits[0][1], visits[-1][1] - times[-1][1])
-            is_even = longest_s <= max(UNEVEN * gaps[len(gaps) // 2], SHORT_GAP_S)
-            calls = max(b[0] - a[0] for a, b in zip(times, times[1:]))
-            rank = (is_even, len(times) if is_even else -len(times), pair, calls)
-            best = max(best, rank) if best else rank
-    return best and (*best[2], best[3])
+            gaps = [b[1] - a[1] for a, b in zip(times, times[1:])]
+            limit_s = max(UNEVEN * sorted(gaps)[len(gaps) // 2], SHORT_GAP_S)
+            is_even = max(*gaps, times[0][1] - visits[0][1], visits[-1][1] - times[-1][1]) <= limit_s
+            ends = [index for index, gap in enumerate(gaps) if gap > limit_s]
+            bursts = {b - a for a, b in zip(ends, ends[1:])}
+            every = bursts.pop() if len(bursts) == 1 else 1
+            calls = every * max(b[0] - a[0] for a, b in zip(times, times[1:]))
+            ranked.append((is_even, len(times) if is_even else -len(times), *pair, calls, every))
+    best = max(ranked, default=None)
+    return Landmark(*best[2:]) if best and (best[0] or best[-1] > 1 or must_choose) else None
 
 
 class Landmark:
-    def __init__(self, before: int | None = None, place: int | None = None, period: int = 0) -> None:
-        """Without a `place`, it is the first that comes often enough. With `before`, it counts only after that one."""
+    def __init__(self, before: int | None = None, place: int | None = None, period: int = 0, every: int = 1) -> None:
+        """Without a `place`, it is the first that comes often enough. With `before`, it counts only after that one.
+        `period` is the calls in an iteration, which comes to the place `every` times."""
+        self._every, self._count = every, 0
         self._visits: Counter[int] = Counter()
         self._before, self._place, self._last = before, place, 0
         self._absence, self._patience = 0, VISITS * MAX_PERIOD if place is None else MIN_ABSENCE + 10 * period
@@ -71,4 +81,5 @@ class Landmark:
                 self._place, self._patience = here, MIN_ABSENCE + 10 * self._absence
         is_here, self._last = here == self._place and self._before in (None, self._last), here
         self._absence = 0 if is_here else self._absence + 1
-        return is_here
+        self._count += is_here
+        return is_here and self._count % self._every == 0

@@ -158,8 +158,8 @@ class LiveGate:
             visits.clear()
         visits.append((iteration.place(), now := self._clock()))
         if now - visits[0][1] > self._steady_s:
-            if found := iteration.boundary(visits):
-                self._landmark, self._visits = iteration.Landmark(*found), None
+            if found := iteration.boundary(visits, self._steady_s >= 4 * STEADY_S):
+                self._landmark, self._visits = found, None
             else:
                 self._steady_s *= 2
 

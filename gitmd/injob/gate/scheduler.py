@@ -46,7 +46,7 @@ class Turns:
             outranks = self.holder and now - self._taken < HEAD_START_S and self._rank(gate, order) < self._holder_rank
             if not outranks and self.holder and now - self._seen < self._patience_s:
                 return False
-            if not self.can_afford(order, GRACE_S if outranks else 0):
+            if not self.can_afford(order, GRACE_S if self._rank(gate, order) < self._holder_rank else 0):
                 return False
             self._patience_s *= 2 if self.holder and not outranks else 1
             self.holder, self._taken, self._holder_rank = gate, now, self._rank(gate, order)

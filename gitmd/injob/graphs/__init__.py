@@ -2,8 +2,8 @@
 
 `survey` finds the functions that take the host's time, and `trampoline` puts the lever in front of them. A `region`
 follows its calls until `purity` can guard them. `recorder` notes the operators of one call on an `op_tape`, which
-`graphed_tape` captures. `graphed_call` adds the call's stores and its place in autograd; `stages` and `backward` give it
-a backward pass. `builder` makes and checks all this.
+`graphed_tape` captures. `graphed_call` adds the call's stores and its place in autograd; `stages` and `backward` give
+it a backward pass. `builder` makes and checks all this.
 
 Invariants:
 

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 
 from ..torchutil import process_state, tensor_compare
-
 from ..torchutil.tensor_compare import Tensor
 from . import stages, torch_settings, variants
 from .backward_graphs import BackwardGraphs

@@ -100,7 +100,7 @@ class Check:
         self._first_node = torch._C._autograd._get_sequence_nr()
 
     def _mark(self) -> tuple[Any, ...]:
-        versioned = tuple(each for each in self._plan.versioned(self._inputs))
+        versioned = tuple(self._plan.writes.versioned(self._inputs))
         streams = self._card.random_position(), torch.default_generator.get_state()
         return (
             [each.detach().clone() for each in self._written],

@@ -14,7 +14,7 @@ from .recorder import Recorder
 
 
 class Outputs:
-    """`roots` are the results that a graph must give. Each output is one of them, or a view of one or of an older tensor."""
+    """`roots` are the results that a graph must give. An output is one, or a view of one or of an older tensor."""
 
     def __init__(self, recorder: Recorder, tensors: Sequence[Tensor]) -> None:
         self.roots: list[Slot] = []

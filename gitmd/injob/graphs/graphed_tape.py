@@ -158,7 +158,8 @@ class GraphedTape:
         self._mover.copy(self._statics, sources)
         self._graphs[0].replay()
         if self._flag is not None and self._flag.item():
-            return self._undo(position)
+            self._undo(position)
+            return None
         if len(self._graphs) > 1:
             self._graphs[1].replay()
         if fresh is None:

@@ -45,7 +45,10 @@ class Lever(LeverProtocol):
         self._failures: collections.Counter[Any] = collections.Counter()
         self._outer: Region | None = None  # whose call is running as the program wrote it, with no regions inside
         self._is_nested = self._is_closed = self._wants_survey = False
-        self._survey, self._send_errand = survey.Survey(self._add_site, self._context), survey.on_main_thread(self._errand)
+        self._survey, self._send_errand = (
+            survey.Survey(self._add_site, self._context),
+            survey.on_main_thread(self._errand),
+        )
         self._schedule, self._has_replayed = survey.Schedule(), False
         self._replays = 0  # before the last backward pass
         self._calls = self._fruitless = 0  # of regions since the last survey, and surveys in a row with none
@@ -131,7 +134,7 @@ class Lever(LeverProtocol):
         outer, was_nested, result = self._outer, self._is_nested, MISSED
         try:
             if outer is not None:
-                site.covered += outer.has_plans
+                site.covered += outer.has_plans and not outer.misses
                 if site.covered > MAX_COVERED:
                     site.uninstall()
                     site.regions.clear()

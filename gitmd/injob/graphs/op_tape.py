@@ -23,7 +23,7 @@ class Slots(list):  # type: ignore[type-arg]
 
 
 class Step(NamedTuple):
-    operator: Callable[..., Any]
+    operator: Any  # one of PyTorch's, or a function of gitm's
     args: Sequence[Any]
     kwargs: dict[str, Any]
     reads: Sequence[Slot]
@@ -123,7 +123,7 @@ def run(steps: Sequence[Step], values: dict[Slot, Any], kept: Iterable[Slot]) ->
                 kwargs = {name: _filled(value, values) for name, value in kwargs.items()}
             made = getattr(operator, "_op", operator)(*args, **kwargs)
             if type(made) is torch.Tensor:
-                values[results[0]] = made  # type: ignore[index]
+                values[results[0]] = made
             else:
                 values.update((slot, value) for slot, value in zip(results, flat(made)) if slot is not None)
             del made, args, kwargs

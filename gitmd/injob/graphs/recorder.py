@@ -181,7 +181,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             keywords = {name: self._template(each, reads) for name, each in kwargs.items()} if kwargs else kwargs
             if self.tape.on_host or _dispatch_keys(result) != self._usual_keys or result.get_device() != self._index:
                 return self._after(Step(operator, templates, keywords, reads, ()), args, kwargs, result)
-            self.tape.steps.append(_new(Step, (operator, templates, keywords, reads, (self._add(result, reads),), False, ())))
+            self.tape.steps.append(
+                _new(Step, (operator, templates, keywords, reads, (self._add(result, reads),), False, ()))
+            )
         except Exception as error:
             self.refuse(process_state.describe(error))
         return result

@@ -110,7 +110,14 @@ def observing(seen: Reads, on_obstacle: Callable[[], object] = int) -> Iterator[
 class Recording:
     """`result` or `error` is what the program's code gave."""
 
-    def __init__(self, card: Card, arguments: Arguments, reachable: Mapping[int, Tensor], known: Reads, path: known_path.Path | None = None) -> None:
+    def __init__(
+        self,
+        card: Card,
+        arguments: Arguments,
+        reachable: Mapping[int, Tensor],
+        known: Reads,
+        path: known_path.Path | None = None,
+    ) -> None:
         """With a `path`, the call is only checked against that."""
         self._card, self._known, self._hooks = card, known, contextlib.ExitStack()
         self.before, self.seen, self.saver = Before(arguments), KnownReads(known, path) if path else Reads(), Saver()
@@ -135,7 +142,10 @@ class Recording:
                 if self._known.has_checkpoint:
                     self._hooks.enter_context(self._keeping_activations())
                 with self.recorder.recording(), variants.recording(names, self.recorder) as self.fusion:
-                    with self.path.learning() if self.path else contextlib.nullcontext(), observing(self.seen, self._stop):
+                    with (
+                        self.path.learning() if self.path else contextlib.nullcontext(),
+                        observing(self.seen, self._stop),
+                    ):
                         self.result = call()
         except Exception as error:
             self.error = error

@@ -12,11 +12,11 @@ import torch
 
 from ..purity import call_tracer
 from ..purity.arguments import Arguments
-from ..torchutil import process_state
+from ..torchutil import process_state, tensor_compare
 from ..torchutil.process_state import PASS, Unfit
 from . import autocast_casts, builder, known_path, recording, torch_settings, variants
 from .context import Context
-from .graphed_call import Plan, TooSmall
+from .graphed_call import LastingUnfit, Plan
 from .graphed_tape import Lost
 from .recording import Reads, Recording
 from .state import State, States
@@ -46,7 +46,7 @@ class Region:
         self.is_refused = self.has_plans = False
         self.rest = 0  # calls to let pass before trying again
         self.eager_s = self.first_s = 0.0  # of all calls that ran as written, and of the first one
-        self.replays = self._misses = self._wasted = self._setbacks = self._novel = self._losses = 0
+        self.replays = self.misses = self._wasted = self._setbacks = self._novel = self._losses = 0
         self._window = [0, 0]  # calls, and those of them that a plan served or was made in
         self._visits: collections.Counter[int] = collections.Counter()
         self._repeats: dict[int, list[int]] = {}  # for each outline: kinds of call, and those that came again
@@ -72,10 +72,10 @@ class Region:
 
     def _fail(self, unfit: Unfit) -> None:
         """One call has shown an obstacle, which may be a rare one."""
-        if self.has_plans and not isinstance(unfit, _Final):
+        if self.has_plans and not isinstance(unfit, LastingUnfit):
             self._waste(str(unfit))
         else:
-            self.refuse(str(unfit), isinstance(unfit, TooSmall) or str(unfit) == call_tracer.TOO_LONG)
+            self.refuse(str(unfit), isinstance(unfit, LastingUnfit) or str(unfit) == call_tracer.TOO_LONG)
 
     def _variants(self) -> frozenset[str] | None:
         """None if no lever that is on has anything to do here."""
@@ -149,7 +149,7 @@ class Region:
         if self._window[0] >= WINDOW_CALLS:
             (calls, served), self._window = self._window, [0, 0]
             if served < MIN_HIT_SHARE * calls and not self._context.gate.is_timing:
-                raise _Final("keeps getting new kinds of input")
+                raise LastingUnfit("keeps getting new kinds of input")
 
     def _may_spend(self) -> bool:
         """A region that is called often may cost more before it has paid."""
@@ -170,7 +170,7 @@ class Region:
         variables = self.states.variables
         is_unbounded = arguments.has_floats or variables.entries or variables.lists
         if self._novel > (MAX_NOVEL if is_unbounded else MAX_NOVEL_WHOLE_NUMBERS):
-            raise _Final("takes values, or keeps state, that change at every call")
+            raise LastingUnfit("takes values, or keeps state, that change at every call")
         counts = self._repeats.setdefault(outline, [0, 0])
         self._visits[kind] += 1
         if self._visits[kind] <= 2:
@@ -192,8 +192,6 @@ class Region:
                 self._losses += 1
                 self.rest = 2**self._losses - 2
             return PASS
-        except Unfit as unfit:
-            raise _Final(str(unfit)) from None
         if result is None:
             return self._miss(state, key, plan)
         plan.hits, self.replays, self._window[1] = plan.hits + 1, self.replays + 1, self._window[1] + 1
@@ -208,11 +206,11 @@ class Region:
         return result[0]
 
     def _miss(self, state: State, key: Hashable, plan: Plan) -> Any:
-        plan.misses, self._misses = plan.misses + 1, self._misses + 1
+        plan.misses, self.misses = plan.misses + 1, self.misses + 1
         if plan.misses > plan.hits + 2:  # it has assumed the rarer values
             del state.plans[key]
-        if self._misses + self.replays >= MIN_READS and self._misses > MAX_MISS_SHARE * (self._misses + self.replays):
-            raise _Final("reads values that vary")
+        if self.misses + self.replays >= MIN_READS and self.misses > MAX_MISS_SHARE * (self.misses + self.replays):
+            raise LastingUnfit("reads values that vary")
         return MISSED
 
     def _follow(self, run: builder.Run, state: State | None, key: Hashable = None) -> Any:
@@ -247,7 +245,9 @@ class Region:
         with context.gate.one_off():
             try:
                 is_cheap = not (names or torch.is_grad_enabled()) and known_path.can_watch()
-                first = Recording(context.card, arguments, state.reachable, state.seen, state.path if is_cheap else None)
+                first = Recording(
+                    context.card, arguments, state.reachable, state.seen, state.path if is_cheap else None
+                )
             except Unfit as unfit:
                 self._fail(unfit)
                 return MISSED
@@ -326,9 +326,7 @@ class Region:
                     context.gate.kernels_vary()
                 elif deviation is not None and is_new and context.gate.tolerance is None:
                     raise Unfit("gives other bytes as a graph")
-                deviation = (
-                    None if is_own else max(filter(lambda each: each is not None, (deviation, moved)), default=None)
-                )
+                deviation = None if is_own else tensor_compare.worst(deviation, moved)
                 if context.gate.checked((id(self), plan.names), deviation):
                     state.plans[key], self.has_plans, self._setbacks = plan, True, 0
                     state.signatures.update([] if plan.names else [plan.signature])
@@ -343,7 +341,3 @@ class Region:
                 state.plans[key] = None
                 self._fail(builder.describe(error))
         return result
-
-
-class _Final(TooSmall):
-    """An obstacle that will not go away."""

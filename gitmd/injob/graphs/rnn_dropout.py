@@ -12,7 +12,6 @@ import torch
 from . import op_tape
 from .capture_pool import Card
 
-
 _OWN_REFERENCES = 5  # to the generator: from both tuples, the card, a local and an argument
 
 
@@ -59,17 +58,20 @@ class Watch:
     """Asking costs as much as a small RNN, so it is done only if something may have reseeded the generator."""
 
     def __init__(self, card: Card, state: Any) -> None:
-        self._card, self._state, self._sign, self._position = card, state, None, 0
+        self._card, self._state, self._position = card, state, 0
+        self._sign: object = None
         if type(torch.cuda.default_generators) is tuple:
             _Generators.original = torch.cuda.default_generators
             torch.cuda.default_generators = _Generators(_Generators.original)
 
     def is_current(self) -> bool:
         generator = self._card.generator
-        is_unshared = sys.getrefcount(generator) <= _OWN_REFERENCES and type(torch.cuda.default_generators) is _Generators
+        is_unshared = (
+            sys.getrefcount(generator) <= _OWN_REFERENCES and type(torch.cuda.default_generators) is _Generators
+        )
         sign, position = (_Generators.uses, generator.initial_seed()), generator.get_offset()
-        if not (is_unshared and sign == self._sign and position >= self._position):
-            if not _is_next(self._card, self._state):
-                return False
+        is_untouched = is_unshared and sign == self._sign and position >= self._position
+        if not (is_untouched or _is_next(self._card, self._state)):
+            return False
         self._sign, self._position = sign, position
         return True

@@ -122,8 +122,8 @@ class Stage:
         if node not in self._contexts:
             found = node(*gradients) if any(each is not None for each in gradients) else ()
             return found if type(found) is tuple else (found,)
-        vars(node).clear()
-        vars(node).update({k: copy.deepcopy(v) if _is_plain_data(v) else v for k, v in self._contexts[node].items()})
+        node.__dict__.clear()
+        node.__dict__.update({k: copy.deepcopy(v) if _is_plain_data(v) else v for k, v in self._contexts[node].items()})
         for index, expected in enumerate(node._input_metadata):
             if gradients[index] is None:
                 gradients[index] = torch.zeros(expected.shape, dtype=expected.dtype, device=expected.device)

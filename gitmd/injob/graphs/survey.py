@@ -67,7 +67,7 @@ def _may_be_a_region(code: types.CodeType, namespace: dict[str, Any]) -> bool:
 def _function_of(frame: types.FrameType) -> types.FunctionType | None:
     """Of a frame that has finished. Before Python 3.11, a frame does not know it."""
     code = frame.f_code
-    candidates = gc.get_referents(frame) if sys.version_info >= (3, 11) else gc.get_referrers(code)  # noqa: UP036
+    candidates = gc.get_referents(frame) if sys.version_info >= (3, 11) else gc.get_referrers(code)
     return next((each for each in candidates if type(each) is types.FunctionType and each.__code__ is code), None)
 
 

@@ -10,7 +10,6 @@ import torch
 
 from ..torchutil import process_state
 from . import fused_attention, op_tape
-
 from .recorder import Recorder
 
 _C, aten = torch._C, torch.ops.aten

@@ -50,7 +50,7 @@ def check_ownership(batch: Packed, snapshot: Snapshot, rows: row_tracking.Watch 
     ours = sorted(batch.spans)
     if (
         batch_codec.overlap(ours, spans)
-        or any(batch_codec.overlap([a], [b]) for a, b in zip(ours, ours[1:]))  # noqa: RUF007
+        or any(batch_codec.overlap([a], [b]) for a, b in zip(ours, ours[1:]))
         or batch.mutables() & objects
     ):
         raise Unfit("gives batches that share memory with the dataset")

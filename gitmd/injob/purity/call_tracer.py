@@ -108,7 +108,7 @@ def _streams() -> object:
 
 def pauses() -> tuple[Callable[[], object], Callable[[], object]]:
     """Functions that suspend and resume following on this thread, so that gitm's own code runs at full speed."""
-    if sys.version_info < (3, 11):  # noqa: UP036
+    if sys.version_info < (3, 11):
         return int, int
     thread, prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p), ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
     state = ctypes.c_void_p(thread(("PyThreadState_Get", ctypes.pythonapi))())

@@ -72,7 +72,7 @@ class Lever(LeverProtocol):
             self._unasked += 1
             return self._gate.was_on
         self._asker, self._unasked = part, 0
-        return self._gate.is_on(1)
+        return self._gate.is_on(None)
 
     def _meet(self, cls: type) -> None:
         """PyTorch wraps a class's `step` when its first instance is made, so that cannot be patched in advance."""
