@@ -1,14 +1,16 @@
 """Puts gitm in front of any Python function, however the program refers to it, by swapping the function's code.
 
-The new code has the same parameters, file and name, and only passes its arguments to one global of gitm's.
+The new code has the same parameters, file and name, and only passes its arguments to one global of gitm's. With them
+goes a lambda that has its globals and its closure, since the program may have copied the code into another function.
 """
 
 from __future__ import annotations
 
 import _thread
+import functools
 import inspect
 import itertools
-import operator
+import sys
 import types
 import weakref
 from collections.abc import Callable
@@ -17,7 +19,7 @@ from typing import Any
 import torch
 
 from ..purity import spelling
-from ..torchutil.process_state import MAIN, State
+from ..torchutil.process_state import MAIN, State, is_own_profiler
 from ..torchutil.value_kinds import TRAMPOLINES
 
 MAX_DEPTH = 6  # of one function in itself, since each level costs the program frames
@@ -39,11 +41,15 @@ def _trampoline(code: types.CodeType, target: str) -> types.CodeType:
         *keywords,
         *stars,
     ]
-    passed = [*positional, *star, *(f"{name}={name}" for name in keywords), *stars]
     free = ", ".join(code.co_freevars)
-    inner = (
-        f"def inner({', '.join(parameters)}): {f'nonlocal {free}; ' * bool(free)}return {target}({', '.join(passed)})"
-    )
+    passed = [
+        f"lambda: ({free})",
+        f"({''.join(f'{name}, ' for name in positional)})",
+        star[0][1:] if star else "()",
+        "{" + ", ".join(f"{name!r}: {name}" for name in keywords) + "}",
+        stars[0][2:] if stars else "None",
+    ]
+    inner = f"def inner({', '.join(parameters)}): return {target}({', '.join(passed)})"
     outer = compile(f"def outer({free}):\n {inner}", code.co_filename, "exec").co_consts[0]
     made = next(each for each in outer.co_consts if isinstance(each, types.CodeType))
     named = {"co_qualname": code.co_qualname} if hasattr(code, "co_qualname") else {}
@@ -52,6 +58,8 @@ def _trampoline(code: types.CodeType, target: str) -> types.CodeType:
 
 class Site:
     """A function whose calls on the main thread go to `enter(site, original, args, kwargs)`."""
+
+    for_compiler: Callable[..., Any]
 
     def __init__(self, function: types.FunctionType, enter: Callable[..., Any], on_death: Callable[..., Any]) -> None:
         self.name, self.code, self._enter = function.__qualname__, function.__code__, enter
@@ -62,10 +70,11 @@ class Site:
         self._function, target = weakref.ref(function, on_death), f"__gitm_{next(_numbers)}__"
         self._trampoline = _trampoline(self.code, target)
         TRAMPOLINES[id(self._trampoline)] = self._trampoline, self.code
-        self.target = target
-        function.__globals__[target] = _sites[target] = (
-            self  # for good, since another thread may be about to look for it
-        )
+        self.target, self._globals = target, function.__globals__
+        # For good, since another thread may be about to look for it.
+        function.__globals__[target] = _sites[target] = self
+        # The callback is in C: a signal handler's exception would be lost in one written in Python.
+        self._clears = weakref.ref(function, functools.partial(next, iter(self.regions.clear, None)))
 
     def install(self) -> None:
         if (function := self._function()) and function.__code__ is self.code and not self.is_recursive:
@@ -80,29 +89,52 @@ class Site:
         function: Any = self._function()
         return types.FunctionType(self.code, function.__globals__, None, None, function.__closure__)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _flattened(self, scope: Any) -> Callable[..., Any]:
+        """`torch.fx` makes every parameter positional, and gives `*args` and `**kwargs` one value each."""
+        code, starred = self.code, (inspect.CO_VARARGS, inspect.CO_VARKEYWORDS)
+        count = code.co_argcount + code.co_kwonlyargcount + sum(bool(code.co_flags & each) for each in starred)
+        code = code.replace(co_argcount=count, co_kwonlyargcount=0, co_flags=code.co_flags & ~sum(starred))
+        return types.FunctionType(code, scope.__globals__, None, None, scope.__closure__)
+
+    def __call__(self, scope: Any, args: tuple[Any, ...], rest: Any, kwargs: dict[str, Any], more: Any) -> Any:
         if _is_compiling():
-            return _for_compiler(self.target)(*args, **kwargs)
+            _prepare_for_compiler(self.target)
+            return self.for_compiler(*args, *rest, **kwargs, **({} if more is None else more))
+        if type(rest) is not tuple or not (more is None or type(more) is dict):
+            starred = [rest] * bool(self.code.co_flags & inspect.CO_VARARGS) + [more] * (more is not None)
+            return self._flattened(scope)(*args, *kwargs.values(), *starred)
+        args += rest
+        if more:
+            kwargs.update(more)
+        original = types.FunctionType(self.code, scope.__globals__, None, None, scope.__closure__)
+        is_observed = sys.gettrace() is not None or not is_own_profiler(sys.getprofile())
         self.depth += 1
         try:
             if self.depth > MAX_DEPTH:
                 self.uninstall()
                 self.is_recursive = True
             if State.is_inside or State.has_left or _thread.get_ident() != MAIN:
-                return self._original()(*args, **kwargs)
-            return self._enter(self, self._original(), args, kwargs)
+                return original(*args, **kwargs)
+            if is_observed or scope.__globals__ is not self._globals or self._function() is None:
+                return original(*args, **kwargs)
+            return self._enter(self, original, args, kwargs)
         finally:
             self.depth -= 1
 
     def __reduce__(self) -> Any:
         """A function that is pickled by value arrives without gitm."""
-        return operator.getitem, ((self._original(),), 0)
+        return functools.partial, (types.FunctionType(_pass_on.__code__, {}), self._original())
 
 
-def _for_compiler(target: str) -> Callable[..., Any]:
-    """`torch.compile` calls this once, and traces what it returns."""
-    return _sites[target]._original()
+def _pass_on(original: Any, _: Any, args: Any, rest: Any, kwargs: Any, more: Any) -> Any:
+    return original(*args, *rest, **kwargs, **(more or {}))
 
 
-_for_compiler._dynamo_marked_constant = True  # type: ignore[attr-defined]
+def _prepare_for_compiler(target: str) -> None:
+    """`torch.compile` runs this without tracing it. It can guard a function only if it finds it in an attribute."""
+    if not hasattr(site := _sites[target], "for_compiler"):
+        site.for_compiler = site._original()
+
+
+_prepare_for_compiler._dynamo_marked_constant = True  # type: ignore[attr-defined]
 _sites: weakref.WeakValueDictionary[str, Site] = weakref.WeakValueDictionary()

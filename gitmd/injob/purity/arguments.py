@@ -53,6 +53,7 @@ class Arguments:
         self.containers: list[Any] = []  # lists and dictionaries
         self.fixed: list[Callable[[], object]] = []  # what these return must not be changed by the call
         self.arrays: list[Any] = []  # the tensors that stand for staged arrays
+        self._parts: list[Any] = []  # kept, so that their addresses in `fixed` are not used again
         self.has_floats = False
         for place, value in enumerate(args):
             if place in staged and kind_of(type(value)) == "array" and _can_wrap(value):
@@ -65,9 +66,18 @@ class Arguments:
     def add_variables(self, variables: snapshot.Variables) -> None:
         for table, keys in variables.entries.values():
             if not any(table is each for each in (*self.tables, *self.containers)):
-                self._entries(table, [(key, dict.get(table, key, MISSING)) for key in keys], self._counters)
+                counters = self._counters
+                if id(table) in variables.whole:
+                    self.outline.append(hash(tuple(dict.keys(table))))  # their order can be seen
+                    counters = set()
+                self._entries(table, [(key, dict.get(table, key, MISSING)) for key in keys], counters)
         for each in variables.lists.values():
             self._visit(each)
+
+    def add_closure(self, function: Any) -> None:
+        """Of the function that is called. No argument or global need lead to it."""
+        for cell in function.__closure__ or ():
+            self._pin(cell)
 
     def _visit(self, value: Any) -> None:
         cls = type(value)
@@ -157,11 +167,14 @@ class Arguments:
             self._attributes(value)
         if has_hidden_parts(cls):
             self._hidden(functools.partial(_hidden_parts, value))
+            if isinstance(value, collections.deque):
+                self.outline.append(value.maxlen)
         return None
 
     def _hidden(self, parts: Callable[[], list[Any]]) -> None:
         self.fixed.append(lambda: list(map(id, parts())))
-        self._items(parts())
+        self._parts.append(found := parts())
+        self._items(found)
 
     def _function(self, function: Any) -> None:
         if "<" not in function.__code__.co_name and "<locals>" not in function.__qualname__:
@@ -192,18 +205,7 @@ def items_of(mapping: Any) -> Any:
 def _hidden_parts(value: Any) -> list[Any]:
     own = type(value), getattr(value, "__dict__", None) if type(value) is not types.MethodType else None
     parts = [part for part in gc.get_referents(value) if part is not own[0] and (part is None or part is not own[1])]
-    slots = [
-        each for base in own[0].__mro__ for each in vars(base).values() if type(each) is types.MemberDescriptorType
-    ]
-    return [*parts, *(_is_set(slot, value) for slot in slots if not is_library(slot.__objclass__.__module__))]
-
-
-def _is_set(slot: Any, owner: Any) -> bool:
-    try:
-        slot.__get__(owner)
-    except AttributeError:
-        return False
-    return True
+    return [*parts, *(snapshot.slot_value(slot, value) is MISSING for slot in snapshot.slots_of(own[0]))]
 
 
 def _can_wrap(array: Any) -> bool:

@@ -28,9 +28,15 @@ _PURE_OWNERS = (
     *(str, bytes, int, float, complex, tuple, list, dict, set, frozenset, range, slice, collections.deque),
     *(types.MappingProxyType, types.GeneratorType, property, torch.Size, torch.dtype),
 )
-_PURE_OWNER_NAMES = {"Pattern", "Match", "ContextVar", "dict_keys", "_SetGradMode", "_InferenceMode", "RLock", "lock"}
+_PURE_OWNER_NAMES = {"Pattern", "Match", "ContextVar", "dict_keys", "_SetGradMode", "_InferenceMode"}
 _PURE_OWNER_NAMES |= {"ndarray", "ufunc", "_DisableAutocast"}
-_PURE_OTHERS = {"sys.exc_info", "sys.getrecursionlimit", "sys.intern", "torch.from_numpy", "torch._C._functorch.unwrap_if_dead"}
+_PURE_OTHERS = {
+    "sys.exc_info",
+    "sys.getrecursionlimit",
+    "sys.intern",
+    "torch.from_numpy",
+    "torch._C._functorch.unwrap_if_dead",
+}
 _PURE_OTHERS |= {f"numpy.{name}" for name in ("array", "asarray", "asanyarray", "arange", "zeros", "empty")}
 _IMPURE_BUILTINS = {"print", "input", "open", "exec", "eval", "breakpoint", "globals", "__build_class__"}
 _OPERATOR_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special", "torch._ops.aten")
@@ -48,7 +54,8 @@ _UNSEEN_METHODS |= {"tofile", "dump", "from_file", "is_pinned", "pin_memory", "i
 _UNRECORDABLE = ("linalg_svdvals", "linalg_eigvals", "linalg_cond", "linalg_matrix_rank", "nuclear_norm")
 UNSEEN_ATTRIBUTES = frozenset(
     {"grad", "grad_fn", "is_leaf", "_version", "_base", "retains_grad", "__cuda_array_interface__", "data ="}
-    | {"set_materialize_grads", "output_nr"}
+    | {"set_materialize_grads", "output_nr", "__subclasses__", "exc_info", "import_module", "__import__"}
+    | spelling.UNFOLLOWABLE
 )
 SEARCHING_BUILTINS = frozenset({"getattr", "hasattr", "setattr", "delattr", "vars", "dir"})
 _MODULE = vars(torch.nn.modules.module)  # its attribute methods look up only the name that they are given
@@ -71,6 +78,8 @@ def is_pure(function: Any) -> bool:
         return False
     if isinstance(owner, (torch.Tensor, *_PURE_OWNERS)) or type(owner).__name__ in _PURE_OWNER_NAMES:
         return True
+    if type(owner).__name__ in ("RLock", "lock"):
+        return name in ("__enter__", "__exit__")
     if isinstance(owner, type):
         if issubclass(owner, torch.autograd.Function):
             return True
@@ -164,6 +173,7 @@ class Reads:
         def by_name(original: Any, owner: Any, name: Any, /, *more: Any) -> Any:
             if type(name) is str and id(sys._getframe(1).f_code) in self._tracers:
                 self._open(owner) if name == "__dict__" else self.computed.add(name)
+                self.computed.update(["data ="] if name == "data" and original.__name__ == "setattr" else ())
             else:
                 self.reads_any_name |= id(sys._getframe(1).f_code) in self._tracers
             return original(owner, name, *more)
@@ -198,6 +208,8 @@ class Reads:
         elif key[2] == "builtins" and key[1] == "id":
             if not is_library(frame.f_globals.get("__name__")):
                 self._give_up("calls id")
+        elif isinstance(function.__self__, str) and key[1] in ("format", "format_map"):
+            self.computed.update(spelling.fields(function.__self__))
         elif not isinstance(function.__self__, type):
             self.reads_any_name |= key[2] == "builtins" and key[1] in SEARCHING_BUILTINS
             self._pure.add(key)
@@ -267,7 +279,9 @@ class Reads:
         return set() if any(code.co_name in found | {"__setattr__"} for code in own) else found
 
     def is_open(self, cls: type) -> bool:
-        return self.reads_any_name or cls is types.SimpleNamespace or not self.open_classes.isdisjoint(cls.__mro__)
+        """The lines of `contextlib` are not followed, so its objects always are."""
+        is_always = cls is types.SimpleNamespace or cls.__module__ == "contextlib"
+        return self.reads_any_name or is_always or not self.open_classes.isdisjoint(cls.__mro__)
 
     def globals(self) -> list[tuple[dict[str, Any], set[str]]]:
         """Namespaces, each with the names by which a function may have read it."""

@@ -26,6 +26,16 @@ def _base(cls: type) -> Any:
     return collections.OrderedDict if issubclass(cls, collections.OrderedDict) else dict
 
 
+def _table(value: Any) -> Any:
+    return object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else None
+
+
+def _keeps_order(table: dict[Any, Any], was: dict[Any, Any]) -> bool:
+    """Whether no key has been removed and then added again."""
+    kept = [key for key in was if dict.__contains__(table, key)]
+    return are_same(kept, list(dict.keys(table))[: len(kept)])
+
+
 def _refill(container: Any, content: list[Any]) -> None:
     if type(container) is list:
         container[:] = content
@@ -51,7 +61,8 @@ class Before:
             (each.requires_grad, each.grad_fn, each.shape, each.stride(), each.data_ptr(), tuple(each.__dict__))
             for each in arguments.tensors
         ]
-        return [tensors, list(map(type, arguments.objects)), *(probe() for probe in arguments.fixed)]
+        objects = [(type(each), id(_table(each))) for each in arguments.objects]
+        return [tensors, objects, *(probe() for probe in arguments.fixed)]
 
     def can_restore(self) -> bool:
         return self._unchangeable() == self._fixed
@@ -63,6 +74,8 @@ class Before:
             for key, value in was.items():
                 if dict.get(table, key, MISSING) is not value:
                     _base(type(table)).__setitem__(table, key, value)
+            if not _keeps_order(table, was):
+                _refill(table, _content(was))
         for container, was in zip(self.arguments.containers, self.contents):
             if not are_same(_content(container), was):
                 _refill(container, was)
@@ -78,9 +91,12 @@ class Effects:
         self._places, self._older = arguments.places, older
         self._pinned = {id(each): place for place, each in enumerate(arguments.pinned)}
         self._known: dict[int, Recipe | None] = {}
+        self._tables = set(map(id, arguments.tables))  # of attributes, which only their owners may hold
         self._made = 0
         self._stores: list[tuple[int, Any, Recipe | None]] = []
         for place, (table, was) in enumerate(zip(arguments.tables, before.tables)):
+            if not (_keeps_order(table, was) or id(table) in map(id, arguments.containers)):
+                raise Unfit("changes the order of a dictionary")
             self._stores += [(place, key, None) for key in was if key not in table]
             for key, value in dict.items(table):
                 if (old := was.get(key, MISSING)) is not value:
@@ -93,7 +109,7 @@ class Effects:
         ]
         self._result = self._recipe(result)
         self.changes_state = bool(self._stores or self._refills)
-        del self._places, self._older, self._known, self._pinned
+        del self._places, self._older, self._known, self._pinned, self._tables
 
     def is_like(self, other: Effects) -> bool:
         return (self._stores, self._refills, self._result) == (other._stores, other._refills, other._result)
@@ -106,6 +122,8 @@ class Effects:
             return _PINNED, self._pinned[id(value)]
         if cls in ATOMS or id(value) in self._older or kind_of(cls) == "constant":
             return _SAME, _Same(value)
+        if id(value) in self._tables:
+            raise Unfit("shares an object's table of attributes")
         if id(value) in self._known:
             if (known := self._known[id(value)]) is None:
                 raise Unfit("makes a structure that holds itself")
@@ -124,7 +142,12 @@ class Effects:
         return made
 
     def _new(self, value: Any, cls: type) -> Recipe:
-        attributes = [] if not cls.__dictoffset__ else _content(object.__getattribute__(value, "__dict__"))
+        attributes = []
+        if (table := _table(value)) is not None:
+            if any(id(table) in each for each in (self._known, self._older, self._places, self._tables)):
+                raise Unfit("shares an object's table of attributes")
+            self._tables.add(id(table))
+            attributes = _content(table)
         if isinstance(value, tuple) and not attributes:
             return _TUPLE, cls, list(map(self._recipe, value))
         if cls is list or cls is slice:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _thread
+import abc
 import collections
 import functools
 import gc
@@ -10,6 +11,7 @@ import itertools
 import operator
 import sys
 import types
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,7 +22,7 @@ from ..torchutil import process_state
 from ..torchutil.process_state import Unfit
 from ..torchutil.value_kinds import CONTAINERS, code_of, has_hidden_parts, is_library, is_native, kind_of, original_code
 from . import call_tracer
-from .watched import Table, Tables, are_same
+from .watched import MISSING, Table, Tables, are_same
 
 MAX_ITEMS = 200_000
 MAX_ARRAY_BYTES = 1 << 16
@@ -28,6 +30,7 @@ MAX_ARRAY_BYTES = 1 << 16
 _FUNCTIONS = (types.FunctionType, property, classmethod, staticmethod)
 _BOOKKEEPING = {name for name in vars(torch.nn.Module()) if "hook" in name or "persistent" in name}
 _CODE, _DEFAULTS, _KEYWORDS = map(operator.attrgetter, ("__code__", "__defaults__", "__kwdefaults__"))
+_TOKENS: dict[object, object] = {}
 
 
 @dataclass
@@ -36,6 +39,7 @@ class Variables:
 
     entries: dict[int, tuple[dict[Any, Any], tuple[Any, ...]]] = field(default_factory=dict)  # tables, with keys
     lists: dict[int, list[Any]] = field(default_factory=dict)
+    whole: set[int] = field(default_factory=set)  # the tables that code may read without spelling their keys
 
     def keys(self, table: object) -> tuple[Any, ...]:
         return self.entries[id(table)][1] if id(table) in self.entries else ()
@@ -54,6 +58,23 @@ def _is_data(name: object, value: Any) -> bool:
     """What a program might look up under a computed name, and change in place."""
     is_code = kind_of(type(value)) in ("class", "module", "function", "builtin", "cache") or type(value) in _FUNCTIONS
     return not (is_code or str(name).startswith("__"))
+
+
+def slots_of(cls: type) -> list[Any]:
+    own = (base for base in cls.__mro__ if not is_library(base.__module__))
+    return [each for base in own for each in vars(base).values() if type(each) is types.MemberDescriptorType]
+
+
+def slot_value(slot: Any, owner: Any) -> Any:
+    try:
+        return slot.__get__(owner)
+    except AttributeError:
+        return MISSING
+
+
+def _registrations() -> object:
+    """The same object until a class is registered with an abstract one."""
+    return _TOKENS.setdefault(token := abc.get_cache_token(), token)
 
 
 def contents(array: Any) -> object:
@@ -88,6 +109,10 @@ class Snapshot:
         self.tensors: list[Any] = []
         if root is not None:
             self._pending += [type(root), *self._attributes(root)]
+        if isinstance(root, torch.nn.Module):
+            self._root(root)
+        if "_abc_instancecheck" in self._names or "_abc_subclasscheck" in self._names:
+            self._probes.append(_registrations)
         for table, names in seen.globals():
             self._follow(table, names)
         while self._pending:
@@ -97,6 +122,7 @@ class Snapshot:
                 getattr(self, f"_{kind}")(value)
                 if len(self._visited) + len(self._pending) > MAX_ITEMS:
                     raise Unfit("reaches too much state to watch")
+        self._variables.whole.update(k for k in self._variables.entries if self._watched.get(k, (0, 0))[1] is None)
         self.is_cyclic = id(root) in self._visited
         self.containers, self._kept = (
             set(self._visited),
@@ -170,7 +196,7 @@ class Snapshot:
             if type(view) is list and not are_same(view, self._values[start : start + size]):
                 found.append(Change(view))
             start += size
-        for each in filter(None, self._empty):
+        for each in (each for each in self._empty if each and id(each) not in self._classes):
             found += [Change(each, key, True) for key in each] if isinstance(each, dict) else []
             found += [Change(each, None, True)] if type(each) is list else []
         return found
@@ -194,7 +220,14 @@ class Snapshot:
         if not self._seen.is_open(type(owner)):
             return self._watch(table, self._names)
         unused = {id(table[name]) for name in _BOOKKEEPING - self._names if name in table}
+        if type(owner).__module__ == "contextlib":  # a decorator never starts it, and starting it changes the table
+            unused.add(id(table.get("gen")))
         return [value for value in self._watch(table, None) if id(value) not in unused]
+
+    def _root(self, model: Any) -> None:
+        reference = weakref.ref(model)
+        self._probes.append(lambda: getattr(reference(), "__dict__", None))
+        self._pending += [model] if has_hidden_parts(type(model)) else []
 
     def _follow(self, table: dict[str, Any], names: set[str]) -> None:
         """Through chains such as `torch.nn.functional.relu`."""
@@ -218,6 +251,8 @@ class Snapshot:
             self._pending += [each for each in self._watch(table, self._names) if kind_of(type(each)) != "builtin"]
 
     def _class(self, cls: type) -> None:
+        if cls is operator.attrgetter or cls is operator.methodcaller:
+            self._searcher(cls)
         if not is_native(cls):
             [table] = gc.get_referents(vars(cls))
             is_open = self._seen.is_open(cls) and not is_library(cls.__module__)
@@ -227,6 +262,16 @@ class Snapshot:
                 if name in self._names or self._was_run(value) or (is_open and _is_data(name, value)):
                     self._pending.append(value)
             self._pending += [*cls.__bases__, type(cls)]
+            if not is_library(cls.__module__):
+                self._own_class(cls, table)
+
+    def _own_class(self, cls: type, table: dict[str, Any]) -> None:
+        """Its bases and its name can change, and a special method that is no function runs no line."""
+        self._holders.append(cls)
+        self._probes += [functools.partial(vars(type)["__name__"].__get__, cls)] * ("__name__" in self._names)
+        for name, value in table.items():
+            if str(name).startswith("__") and callable(value) and type(value) not in (*_FUNCTIONS, type):
+                self._pending += [value] if name != "__new__" else []
 
     def _adorned(self, constant: Any) -> None:
         """Such as a member of an enumeration, or a number with attributes."""
@@ -243,6 +288,7 @@ class Snapshot:
         """A hit runs no line, and gives an object that the program may have changed. A library's own entries come and
         go with other calls, so only its mutable results are watched."""
         held = gc.get_referents(cached)
+        self._classes.update(id(each) for each in held if type(each) is dict)
         if is_library(cached.__module__):
             held = [each for table in held if type(table) is dict for each in table.values()] + held
             held = [each for each in held if type(each) in (list, set) or not is_library(type(each).__module__)]
@@ -256,7 +302,7 @@ class Snapshot:
     def _function(self, function: Any) -> None:
         if process_state.is_gitm(function.__globals__):
             self._pending.append(getattr(function, "__wrapped__", None))
-        elif code_of(function) in self._seen.codes:
+        elif code_of(function) in self._seen.codes or function.__globals__.get("__name__") == "contextlib":
             self._functions.append(function)
             self._pending += [function.__closure__, function.__defaults__, function.__kwdefaults__]
             self._pending += self._attributes(function)
@@ -285,8 +331,8 @@ class Snapshot:
         self._pending.append(reference())
 
     def _variable(self, variable: Any) -> None:
-        self._probes.append(functools.partial(variable.get, None))
-        self._pending.append(variable.get(None))
+        self._probes.append(functools.partial(variable.get, MISSING))
+        self._pending += [variable.get(None), *gc.get_referents(variable)]
 
     def _array(self, array: Any) -> None:
         if array.nbytes > MAX_ARRAY_BYTES or array.dtype == object:
@@ -302,14 +348,15 @@ class Snapshot:
         self._pending += self._attributes(tensor)
 
     def _contents(self, container: Any) -> None:
+        if isinstance(container, collections.defaultdict):
+            self._probes.append(functools.partial(operator.attrgetter("default_factory"), container))
+            self._pending.append(container.default_factory)
         if type(container) in CONTAINERS and not container and id(container) not in self._variables.entries:
             self._empty.append(container)
         elif isinstance(container, dict):
             self._pending += [*dict.keys(container), *self._watch(container, None)]
             if isinstance(container, collections.OrderedDict):
                 self._views.append(collections.OrderedDict.keys(container))
-            if isinstance(container, collections.defaultdict):
-                self._pending.append(container.default_factory)
         elif isinstance(container, (list, set, collections.deque)):
             self._views += [container] if type(container) in CONTAINERS else []
             self._pending += container if type(container) in CONTAINERS else []
@@ -325,6 +372,12 @@ class Snapshot:
             self._pending += [cls, *self._attributes(value)]
             if has_hidden_parts(cls):
                 self._pending += gc.get_referents(value)
+                slots = [
+                    each for each in slots_of(cls) if isinstance(value, dict) or slot_value(each, value) is MISSING
+                ]
+                self._probes += [functools.partial(slot_value, each, value) for each in slots]
+            if isinstance(value, dict):
+                self._probes.append(functools.partial(type, value))
             if cls is not tuple and not isinstance(value, (dict, _thread._local)):
                 self._holders.append(value)  # even its class and its table of attributes can be replaced
 

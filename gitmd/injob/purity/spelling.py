@@ -14,6 +14,10 @@ ANYTHING = "?"
 _NAMING = frozenset((*dis.hasname, *dis.hasconst))
 _FILLERS = {"CACHE", "PRECALL", "EXTENDED_ARG", "NOP", "PUSH_NULL", "NOT_TAKEN"}
 _SEARCHING = {"attrgetter", "methodcaller", "getattr_static", "__reduce_ex__", "__reduce__", "f_locals", "f_globals"}
+_SEARCHING |= {"__getstate__"}
+_WITH_EFFECTS = ("print", "open", "exec", "eval")
+UNFOLLOWABLE = frozenset({"modules[]", *(f"{name} as a value" for name in _WITH_EFFECTS)})
+"""Stand among a line's names where it finds a module by a computed name, or lets code in C call such a built-in."""
 _ATTRIBUTE_METHODS = {"__getattribute__", "__getattr__", "__setattr__", "__delattr__"}
 _CONVERTERS = {"from_numpy", "as_tensor", "tensor", "Tensor", "FloatTensor", "LongTensor"}
 
@@ -48,10 +52,23 @@ def _is_count(run: Sequence[dis.Instruction]) -> bool:
     )
 
 
-def _opened(code: types.CodeType, name: str, before: dis.Instruction) -> str | None:
+def _is_computed_key(before: dis.Instruction, after: Sequence[dis.Instruction]) -> bool:
+    """Of the instructions around `sys.modules`."""
+    if after[0].opname == "CONTAINS_OP":
+        return before.opname != "LOAD_CONST"
+    return after[after[0].argval == "get"].opname != "LOAD_CONST"
+
+
+def fields(template: str) -> list[str]:
+    """The attributes that formatting reads, as in "{0.name}"."""
+    return [name for each in re.findall(r"\{([^{}:!]*)", template) for name in re.findall(r"\.(\w+)", each)]
+
+
+def _opened(code: types.CodeType, instruction: dis.Instruction, before: dis.Instruction) -> str | None:
+    name = instruction.argval
     if name == "__dict__":
         is_local = before.opname in ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_FAST_CHECK", "LOAD_DEREF")
-        return str(before.argval) if is_local else ANYTHING
+        return str(before.argval) if is_local and not instruction.is_jump_target else ANYTHING
     if name in _ATTRIBUTE_METHODS:
         return code.co_varnames[0] if code.co_name in _ATTRIBUTE_METHODS and code.co_argcount else ANYTHING
     return ANYTHING if name in _SEARCHING else None
@@ -73,12 +90,17 @@ def lines(code: types.CodeType) -> dict[int | None, Line]:
             counted = index + 4
             continue
         (line.imports if kind == "IMPORT_NAME" else line.names).add(name)
-        line.names.update(re.findall(r"\.(\w+)", name) if "{" in name else ())  # as in "{0.name}".format(x)
+        line.names.update(fields(name) if "{" in name else ())
+        if kind == "LOAD_GLOBAL" and name in _WITH_EFFECTS and "NULL" not in instruction.argrepr:
+            line.names.add(f"{name} as a value")
+        is_modules = name == "modules" and instructions[index - 1].argval in ("sys", "_sys")
+        if is_modules and _is_computed_key(instructions[index - 2], instructions[index + 1 : index + 3]):
+            line.names.add("modules[]")
         if kind == "STORE_ATTR" and name == "data":
             line.names.add("data =")
         if kind.endswith(("_GLOBAL", "_NAME", "_GLOBALS")):
             line.globals.add(name)
-        if opened := _opened(code, name, instructions[index - 1]):
+        if opened := _opened(code, instruction, instructions[index - 1]):
             line.opens.add(opened)
     return dict(found)
 

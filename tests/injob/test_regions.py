@@ -1,0 +1,22 @@
+"""Programs that keep state in unusual places print the same with regions replayed, and usual code is replayed."""
+
+import re
+
+import pytest
+
+from tests.injob.runtime import DEVICES, PROGRAMS
+from tests.support import ROOT
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_replay_changes_nothing_and_covers_each_kind_of_region(user, device):
+    command = PROGRAMS / "regions.py", device
+    env = {"OMP_NUM_THREADS": "1"} | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
+    plain = user.start("python", *command, env=env)
+    under = user.start("python", ROOT / "tests/under.py", *command, env=env)
+    (out, err), (expected, plain_err) = under.communicate(), plain.communicate()
+    assert under.returncode == plain.returncode == 0, err + plain_err
+    assert out.splitlines() == expected.splitlines()
+    wanted = set(re.findall(r"^replays_\w+", out, re.MULTILINE))
+    assert wanted
+    assert set(re.findall(r"^replayed (replays_\w+)", err, re.MULTILINE)) == wanted

@@ -1,0 +1,592 @@
+"""Calls functions that keep state in unusual places, and prints a digest of all that each case can observe.
+
+A case whose name begins with `replays_` defines a function that must be replayed.
+"""
+
+import abc
+import collections
+import contextlib
+import contextvars
+import copy
+import functools
+import gc
+import hashlib
+import importlib
+import io
+import sys
+import threading
+import types
+import weakref
+from operator import attrgetter as getter
+
+import numpy as np
+import torch
+import torch.utils.checkpoint
+from torch import nn
+
+DEVICE = sys.argv[1]
+STEPS, LATE = 11, 8
+CASES, digest = [], hashlib.sha256()
+KEY, TEMPLATE = "gain", "{0.gain}"  # no reader spells the name
+options = sys.modules["region_options"] = types.ModuleType("region_options")
+
+
+def case(function):
+    CASES.append(function)
+    return function
+
+
+def no_region(function):
+    """The survey passes over such a name. It would not see the calls inside a function that is being followed."""
+    function.__code__ = function.__code__.replace(co_name=f"<{function.__name__}>")
+    return function
+
+
+@no_region
+def see(*values):
+    for value in values:
+        if torch.is_tensor(value):
+            digest.update(repr((value.dtype, value.shape, value.stride(), value.requires_grad)).encode())
+            digest.update(value.detach().cpu().numpy().tobytes())
+        else:
+            digest.update(repr(value).encode())
+
+
+def batch(rows=4):
+    return torch.randn(rows, 8, device=DEVICE)
+
+
+def fresh_batch():
+    """Its caller cannot be replayed, so the functions that the caller calls are."""
+    return torch.tensor(batch().tolist(), device=DEVICE)
+
+
+def work(x):
+    return x.sin().cos().tanh().exp().sqrt()
+
+
+@no_region
+def layers():
+    return nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh()).to(DEVICE)
+
+
+@no_region
+def module(forward, *bases, **attributes):
+    """Of a class of its own, so that no case is judged by another."""
+    model = type("Model", (nn.Module, *bases), {"forward": forward})()
+    vars(model).update(attributes)
+    return model
+
+
+@no_region
+def repeat(call, late=lambda: None, steps=STEPS):
+    with torch.no_grad():
+        for step in range(steps):
+            if step == LATE:
+                late()
+            see(call(batch()))
+
+
+@no_region
+def reads(read, change):
+    repeat(module(lambda self, x: work(x) * read()), change)
+
+
+class Thing:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+
+class Attributes(dict):
+    def __init__(self, **entries):
+        super().__init__(entries)
+        self.__dict__ = self
+
+
+@case
+def default_factory_changes():
+    table = collections.defaultdict(lambda: 1)
+    reads(lambda: table.default_factory(), lambda: setattr(table, "default_factory", lambda: 2))
+
+
+@case
+def default_of_a_context_variable_changes():
+    variable = contextvars.ContextVar("gains", default=[1])  # noqa: B039
+    reads(lambda: variable.get()[0], lambda: variable.get().insert(0, 2))
+
+
+@case
+def context_variable_becomes_none():
+    variable = contextvars.ContextVar("gain", default=2)
+    reads(lambda: variable.get() or 1, lambda: variable.set(None))
+
+
+@case
+def module_is_found_under_a_computed_name():
+    name = options.__name__
+    for find in (lambda: sys.modules[name], lambda: importlib.import_module(name), lambda: __import__(name)):
+        options.gain = 1
+        reads(lambda find=find: find().gain, lambda: setattr(options, "gain", 2))
+
+
+@case
+def template_names_an_attribute():
+    thing = Thing(gain=1)
+    reads(lambda: int(TEMPLATE.format(thing)), lambda: setattr(thing, KEY, 2))
+
+
+@case
+def attributes_are_read_without_their_names():
+    thing, other = Thing(gain=1), type("Other", (), {})()
+    reads(lambda: getter(KEY)(thing), lambda: setattr(thing, KEY, 2))
+    reads(lambda: thing.__getstate__()[KEY], lambda: setattr(thing, KEY, 3))
+    reads(lambda a=thing, b=other: (a if KEY else b).__dict__[KEY], lambda: setattr(thing, KEY, 4))
+
+
+@case
+def special_method_is_not_a_function():
+    gains = [1]
+    table = type("Table", (), {"__getitem__": gains.__getitem__})()
+    reads(lambda: table[0], lambda: gains.insert(0, 2))
+
+
+@case
+def class_of_a_mapping_changes():
+    first, second = (type("Table", (dict,), {"gain": gain}) for gain in (1, 2))
+    table = first(size=1)
+    reads(lambda: table.gain, lambda: setattr(table, "__class__", second))
+
+
+@case
+def slot_of_a_mapping_changes():
+    table = type("Table", (dict,), {"__slots__": ("gain",)})()
+    table.gain = 1
+    reads(lambda: table.gain, lambda: setattr(table, "gain", 2))
+
+
+@case
+def value_moves_to_another_slot():
+    thing = type("Slots", (), {"__slots__": ("gain", "offset")})()
+    thing.offset = 2
+    reads(lambda: getattr(thing, "gain", 1), lambda: (delattr(thing, "offset"), setattr(thing, "gain", 2)))
+
+
+@case
+def bases_or_name_of_a_class_change():
+    first, second = (type("Base", (Thing,), {"gain": gain}) for gain in (1, 2))
+    cls = type("Derived", (first,), {})
+    reads(lambda: cls.gain, lambda: setattr(cls, "__bases__", (second,)))
+    reads(lambda: len(cls.__name__), lambda: setattr(cls, "__name__", "Short"))
+
+
+@case
+def class_is_registered_or_derived_late():
+    base, kept = abc.ABCMeta("Base", (), {}), []
+    reads(lambda: 1 + isinstance(KEY, base), lambda: base.register(str))
+    reads(lambda: 1 + len(base.__subclasses__()), lambda: kept.append(type("Derived", (base,), {})))
+
+
+@case
+def model_gets_another_table_of_attributes():
+    model = module(lambda self, x: work(x) * self.gain, gain=1)
+    repeat(model, lambda: setattr(model, "__dict__", vars(model) | {"gain": 2}))
+
+
+@case
+def model_has_slots():
+    model = type("Model", (nn.Module,), {"__slots__": ("gain",), "forward": lambda self, x: work(x) * self.gain})()
+    model.gain = 1
+    repeat(model, lambda: setattr(model, "gain", 2))
+
+
+@case
+def context_manager_is_a_decorator():
+    gains, scale = [1], Thing(gain=1)
+
+    @contextlib.contextmanager
+    def nothing():
+        yield
+
+    reads(nothing()(lambda: gains[0]), lambda: gains.insert(0, 2))
+    held = contextlib.nullcontext(scale)
+
+    def read():
+        with held as found:
+            return found.gain
+
+    reads(read, lambda: setattr(scale, "gain", 2))
+
+
+@case
+def prints_through_another_function():
+    def through_a_stack(self, x):
+        with contextlib.ExitStack() as stack:
+            stack.callback(print, "done")
+            return work(x)
+
+    with contextlib.redirect_stdout(io.StringIO()) as text:
+        repeat(module(through_a_stack))
+        repeat(module(lambda self, x: functools.partial(print, end=".")("call") or work(x)))
+    see(text.getvalue())
+
+
+@case
+def takes_a_lock_that_the_caller_releases():
+    lock = threading.Lock()
+    model = module(lambda self, x: work(x) * lock.acquire(blocking=False))
+    repeat(lambda x: (model(x).tolist(), lock.release()))
+    reads(lambda: 1 + lock.locked(), lock.acquire)
+
+
+@case
+def counter_is_read_with_all_attributes():
+    def forward(self, x):
+        self.clock.ticks += 1
+        return work(x) * (1 + (max(vars(self.clock).values()) > 14))
+
+    repeat(module(forward, clock=Thing(ticks=0)), steps=18)
+
+
+@case
+def entry_has_the_name_of_a_counter():
+    def forward(self, x):
+        self.ticks += 1
+        return work(x) * (1 + (max(self.totals.values()) > 14))
+
+    model = module(forward, ticks=0, totals={"ticks": 0})
+    with torch.no_grad():
+        for model.totals["ticks"] in range(18):
+            see(model(batch()))
+
+
+@case
+def number_in_a_slot_changes_twice():
+    class Clock:
+        __slots__ = ("time",)
+
+    def forward(self, x, clock):
+        clock.time += 0.5
+        clock.time += 0.5
+        return work(x)
+
+    model = module(forward)
+    with torch.no_grad():
+        for step in range(STEPS):
+            clock = Clock()
+            clock.time = step * 0.0
+            see(model(batch(), clock), clock.time)
+
+
+@case
+def queue_has_another_limit():
+    model = module(lambda self, x, queue: work(x) * queue.maxlen)
+    with torch.no_grad():
+        for step in range(STEPS):
+            see(model(batch(), collections.deque([1], 2 + (step >= LATE))))
+
+
+@case
+def result_is_its_own_table_of_attributes():
+    model = module(lambda self, x: Attributes(y=work(x)))
+    with torch.no_grad():
+        for _ in range(STEPS):
+            result = model(batch())
+            result.extra = 1
+            see(list(result))
+
+
+@case
+def returns_or_replaces_the_attributes_of_an_argument():
+    def replaces(self, x, thing):
+        thing.__dict__ = {"gain": 2}
+        return work(x), None
+
+    for model in (module(lambda self, x, thing: (work(x), vars(thing))), module(replaces)):
+        with torch.no_grad():
+            for _ in range(STEPS):
+                y, table = model(batch(), thing := Thing(gain=1))
+                see(y, table is vars(thing), thing.gain)
+
+
+@case
+def entries_change_their_order():
+    model = module(lambda self, x: work(x) * next(iter(self.parts.values())), parts={})
+    with torch.no_grad():
+        for step in range(18):
+            model.parts.clear()
+            model.parts.update({name: batch() for name in ("ab" if step < 15 else "ba")})
+            see(model(batch()))
+
+
+@case
+def moves_an_entry_to_the_end():
+    def forward(self, x):
+        del self.parts["a"]
+        self.parts["a"] = y = work(x)
+        return y
+
+    model = module(forward, parts={"a": None, "b": None})
+    with torch.no_grad():
+        for _ in range(18):
+            model.parts["b"] = model.parts.pop("b")
+            see(model(batch()), list(model.parts))
+
+
+@case
+def cache_is_emptied_at_every_step():
+    for limit in (None, 2):
+        gain = functools.lru_cache(limit)(lambda name: len(name))
+        model = module(lambda self, x, gain=gain: work(x) * gain("ab"))
+        with torch.no_grad():
+            for _ in range(18):
+                gain.cache_clear()
+                see(model(batch()), gain.cache_info())
+
+
+@case
+def assigns_data_by_name():
+    def forward(self, x):
+        y = work(x) * self.gain
+        setattr(y, "data", y.data.clamp(-9, 9))  # noqa: B010
+        return y + 1
+
+    model = module(forward, gain=torch.ones((), device=DEVICE))
+    repeat(model, lambda: model.gain.fill_(99))
+
+
+@case
+def asks_for_the_exception_being_handled():
+    model = module(lambda self, x: work(x) * (1 + (sys.exc_info()[0] is None)))
+    repeat(model)
+    try:
+        raise KeyError
+    except KeyError:
+        repeat(model, steps=1)
+
+
+@case
+def is_traced_by_fx_with_spare_parameters():
+    def forward(self, x, *rest, **options):
+        return work(x)
+
+    repeat(model := module(forward))
+    see(torch.fx.symbolic_trace(model).code)
+
+
+@case
+def is_copied_and_then_freed():
+    def make(gain):
+        return lambda x: work(x) * gain
+
+    repeat(step := make(2))
+    twin = types.FunctionType(step.__code__, step.__globals__, closure=step.__closure__)
+    del step
+    gc.collect()
+    repeat(twin, steps=2)
+
+
+@case
+def is_copied_with_other_globals():
+    def step(x):
+        return work(x) * len(KEY)
+
+    repeat(step)
+    repeat(types.FunctionType(step.__code__, globals() | {"KEY": "a"}), steps=2)
+
+
+@case
+def is_traced_line_by_line_later():
+    def forward(self, x):
+        y = work(x)
+        return y + 1
+
+    def trace(frame, event, _):
+        if event == "return" and frame.f_code.co_name == "forward" and "y" in frame.f_locals:
+            see(frame.f_locals["y"])
+        return trace
+
+    repeat(module(forward), lambda: sys.settrace(trace))
+    sys.settrace(None)
+
+
+@case
+def closure_is_freed_with_its_model():
+    def run():
+        model = layers()
+
+        def step(x, parts=(model, layers())):
+            return parts[1](parts[0](x))
+
+        repeat(step)
+        return weakref.ref(step.__defaults__[0][1][0].weight)
+
+    weight = run()
+    gc.collect()
+    see(weight() is None)
+
+
+@case
+def is_pickled_by_value():
+    def step(x, *rest, gain=2, **options):
+        return work(x) * gain
+
+    repeat(step)
+    for name in step.__code__.co_names:
+        if callable(value := globals().get(name)) and not isinstance(value, types.FunctionType):
+            make, arguments = value.__reduce__()
+            step = types.FunctionType(step.__code__, globals() | {name: make(*arguments)})
+    see(step(batch(), 1, gain=3, other=4))
+
+
+@no_region
+def train(model, loss, steps=STEPS):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(steps):
+        (value := loss()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        see(value)
+    see(*model.parameters())
+
+
+@case
+def replays_a_plain_function():
+    def step(model, x):
+        return model(x).softmax(-1)
+
+    model = layers()
+    repeat(functools.partial(step, model))
+
+
+@case
+def replays_a_checked_value():
+    def forward(self, x):
+        if not x.isfinite().all():
+            raise ValueError("not finite")
+        return torch.distributions.Normal(work(x), 1.0).log_prob(x)
+
+    repeat(module(forward))
+
+
+@case
+def replays_a_store():
+    def forward(self, x):
+        self.calls += 1
+        self.last = work(x + self.last)
+        return self.last
+
+    repeat(model := module(forward, last=batch(), calls=0), steps=16)
+    see(model.last, model.calls)
+
+
+@case
+def replays_an_array():
+    def act(x):
+        return work(torch.as_tensor(x, device=DEVICE))
+
+    for step in range(STEPS):
+        see(act(np.full(4, step, "f4")))
+
+
+@case
+def replays_many_lengths():
+    def forward(self, x):
+        return work(x).cumsum(0)
+
+    model = module(forward)
+    with torch.no_grad():
+        for rows in 4 * list(range(1, 20)):
+            see(model(batch(rows)))
+
+
+@case
+def replays_logits_beside_a_loss():
+    def step(model, x):
+        logits = model(x)
+        return logits, logits.square().mean()
+
+    model = layers()
+    train(model, lambda: step(model, fresh_batch())[1])
+
+
+@case
+def replays_several_calls_before_one_backward():
+    def cell(model, x):
+        return model(x) + x
+
+    model = layers()
+    train(model, lambda: cell(model, cell(model, fresh_batch())).sum())
+
+
+@case
+def replays_an_autograd_function():
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x * 2)
+        backward = staticmethod(lambda context, gradient: gradient * 2)
+
+    def step(model, x):
+        return Double.apply(model(x))
+
+    model = layers()
+    train(model, lambda: step(model, fresh_batch()).sum())
+
+
+@case
+def replays_a_recurrent_layer():
+    def step(model, x):
+        return model(x)[0]
+
+    model = nn.GRU(8, 8).to(DEVICE)
+    train(model, lambda: step(model, fresh_batch()).sum())
+
+
+@case
+def replays_a_loss():
+    def loss(y, target):
+        return (y.log_softmax(-1) * target.softmax(-1)).sum(-1).neg().mean()
+
+    model = layers()
+    train(model, lambda: loss(model(batch()), fresh_batch()))
+
+
+@case
+def replays_a_checkpoint():
+    def step(model, x):
+        return torch.utils.checkpoint.checkpoint(model, x, use_reentrant=False) + 1
+
+    model = layers()
+    train(model, lambda: step(model, fresh_batch()).sum(), 24)
+
+
+@case
+def is_exported_scripted_and_compiled():
+    """Comes last, since the lever ends once a program has compiled."""
+
+    class Net(nn.Module):
+        def forward(self, x, gain: int = 2):
+            return work(x) * gain
+
+    repeat(model := Net())
+    sys.setprofile(None)  # the survey, which never ends in a test
+    see(torch.jit.script(model)(batch()), copy.copy(model)(batch()))
+    see(torch.export.export(model, (batch(),)).module()(batch()))
+    see(torch.export.export(model, (batch(),), strict=True).module()(batch()))
+    see(torch.compile(model, backend="eager", fullgraph=True)(batch()))
+    see(torch.compile(lambda x: model(x).sum().item() + model(x), backend="eager")(batch()))
+
+
+def main():
+    global digest
+    for case in CASES:
+        if sys.argv[2:] and case.__name__ not in sys.argv[2:]:
+            continue
+        torch.manual_seed(0)
+        digest = hashlib.sha256()
+        getattr(sys.modules.get("gitm_counts"), "next_program", int)()
+        case()
+        see(torch.rand(2), torch.rand(2, device=DEVICE))
+        print(case.__name__, digest.hexdigest()[:16], flush=True)
+
+
+if __name__ == "__main__":
+    main()
