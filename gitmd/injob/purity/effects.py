@@ -76,9 +76,9 @@ class Before:
                     _base(type(table)).__setitem__(table, key, value)
             if not _keeps_order(table, was):
                 _refill(table, _content(was))
-        for container, was in zip(self.arguments.containers, self.contents):
-            if not are_same(_content(container), was):
-                _refill(container, was)
+        for container, content in zip(self.arguments.containers, self.contents):
+            if not are_same(_content(container), content):
+                _refill(container, content)
 
 
 class Effects:

@@ -56,7 +56,7 @@ def _is_computed_key(before: dis.Instruction, after: Sequence[dis.Instruction]) 
     """Of the instructions around `sys.modules`."""
     if after[0].opname == "CONTAINS_OP":
         return before.opname != "LOAD_CONST"
-    return after[after[0].argval == "get"].opname != "LOAD_CONST"
+    return after[1 if after[0].argval == "get" else 0].opname != "LOAD_CONST"
 
 
 def fields(template: str) -> list[str]:
