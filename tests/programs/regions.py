@@ -8,11 +8,13 @@ import collections
 import contextlib
 import contextvars
 import copy
+import decimal
 import functools
 import gc
 import hashlib
 import importlib
 import io
+import os
 import sys
 import threading
 import types
@@ -365,6 +367,40 @@ def asks_for_the_exception_being_handled():
 
 
 @case
+def method_of_tensors_is_replaced():
+    for name in ("sin", "__mul__"):
+        stand_in = torch.Tensor.cos if name == "sin" else torch.Tensor.add
+        reads(lambda: 2, functools.partial(setattr, torch.Tensor, name, stand_in))
+        delattr(torch.Tensor, name)
+
+
+@case
+def weakly_held_object_dies():
+    owner = [Thing()]
+    reference = weakref.ref(owner[0])
+    reads(lambda: 1 + (reference() is None), owner.clear)
+
+
+@case
+def reads_the_environment_through_a_held_module():
+    reads(lambda system=os: len(system.environ.get("GAIN", "1")), lambda: os.environ.update(GAIN="11"))
+
+
+@case
+def reads_a_context_that_is_kept_in_c():
+    reads(lambda: len(str(decimal.Decimal(1) / 3)), lambda: setattr(decimal.getcontext(), "prec", 5))
+
+
+@case
+def takes_addresses_without_calling_id():
+    known = Thing()
+    model = module(lambda self, x, thing: work(x) * (1 + (self.known in map(id, [thing]))), known=id(known))
+    with torch.no_grad():
+        for step in range(STEPS):
+            see(model(batch(), known if step < LATE else Thing()))
+
+
+@case
 def is_traced_by_fx_with_spare_parameters():
     def forward(self, x, *rest, **options):
         return work(x)
@@ -412,9 +448,9 @@ def is_traced_line_by_line_later():
 @case
 def closure_is_freed_with_its_model():
     def run():
-        model = layers()
+        models = layers(), layers()
 
-        def step(x, parts=(model, layers())):
+        def step(x, parts=models):
             return parts[1](parts[0](x))
 
         repeat(step)

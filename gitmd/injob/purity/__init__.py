@@ -7,8 +7,8 @@ repeats a call's stores and rebuilds its result.
 Invariants:
 
 1. Python reaches state only by a name, an index or a call. Every name that an executed line spells, or gives to
-   `getattr` and its kin, is watched on every reachable object, whether present or missing. Containers are watched whole.
-   Where code can read names that it does not spell, as through `__dict__`, every attribute is watched.
+   `getattr` and its kin, is watched on every reachable object, whether present or missing. Containers are watched
+   whole. Where code can read names that it does not spell, as through `__dict__`, every attribute is watched.
 2. A function written in C may be called only if it is known to have no state of its own. A value that cannot be looked
    into makes the call unfit. Unknown always means unfit.
 3. So two calls with equal arguments, under one snapshot, and with equal answers from tensors, run the same lines on the

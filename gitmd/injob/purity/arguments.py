@@ -80,7 +80,7 @@ class Arguments:
             self._pin(cell)
 
     def _visit(self, value: Any) -> None:
-        cls = type(value)
+        cls: type = type(value)
         if cls in ATOMS:
             self.outline += cls, value
         elif id(value) in self.places:
@@ -156,7 +156,7 @@ class Arguments:
             self._entries(table, [item for item in table.items() if item[0] in names], self._counters)
 
     def _object(self, value: Any) -> None:
-        cls = type(value)
+        cls: type = type(value)
         if is_model(value):
             return self._pin(value)
         self._enter(value)

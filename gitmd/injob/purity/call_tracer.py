@@ -30,13 +30,8 @@ _PURE_OWNERS = (
 )
 _PURE_OWNER_NAMES = {"Pattern", "Match", "ContextVar", "dict_keys", "_SetGradMode", "_InferenceMode"}
 _PURE_OWNER_NAMES |= {"ndarray", "ufunc", "_DisableAutocast"}
-_PURE_OTHERS = {
-    "sys.exc_info",
-    "sys.getrecursionlimit",
-    "sys.intern",
-    "torch.from_numpy",
-    "torch._C._functorch.unwrap_if_dead",
-}
+_PURE_OTHERS = {"sys.exc_info", "sys.getrecursionlimit", "sys.intern", "torch.from_numpy"}
+_PURE_OTHERS |= {"torch._C._functorch.unwrap_if_dead"}
 _PURE_OTHERS |= {f"numpy.{name}" for name in ("array", "asarray", "asanyarray", "arange", "zeros", "empty")}
 _IMPURE_BUILTINS = {"print", "input", "open", "exec", "eval", "breakpoint", "globals", "__build_class__"}
 _OPERATOR_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special", "torch._ops.aten")
@@ -55,6 +50,7 @@ _UNRECORDABLE = ("linalg_svdvals", "linalg_eigvals", "linalg_cond", "linalg_matr
 UNSEEN_ATTRIBUTES = frozenset(
     {"grad", "grad_fn", "is_leaf", "_version", "_base", "retains_grad", "__cuda_array_interface__", "data ="}
     | {"set_materialize_grads", "output_nr", "__subclasses__", "exc_info", "import_module", "__import__"}
+    | {"FileIO", "mmap", "Decimal"}  # classes in C whose instances read outside state without a call
     | spelling.UNFOLLOWABLE
 )
 SEARCHING_BUILTINS = frozenset({"getattr", "hasattr", "setattr", "delattr", "vars", "dir"})

@@ -9,6 +9,7 @@ import functools
 import gc
 import itertools
 import operator
+import os
 import sys
 import types
 import weakref
@@ -30,6 +31,8 @@ MAX_ARRAY_BYTES = 1 << 16
 _FUNCTIONS = (types.FunctionType, property, classmethod, staticmethod)
 _BOOKKEEPING = {name for name in vars(torch.nn.Module()) if "hook" in name or "persistent" in name}
 _CODE, _DEFAULTS, _KEYWORDS = map(operator.attrgetter, ("__code__", "__defaults__", "__kwdefaults__"))
+_OPERATORS = {name for name in dir(torch.Tensor) if name.startswith("__")}
+[_TENSOR_METHODS] = gc.get_referents(vars(torch.Tensor))
 _TOKENS: dict[object, object] = {}
 
 
@@ -106,6 +109,7 @@ class Snapshot:
         self._functions: list[Any] = []
         self._probes: list[Callable[[], object]] = []
         self._arrays: list[Any] = []
+        self._referents: list[Any] = []  # of weak references
         self.tensors: list[Any] = []
         if root is not None:
             self._pending += [type(root), *self._attributes(root)]
@@ -113,6 +117,8 @@ class Snapshot:
             self._root(root)
         if "_abc_instancecheck" in self._names or "_abc_subclasscheck" in self._names:
             self._probes.append(_registrations)
+        self._pending += filter(self._was_run, self._watch(_TENSOR_METHODS, self._names | _OPERATORS))
+        self._classes.add(id(_TENSOR_METHODS))
         for table, names in seen.globals():
             self._follow(table, names)
         while self._pending:
@@ -122,14 +128,16 @@ class Snapshot:
                 getattr(self, f"_{kind}")(value)
                 if len(self._visited) + len(self._pending) > MAX_ITEMS:
                     raise Unfit("reaches too much state to watch")
+        if any(each is not root and id(each) not in self._visited for each in self._referents):
+            raise Unfit("follows a weak reference to an object that it would keep alive")
         self._variables.whole.update(k for k in self._variables.entries if self._watched.get(k, (0, 0))[1] is None)
-        self.is_cyclic = id(root) in self._visited
+        self.is_cyclic = id(root) in self._visited or any(each is root for each in self._referents)
         self.containers, self._kept = (
             set(self._visited),
             list(self._visited.values()),
         )  # so that the addresses stay theirs
         self._tables = Tables([Table(*each, self._variables.keys(each[0])) for each in self._watched.values()])
-        del self._seen, self._visited, self._followed, self._watched
+        del self._seen, self._visited, self._followed, self._watched, self._referents
         self._sizes, self._values = list(map(len, self._views)), self._current()
         self._codes = list(map(_CODE, self._functions))
         self._bytes = list(map(contents, self._arrays))
@@ -226,8 +234,9 @@ class Snapshot:
 
     def _root(self, model: Any) -> None:
         reference = weakref.ref(model)
+        cls: type = type(model)
         self._probes.append(lambda: getattr(reference(), "__dict__", None))
-        self._pending += [model] if has_hidden_parts(type(model)) else []
+        self._pending += [model] if has_hidden_parts(cls) else []
 
     def _follow(self, table: dict[str, Any], names: set[str]) -> None:
         """Through chains such as `torch.nn.functional.relu`."""
@@ -244,6 +253,7 @@ class Snapshot:
         if is_library(table.get("__name__")):
             values = self._watch(table, self._names)
             self._pending += [each for each in values if type(each) in CONTAINERS or kind_of(type(each)) == "module"]
+            self._pending += [each for each in values if each is os.environ]
         elif self._seen.is_open(type(module)):
             self._watch(table, None)
             self._pending += [v for k, v in table.items() if _is_data(k, v) or k in self._names or self._was_run(v)]
@@ -328,7 +338,8 @@ class Snapshot:
 
     def _reference(self, reference: Any) -> None:
         self._probes.append(reference)
-        self._pending.append(reference())
+        is_lasting = kind_of(type(referent := reference())) in ("constant", "class", "module")
+        (self._pending if is_lasting else self._referents).append(referent)
 
     def _variable(self, variable: Any) -> None:
         self._probes.append(functools.partial(variable.get, MISSING))
@@ -367,7 +378,7 @@ class Snapshot:
             self._pending += [value[name] for name in self._names if not is_library(name) and name in value]
             return
         self._contents(value)
-        cls = type(value)
+        cls: type = type(value)
         if cls not in CONTAINERS:
             self._pending += [cls, *self._attributes(value)]
             if has_hidden_parts(cls):

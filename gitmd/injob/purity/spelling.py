@@ -15,7 +15,7 @@ _NAMING = frozenset((*dis.hasname, *dis.hasconst))
 _FILLERS = {"CACHE", "PRECALL", "EXTENDED_ARG", "NOP", "PUSH_NULL", "NOT_TAKEN"}
 _SEARCHING = {"attrgetter", "methodcaller", "getattr_static", "__reduce_ex__", "__reduce__", "f_locals", "f_globals"}
 _SEARCHING |= {"__getstate__"}
-_WITH_EFFECTS = ("print", "open", "exec", "eval")
+_WITH_EFFECTS = ("print", "open", "exec", "eval", "id")
 UNFOLLOWABLE = frozenset({"modules[]", *(f"{name} as a value" for name in _WITH_EFFECTS)})
 """Stand among a line's names where it finds a module by a computed name, or lets code in C call such a built-in."""
 _ATTRIBUTE_METHODS = {"__getattribute__", "__getattr__", "__setattr__", "__delattr__"}
