@@ -23,7 +23,7 @@ def place() -> int:
     stack: list[tuple[int, int]] = []
     while frame and len(stack) < MAX_DEPTH:
         code = frame.f_code
-        if not (code.co_filename.startswith(_ROOT) or code.co_names[:1] and code.co_names[0].startswith(_TRAMPOLINE)):
+        if not (code.co_filename.startswith(_ROOT) or (code.co_names[:1] and code.co_names[0].startswith(_TRAMPOLINE))):
             stack.append((id(code), frame.f_lineno))
         frame = frame.f_back
     return hash(tuple(stack))

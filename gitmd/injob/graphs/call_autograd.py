@@ -19,7 +19,7 @@ def _is_distributed() -> bool:
 
 
 class Autograd:
-    """`tips` are the outputs' edges, each with its output's place. `sources` are the older tensors that get gradients."""
+    """`tips` are the outputs' edges, with their places. `sources` are the older tensors that get gradients."""
 
     def __init__(
         self,

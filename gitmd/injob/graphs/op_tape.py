@@ -123,9 +123,9 @@ def run(steps: Sequence[Step], values: dict[Slot, Any], kept: Iterable[Slot]) ->
                 kwargs = {name: _filled(value, values) for name, value in kwargs.items()}
             made = getattr(operator, "_op", operator)(*args, **kwargs)
             if type(made) is torch.Tensor:
-                values[results[0]] = made
+                values[results[0]] = made  # type: ignore[index]
             else:
                 values.update((slot, value) for slot, value in zip(results, flat(made)) if slot is not None)
             del made, args, kwargs
             for slot in dropped:
-                values.pop(slot, None)  # type: ignore[arg-type]
+                values.pop(slot, None)
