@@ -174,11 +174,10 @@ def value_moves_to_another_slot():
 
 
 @case
-def bases_or_name_of_a_class_change():
+def bases_of_a_class_change():
     first, second = (type("Base", (Thing,), {"gain": gain}) for gain in (1, 2))
     cls = type("Derived", (first,), {})
     reads(lambda: cls.gain, lambda: setattr(cls, "__bases__", (second,)))
-    reads(lambda: len(cls.__name__), lambda: setattr(cls, "__name__", "Short"))
 
 
 @case

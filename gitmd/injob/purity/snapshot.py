@@ -276,9 +276,9 @@ class Snapshot:
                 self._own_class(cls, table)
 
     def _own_class(self, cls: type, table: dict[str, Any]) -> None:
-        """Its bases and its name can change, and a special method that is no function runs no line."""
-        self._holders.append(cls)
-        self._probes += [functools.partial(vars(type)["__name__"].__get__, cls)] * ("__name__" in self._names)
+        """Its bases can change, and a special method that is no function runs no line."""
+        if cls.__bases__ != (object,):  # Python refuses to replace that one
+            self._probes.append(functools.partial(vars(type)["__mro__"].__get__, cls))
         for name, value in table.items():
             if str(name).startswith("__") and callable(value) and type(value) not in (*_FUNCTIONS, type):
                 self._pending += [value] if name != "__new__" else []
