@@ -159,6 +159,8 @@ class Worker(Reads):
             except BaseException:
                 self._give_up("raises")
             self._is_fetching = False
+        if self.obstacle:  # a draw from Python's or NumPy's streams shows only after the fetch
+            raise Unfit(self.obstacle)
         if not torch.equal(stream, torch.default_generator.get_state()):
             raise Unfit("draws from PyTorch's global random numbers")
         if not snapshot.holds() or not rows.is_intact() or repr(index) != asked:

@@ -342,8 +342,10 @@ class Snapshot:
         (self._pending if is_lasting else self._referents).append(referent)
 
     def _variable(self, variable: Any) -> None:
+        """Its default may be a capsule, as that of NumPy's error settings is. No Python code can change one."""
         self._probes.append(functools.partial(variable.get, MISSING))
-        self._pending += [variable.get(None), *gc.get_referents(variable)]
+        defaults = [each for each in gc.get_referents(variable) if type(each).__name__ != "PyCapsule"]
+        self._pending += [variable.get(None), *defaults]
 
     def _array(self, array: Any) -> None:
         if array.nbytes > MAX_ARRAY_BYTES or array.dtype == object:
