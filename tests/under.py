@@ -25,7 +25,7 @@ def start():
     spool = Path(tempfile.mkdtemp(prefix="gitm-under-"))
     for lever in import_module("_gitm.shared.registry").LIVE_LEVERS.values():
         if lever.numerics != "tolerant":
-            (spool / f"use.{lever.name}").write_text('{"speedup": 2}')
+            (spool / f"use.{lever.name}").write_text('{"speedup": 2, "keeps_activations": true}')
     os.environ.update(GITM_SPOOL=str(spool), GITM_RUN_LIVE="on")
     import_module("_gitm.startup.after_torch_import").start()
     del os.environ["GITM_SPOOL"], os.environ["GITM_RUN_LIVE"]

@@ -112,7 +112,7 @@ class Orders:
                     self.ledger.update(search, min_gain=policy.min_gain)
                 if not (search and search.complete):
                     past = {"screened": _screen(self.ledger, search), "attempts": search.blocks} if search else {}
-                    _order(folder, spool_link.TRY, name, **terms, **past, tolerance=_tolerance(run, name))
+                    _order(folder, spool_link.TRY, name, **terms, **past, **_own_terms(policy, run, name))
         return bool(tried)
 
 
@@ -123,6 +123,12 @@ def _permitted(policy: Policy, run: Run, name: str) -> bool:
     )
     is_allowed &= not policy.limits_latency  # the live gate measures no latency
     return is_allowed and (lever.numerics != "tolerant" or _tolerance(run, name) is not None)
+
+
+def _own_terms(policy: Policy, run: Run, name: str) -> dict[str, object]:
+    is_graph = "graphs" in (name, LIVE_LEVERS[name].needs)
+    keeps = is_graph and _permitted(policy, run, spool_link.KEEP_ACTIVATIONS)
+    return {"tolerance": _tolerance(run, name), "keeps_activations": keeps or None}
 
 
 def plan(ledger: Ledger, run: Run, arrival: Arrival, known: Sequence[Kept]) -> Orders | None:
@@ -142,7 +148,7 @@ def plan(ledger: Ledger, run: Run, arrival: Arrival, known: Sequence[Kept]) -> O
         kept = proved.get(_proof(run, name))
         if kept and kept.state in REPLAYED:
             used.append(name)
-            _order(folder, spool_link.USE, name, tolerance=_tolerance(run, name), speedup=kept.speedup)
+            _order(folder, spool_link.USE, name, **_own_terms(policy, run, name), speedup=kept.speedup)
         elif run.mode != "replay" and _proof(run, name) not in settled and name not in barred:
             still_open.append(name)
     return Orders(ledger, run, policy, tuple(used), tuple(still_open)) if used or still_open else None

@@ -14,7 +14,8 @@ MAX_DEPTH = 64
 MAX_PERIOD = 2000  # calls
 MIN_ABSENCE = 100
 _ROOT, _TRAMPOLINE = os.path.dirname(os.path.dirname(__file__)), "__gitm_"  # gitm's frames come and go
-UNEVEN, SHORT_GAP_S = 3.0, 0.012  # a gap this many times the usual one, unless it is shorter than this
+MAX_UNEVEN_SHARE = 0.2  # of the time, in long gaps
+UNEVEN, SHORT_GAP_S = 3.0, 0.012  # a long gap is this many times the usual one, and at least this long
 
 
 def place() -> int:
@@ -50,7 +51,9 @@ def boundary(visits: Sequence[tuple[int, float]], must_choose: bool) -> Landmark
         if len(times) >= VISITS:
             gaps = [b[1] - a[1] for a, b in zip(times, times[1:])]
             limit_s = max(UNEVEN * sorted(gaps)[len(gaps) // 2], SHORT_GAP_S)
-            is_even = max(*gaps, times[0][1] - visits[0][1], visits[-1][1] - times[-1][1]) <= limit_s
+            edges = [times[0][1] - visits[0][1], visits[-1][1] - times[-1][1]]
+            long_s = sum(gap for gap in (*gaps, *edges) if gap > limit_s)
+            is_even = long_s <= MAX_UNEVEN_SHARE * (visits[-1][1] - visits[0][1])
             ends = [index for index, gap in enumerate(gaps) if gap > limit_s]
             bursts = {b - a for a, b in zip(ends, ends[1:])}
             every = bursts.pop() if len(bursts) == 1 else 1

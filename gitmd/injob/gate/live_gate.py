@@ -175,12 +175,6 @@ class LiveGate:
     def holds_turn(self) -> bool:
         return self._turns.holder is self
 
-    def release_turn(self) -> None:
-        self._turns.release(self)
-
-    def is_ordered(self, lever: str) -> bool:
-        return self._link.order(lever) is not None
-
     def can_invest(self, credit_s: float) -> bool:
         """As `can_afford`, for set-up that the lever expects to earn back."""
         return self.order is not None and self._turns.can_afford(self.order, GRACE_S + credit_s)

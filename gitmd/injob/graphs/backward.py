@@ -233,9 +233,13 @@ class Backward:
         }
         found = run(given)
         tracked = [use for use, each in enumerate(found) if each is not None and each.requires_grad]
-        tips, last = [stages.edge_of(found[use]) for use in tracked], _C._autograd._get_sequence_nr()
+        tips = [stages.edge_of(found[use]) for use in tracked]
         recorded = {node for each in self._graphs for node in (*each.nodes, *(edge[0] for edge in each.uses))}
-        second = Stage(stages.in_order(tips, lambda e: e[0] in recorded or not first <= e[0]._sequence_nr() < last))
+
+        def is_older(edge: Edge) -> bool:
+            return edge[0] in recorded or hasattr(edge[0], "variable") or edge[0]._sequence_nr() < first
+
+        second = Stage(stages.in_order(tips, is_older))
         second.owners = [stages.owner_of(found[use]) for use in tracked]
         exits = [*(edge for edge in tips if edge[0] not in second.nodes), *second.uses]
 

@@ -6,6 +6,8 @@ import collections
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from ..torchutil.process_state import Unfit
 from ..torchutil.tensor_compare import Tensor
 from . import op_tape
@@ -33,6 +35,8 @@ class Outputs:
             if tracked[root] > (root not in recorder.outside) or base.dtype is not tensor.dtype:
                 raise Unfit("returns views that need gradients, or are of another type")
             geometry = None if slot == root else (tensor.shape, tensor.stride(), tensor.storage_offset() - base.offset)
+            if root in recorder.outside and recorder.outside[root].requires_grad and not torch.is_grad_enabled():
+                raise Unfit("returns a view of a weight")
             if root in tape.inputs or root in tape.externals:
                 self._older.append(tape.inputs.index(root) if root in tape.inputs else tape.externals[root].detach())
                 self._sources.append((-len(self._older), geometry))

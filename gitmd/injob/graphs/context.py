@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from ..gate.live_gate import LiveGate
@@ -27,6 +27,7 @@ class Context:
         self.pinning: weakref.WeakSet[Pinning] = weakref.WeakSet()
         self.backward_passes = self.replays = 0
         self.differentiates_twice = False
+        self.before_backward: dict[object, Callable[[], None]] = {}  # checks to make once, when the next pass begins
         self.replayed: list[int] | None = None  # the regions, for as long as a survey wants to know
         self._room, self._room_until = True, 0.0
 
@@ -41,6 +42,10 @@ class Context:
     def gate(self) -> LiveGate:
         """The one on whose account time is being spent."""
         return self.on[-1] if self.on else self.graphs
+
+    @property
+    def may_skip_recomputation(self) -> bool:
+        return bool((order := self.gate.order) and order.keeps_activations)
 
     def has_room(self) -> bool:
         if (now := time.monotonic()) >= self._room_until:

@@ -57,7 +57,6 @@ class Plan:
         self._mirrors: Mirrors | None = None
         self.backward: Backward | None = None
         self.autograd = self._trace(recording, reachable) if any(t.requires_grad for t in effects.tensors) else None
-        self.skips_recomputation = recording.seen.has_checkpoint and self.autograd is not None
         self.hits = self.misses = self.pinned_bytes = self.signature = 0
         nodes, stages = (self.autograd.nodes, self.autograd.stages) if self.autograd else ([], [])
         copied = len(self._outputs.roots) + sum(len(each.uses) for each in stages)
@@ -73,6 +72,7 @@ class Plan:
             raise Unfit("has effects that a checkpoint's recomputation would repeat")
         if recording.redraws and op_tape.is_random(recording.recorder.tape.steps):
             raise Unfit("draws anew in a checkpoint's recomputation")
+        recording.saver.check_versions()
         inputs, casts = recording.before.arguments.tensors, [cast for _, cast in self._casts.values()]
         autograd = Autograd(self.effects.tensors, inputs, casts, reachable, recording.first_node)
         self._hookable = [*autograd.weights, *(weight for weight, _ in self._casts.values())]

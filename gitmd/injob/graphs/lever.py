@@ -28,7 +28,6 @@ MAX_FRUITLESS_SURVEYS = 5
 MAX_SITES, MAX_SITES_OF_ONE_CODE = 2000, 32
 MAX_COVERED = 64  # calls in a row inside a region that has graphs, after which a function is left alone
 MAX_FAILURES = 3  # of one class of model, before its other instances are not looked at
-CHECKPOINT_WAIT_S = 30.0
 SWEEP_S = 1.0
 _autograd = torch._C._autograd
 
@@ -52,7 +51,7 @@ class Lever(LeverProtocol):
         self._schedule, self._has_replayed = survey.Schedule(), False
         self._replays = 0  # before the last backward pass
         self._calls = self._fruitless = 0  # of regions since the last survey, and surveys in a row with none
-        self._swept_at = self._waits_until = 0.0
+        self._swept_at = 0.0
         self._excused_s = 0.0  # the longest call of a model that has been refused
 
     def close(self) -> None:
@@ -169,8 +168,6 @@ class Lever(LeverProtocol):
             region.pass_a_call()
             return MISSED
         self._calls += 1
-        if self._waits_until or (region.seen and region.seen.has_checkpoint and not State.keeps_activations):
-            return self._await_activations(region)
         if not self._is_plain():
             return MISSED
         if not self._is_nested:
@@ -207,23 +204,12 @@ class Lever(LeverProtocol):
                 gate.excuse = f"{region.name} {region.refusal}, and no function that it calls will do"
         self._context.gate.unsettled()
 
-    def _await_activations(self, region: Region) -> Any:
-        """A checkpoint can be replayed only without its recomputation, so that lever must have its verdict first."""
-        now, graphs = time.monotonic(), self._context.graphs
-        self._waits_until = self._waits_until or now + CHECKPOINT_WAIT_S
-        if State.keeps_activations or now > self._waits_until or not graphs.is_ordered("keep-activations"):
-            self._waits_until = 0.0
-            if region.seen and region.seen.has_checkpoint and not State.keeps_activations:
-                region.refuse("recomputes its activations")
-                self._note_refusal(region)
-        for gate in self._context.gates:
-            gate.release_turn()
-        return MISSED
-
     def _backward(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The end of a backward pass is a good boundary for the gate's iterations."""
         context = self._context
         context.differentiates_twice |= bool(args[3] if len(args) > 3 else kwargs.get("create_graph"))
+        while context.before_backward:
+            context.before_backward.popitem()[1]()
         # Handing a short pass to autograd's own thread takes longer than the pass. The order of nodes is the same.
         is_short = context.replays > self._replays and context.on and not context.differentiates_twice
         self._replays, was_threaded = context.replays, torch._C._is_multithreading_enabled()
@@ -233,7 +219,7 @@ class Lever(LeverProtocol):
         finally:
             torch._C._set_multithreading_enabled(was_threaded)
         context.backward_passes += 1
-        if not (self._is_nested or self._waits_until or self._outer) and torch._C._current_graph_task_id() < 0:
+        if not (self._is_nested or self._outer) and torch._C._current_graph_task_id() < 0:
             for gate in context.gates:
                 if gate.holds_turn:
                     gate.is_on(None)

@@ -168,7 +168,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     def _do_simple(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """As `do`, in half the time, for an operator that only makes one tensor from others on the GPU."""
-        result = operator._op(*args, **kwargs)
+        result = self._run(operator, args, kwargs)
         try:
             slots, reads = self._slots, list[Slot]()
             templates = list(args)
@@ -188,13 +188,20 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             self.refuse(process_state.describe(error))
         return result
 
+    def _run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        try:
+            return operator._op(*args, **kwargs)
+        except Exception:
+            self.refuse("catches an operator's error")  # which the next call may not get
+            raise
+
     def do(self, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
         try:
             before = self._before(operator, args, kwargs)
         except Exception as error:
             before, self.can_undo = None, False
             self.refuse(process_state.describe(error))
-        result = operator._op(*args, **kwargs)
+        result = self._run(operator, args, kwargs)
         try:
             return self._after(before, args, kwargs, result) if before else result
         except Exception as error:

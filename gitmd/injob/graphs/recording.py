@@ -151,7 +151,8 @@ class Recording:
             self.error = error
 
     def _stop(self) -> None:
-        self.recorder.stop()
+        if "dispatch" not in str(self.seen.obstacle):  # else the call is at work on the stack of modes
+            self.recorder.stop()
         top = _autograd._top_saved_tensors_default_hooks(True)
         if top is None or top[0] == self.saver.pack:
             self._hooks.close()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import time
+import warnings
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
@@ -98,18 +99,19 @@ class Region:
         if self.seen is None:
             return self._follow(run, None) if self._may_spend() else PASS
         try:
-            arguments = self._arguments(args, kwargs)
+            arguments = self._arguments(original, args, kwargs)
             state = self.states.find(arguments)
             if state is None or state.seen is not self.seen:
                 if not self._may_spend():
                     return PASS
-                arguments, state = self._new_state(args, kwargs, arguments, state)
+                arguments, state = self._new_state(original, args, kwargs, arguments, state)
                 if self.is_refused:
                     return MISSED
             state.idle_sweeps = 0
             shared = arguments.places.keys() & state.snapshot.containers
             aliases = frozenset((address, arguments.places[address]) for address in shared) if shared else None
-            outline = tuple(arguments.outline), aliases, torch_settings.of_calls(), autocast_casts.is_nested(), names
+            settings = torch_settings.of_calls(), autocast_casts.is_nested(), tuple(warnings.filters)
+            outline = tuple(arguments.outline), aliases, settings, names
             key = outline, tuple(arguments.layouts)
             plan = state.plans.get(key)
             self._count_call()
@@ -124,19 +126,20 @@ class Region:
             return self._checked(state, key, plan, arguments, run, None)
         return self._build(state, key, arguments, run, names) if state.is_vetted else self._follow(run, state, key)
 
-    def _arguments(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
+    def _arguments(self, original: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
         assert self.seen
         arguments = Arguments(self.seen, args, kwargs, self._staged)
+        arguments.add_closure(original)
         arguments.add_variables(self.states.variables)
         return arguments
 
     def _new_state(
-        self, args: Any, kwargs: Any, arguments: Arguments, earlier: State | None
+        self, original: Any, args: Any, kwargs: Any, arguments: Arguments, earlier: State | None
     ) -> tuple[Arguments, State]:
         assert self.seen
         with process_state.undisturbed(), self._context.gate.one_off():
             if earlier is None and self.states.learn_from_program(arguments, self.seen.counters):
-                arguments = self._arguments(args, kwargs)
+                arguments = self._arguments(original, args, kwargs)
             is_first = not any(each.is_vetted for each in self.states)
             state = self.states.add(arguments, self.seen, earlier)
             state.is_vetted = (is_first or earlier is not None) and not self.seen.has_checkpoint
@@ -181,6 +184,7 @@ class Region:
         if torch.is_grad_enabled() and self._context.backward_passes < MIN_BACKWARD_PASSES // (1 + 5 * is_proved):
             self._grad_calls += 1
             is_promising &= self._grad_calls > 2000 or (not self._context.backward_passes and self.eager_s > 1)
+        is_promising &= self not in self._context.before_backward
         return self._may_spend() and is_promising and len(state.plans) < MAX_PLANS and self._context.has_room()
 
     def _replay(self, state: State, key: Hashable, plan: Plan, arguments: Arguments) -> Any:
@@ -201,8 +205,6 @@ class Region:
         for gate in self._context.on:
             if gate is self._context.graphs or gate.lever in plan.names:
                 gate.applied()
-        if plan.skips_recomputation and process_state.State.on_kept_activations:
-            process_state.State.on_kept_activations()
         return result[0]
 
     def _miss(self, state: State, key: Hashable, plan: Plan) -> Any:
@@ -231,14 +233,22 @@ class Region:
             is_new = self.seen is None or not self.seen.covers(seen)
             if is_new:
                 self.seen = self.seen.joined(seen) if self.seen else seen  # type: ignore[assignment]
+            if seen.has_checkpoint and not self._context.may_skip_recomputation:
+                raise LastingUnfit("recomputes its activations")
             if state and state.snapshot.holds():
                 state.is_vetted = True
+                if seen.has_checkpoint:
+                    self._context.before_backward[self] = functools.partial(self._check_recomputation, state)
             elif state:
                 self.states.learn_from_call(state, seen.counters)
             if is_new or not (state and state.is_vetted and state.snapshot.holds()):
                 self._waste("keeps running new lines, or changing state")
         except Exception as error:
             self._fail(builder.describe(error))
+
+    def _check_recomputation(self, state: State) -> None:
+        if state.snapshot.changes():
+            self.refuse("has its state changed before a checkpoint's recomputation")
 
     def _build(self, state: State, key: Hashable, arguments: Arguments, run: builder.Run, names: frozenset[str]) -> Any:
         context, self._window[1] = self._context, self._window[1] + 1
@@ -256,6 +266,7 @@ class Region:
             with process_state.undisturbed(), process_state.unheard():
                 if was_interrupted or not (first.can_undo() and state.snapshot.holds()):
                     state.path = None
+                    self._waste("does what cannot be undone")
                     if not isinstance(first.seen, recording.KnownReads):
                         self._learn(first.seen, state, key)
                     is_final, plan, moved = True, None, None

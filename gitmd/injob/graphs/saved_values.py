@@ -85,6 +85,10 @@ class Saver:
     def alive(self) -> list[Saved]:
         return [saved for each in self._saved if (saved := each()) is not None]
 
+    def check_versions(self) -> None:
+        if any(saved.tensor._version != saved.version for saved in self.alive()):
+            raise Unfit("changes a tensor that its backward pass needs")
+
     def break_cycles(self) -> None:
         """A node that saves its own result would otherwise never be freed."""
         for saved in self.alive():
@@ -106,8 +110,6 @@ class Layout:
         self._places: dict[object, int] = {}
         self._visible, self._outputs = {slot: place for place, slot in enumerate(visible)}, set(outputs)
         everything = saver.alive()
-        if any(saved.tensor._version != saved.version for saved in everything):
-            raise Unfit("changes a tensor that its backward pass needs")
         self._note_versions(everything, [*visible.values(), *recorder.tape.externals.values()])
         found = [(weakref.ref(saved), *self._take(recorder, saved)) for saved in everything]
         del everything
@@ -120,9 +122,10 @@ class Layout:
         """One that was taken through `.data` has a version of its own."""
         owners = [each for each in owners if not each.is_inference()]
         versions = tuple(map(_version, owners))
+        before = [saved.tensor._version for saved in everything]
         torch._C._increment_version(owners)
-        for saved in everything:
-            saved.is_versioned = saved.tensor._version != saved.version
+        for saved, was in zip(everything, before):
+            saved.is_versioned = saved.tensor._version != was
         torch._C._autograd._unsafe_set_version_counter(tuple(owners), versions)
 
     def _take(self, recorder: Recorder, saved: Saved) -> tuple[Slot, Tensor]:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import copy
 import heapq
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -64,10 +63,9 @@ def in_order(tips: Iterable[Edge], is_end: Callable[[Edge], bool]) -> list[Node]
     return found
 
 
-def _is_plain_data(value: Any) -> bool:
-    if type(value) in (tuple, list, dict, slice):
-        parts = (value.start, value.stop, value.step) if type(value) is slice else value
-        return all(map(_is_plain_data, [*parts, *(value.values() if type(value) is dict else ())]))
+def _is_constant(value: Any) -> bool:
+    if type(value) in (tuple, slice):
+        return all(map(_is_constant, (value.start, value.stop, value.step) if type(value) is slice else value))
     return type(value) in ATOMS or type(value) is float
 
 
@@ -106,7 +104,9 @@ class Stage:
         """A recorded node runs again for each later call, so its context must be the same for all of them."""
         for node, attributes in self._contexts.items():
             results = node._input_metadata
-            if not _is_plain_data(attributes) or (len(results) > 1 and not all(each.shape for each in results)):
+            if not all(map(_is_constant, attributes.values())) or (
+                len(results) > 1 and not all(each.shape for each in results)
+            ):
                 raise Unfit("has an autograd function that keeps objects, or gives results without gradients")
 
     @contextlib.contextmanager
@@ -123,7 +123,7 @@ class Stage:
             found = node(*gradients) if any(each is not None for each in gradients) else ()
             return found if type(found) is tuple else (found,)
         node.__dict__.clear()
-        node.__dict__.update({k: copy.deepcopy(v) if _is_plain_data(v) else v for k, v in self._contexts[node].items()})
+        node.__dict__.update(self._contexts[node])
         for index, expected in enumerate(node._input_metadata):
             if gradients[index] is None:
                 gradients[index] = torch.zeros(expected.shape, dtype=expected.dtype, device=expected.device)

@@ -143,7 +143,10 @@ class Survey:
         self._events += 1
         if self._finished is not None:
             self._guarded(self._note)
-        if event == "call":
+        if event == "call" and frame.f_code.co_name == "compile_wrapper":  # `torch.compile` would trace the survey
+            self._functions.clear()
+            self._guarded(self.stop)
+        elif event == "call":
             self._stack.append((time.perf_counter(), self._tensor_calls, len(self._context.replayed or ())))
         elif event == "c_call":
             self._tensor_calls += type(detail.__self__) in _TENSORS or str(detail.__module__).startswith("torch")

@@ -27,8 +27,8 @@ IN_JOB = {
     for lever in (
         LiveLever("scans", "levers.scans", frozenset({"serialized"})),
         LiveLever("loader", "loader.lever", _HOST | {"serialized"}, allows_compile=True),
-        LiveLever("keep-activations", "levers.keep_activations.lever", _KERNELS),
         LiveLever("graphs", "graphs.lever", _HOST, "either"),
+        LiveLever("keep-activations", "levers.keep_activations.lever", _KERNELS),
         LiveLever("lean-step", "levers.lean_step.lever", _HOST),
         LiveLever("staging", "levers.staging", _KERNELS | {"serialized"}),
         LiveLever("reuse", "levers.reuse", frozenset({"serialized", "memory-bound"})),

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 TRY, USE = "try.", "use."  # from gitmd
 BEGAN, ON, VERDICT = "began.", "on.", "verdict."
+KEEP_ACTIVATIONS = "keep-activations"
 TRIAL = "trial"  # as the value of GITM_RUN_LIVE: there is no gitmd, and variables are the orders
 
 
@@ -29,6 +30,7 @@ class Order:
     speedup: float = 1.0  # as proved
     screened: tuple[tuple[float, float], ...] = ()  # pairs from an earlier run
     attempts: int = 0  # earlier runs that gave no verdict
+    keeps_activations: bool = False  # the policy permits that lever, so a graph may skip a checkpoint's recomputation
 
 
 class Link:
@@ -48,7 +50,8 @@ class Link:
         """None for a lever that must be off."""
         if self._is_trial:
             value = os.environ.get(variable(lever))
-            return Order(tolerance=math.inf if value == "tolerant" else None) if value else None
+            tolerance, keeps = math.inf if value == "tolerant" else None, variable(KEEP_ACTIVATIONS) in os.environ
+            return Order(tolerance=tolerance, keeps_activations=keeps) if value else None
         for kind in (USE, TRY):
             with contextlib.suppress(FileNotFoundError), open(f"{self._spool}/{kind}{lever}") as file:
                 return Order(kind == USE, **json.loads(file.read() or "{}"))

@@ -36,8 +36,6 @@ class State:
     is_inside = False  # a lever is running the program's code, and the others stand back
     is_rewriting = False  # a lever's own function mode is at work
     shares_torch = False  # with another thread
-    keeps_activations = False  # the keep-activations lever is on for good
-    on_kept_activations: Callable[[], None] | None = None  # tells it that a replay has skipped a recomputation
     threads = 0
 
     @classmethod

@@ -72,31 +72,18 @@ class Lever(LeverProtocol):
             _CheckpointPatch(gate, self._checkpoint),
             Patch(torch.autograd, "_engine_run_backward", [gate], self._backward),
         ]
-        State.on_kept_activations = self._on_replay
-        self._publish()
 
     @functools.cached_property
     def _room(self) -> Room:
         return Room()
 
     def poll(self) -> None:
-        self._publish()
         if self._proofs and time.monotonic() - self._stepped_at > self._idle_s:
             self._proofs, self._idle_s = {}, 2 * self._idle_s  # the steps may be that long
 
     def close(self) -> None:
-        State.keeps_activations, State.on_kept_activations = False, None
         self._proofs = {}
         self._aliases.stop()
-
-    def _publish(self) -> None:
-        gate, order = self._gate, self._gate.order
-        State.keeps_activations = bool(order and gate.is_wanted and (gate.is_kept or order.proved))
-
-    def _on_replay(self) -> None:
-        if not self._gate.is_kept:
-            self._gate.is_on(1)
-        self._gate.applied()
 
     def _backward(self, *_: Any, **__: Any) -> Any:
         self._has_stepped = True
@@ -107,7 +94,6 @@ class Lever(LeverProtocol):
         self._has_stepped, self._stepped_at = False, time.monotonic()
         self._outcomes.report()
         self._is_on = self._gate.is_on(1) and self._aliases.start()
-        self._publish()
         if self._is_on:
             self._step += 1
             self._room.begin_step()
