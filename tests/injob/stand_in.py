@@ -200,6 +200,7 @@ def install():
     part("gate.scheduler").Turns.can_afford = lambda *_: True
     part("graphs.graphed_call").MIN_OPERATORS = 3
     part("graphs.graphed_call").MAX_PACKED_BYTES = 4096  # so that both ways of saving are used
+    part("graphs.graphed_call").SLOW_SNAPSHOT = 150  # so that some graphs run ahead of their guards
     part("graphs.region").MIN_BACKWARD_PASSES = 0
     part("graphs.lever").MAX_SITES = math.inf
     survey = part("graphs.survey")

@@ -19,6 +19,7 @@ from .op_tape import Slot, Slots, Step, Tape
 MIN_TAIL = 24  # operators after the last read, for a second graph that the host need not wait for
 _CHECK_FLOATS = ("binary_cross_entropy", "multinomial", "bernoulli", "poisson", "normal", "binomial", "_standard_gamma")
 _TAKE_ANY_INTEGER = {"_to_copy", "copy_", "clone", "cat", "stack", "sum", "cumsum", "any", "all", "max", "min", "fill_"}
+_RISKS: dict[int, tuple[bool, bool]] = {}
 
 
 class Mismatch(Exception):
@@ -51,17 +52,22 @@ def _harmless(operand: Any, is_wrong: Any, name: str) -> Any:
 
 
 def _may_assert(each: Step, integers: set[Slot]) -> bool:
-    if not op_tape.is_operator(each) or each.operator.is_view:
-        return False
-    name = op_tape.traits(each.operator).name
-    if name == "repeat_interleave":
-        raise Unfit("repeats elements between two reads")
-    is_safe = torch.Tag.pointwise in each.operator.tags or name in _TAKE_ANY_INTEGER
-    return name.startswith((*_CHECK_FLOATS, "_assert_async")) or not (is_safe or integers.isdisjoint(each.reads))
+    if id(each.operator) not in _RISKS:  # by address, since an operator hashes slowly
+        _RISKS[id(each.operator)] = _risks(each.operator) if op_tape.is_operator(each) else (False, False)
+    checks_floats, checks_integers = _RISKS[id(each.operator)]
+    return checks_floats or (checks_integers and not integers.isdisjoint(each.reads))
+
+
+def _risks(operator: Any) -> tuple[bool, bool]:
+    name = op_tape.traits(operator).name
+    is_safe = operator.is_view or torch.Tag.pointwise in operator.tags or name in _TAKE_ANY_INTEGER
+    return name.startswith((*_CHECK_FLOATS, "_assert_async")), not is_safe
 
 
 def _defused(tape: Tape, each: Step, flag: Slot, integers: set[Slot]) -> list[Step]:
     traits, added = op_tape.traits(each.operator), list[Step]()
+    if traits.name == "repeat_interleave":
+        raise Unfit("repeats elements between two reads")
     takes_any = traits.name.startswith((*_CHECK_FLOATS, "_assert_async"))
 
     def replace(argument: Any) -> Any:
@@ -77,11 +83,37 @@ def _defused(tape: Tape, each: Step, flag: Slot, integers: set[Slot]) -> list[St
     return [*added, each._replace(args=args, reads=reads)]
 
 
+def _is_out_of_range(earlier: Any, indices: Any, count: int) -> Any:
+    flag = ((indices < 0) | (indices >= count)).any()
+    return flag if earlier is None else flag | earlier
+
+
+def make_harmless(tape: Tape, integers: set[Slot]) -> bool:
+    """Whether the tape can run on any inputs without an assertion on the device. For that, the indices of its
+    embeddings are assumed to be in range."""
+    risky = [each for each in tape.steps if _may_assert(each, integers)]
+    if not all(each.operator is torch.ops.aten.embedding.default and each.args[0] in tape.externals for each in risky):
+        return False
+    steps, flag, risky_ids = list[Step](), None, set(map(id, risky))
+    for each in tape.steps:
+        if id(each) in risky_ids:
+            args, flag = [flag, each.args[1], len(tape.externals[each.args[0]])], tape.new_slot()
+            steps.append(op_tape.step(_is_out_of_range, args, flag))
+        elif each.operator is differs:
+            each, flag = op_tape.step(differs, [flag, *each.args[1:]], each.results[0]), each.results[0]
+        steps.append(each)
+    tape.steps, tape.mismatch = steps, flag
+    return True
+
+
+_CHECKS = (differs, _is_out_of_range)
+
+
 def split(tape: Tape, steps: Sequence[Step], integers: set[Slot]) -> tuple[list[list[Step]], list[tuple[Slot, Any]]]:
     """The steps of one or two graphs, with the flag set by the first; and the copies that undo that one's writes."""
     if tape.mismatch is None:
         return [list(steps)], []
-    end = 1 + max(index for index, each in enumerate(steps) if each.operator is differs)
+    end = 1 + max(index for index, each in enumerate(steps) if each.operator in _CHECKS)
     end = end if len(steps) - end >= MIN_TAIL else len(steps)
     head: list[Step] = []
     backups: list[tuple[Slot, Any]] = []
@@ -91,5 +123,5 @@ def split(tape: Tape, steps: Sequence[Step], integers: set[Slot]) -> tuple[list[
             head.append(op_tape.step(torch.clone, [slot], copy := tape.new_slot()))
             backups.append((copy, part))
         head += _defused(tape, each, flag, integers) if flag is not None and _may_assert(each, integers) else [each]
-        flag = each.results[0] if each.operator is differs else flag
+        flag = each.results[0] if each.operator in _CHECKS else flag
     return [part for part in (head, list(steps[end:])) if part], backups

@@ -27,7 +27,9 @@ def _is_cached(weight: Tensor) -> bool:
     return bool(weight.requires_grad and weight.is_leaf and weight.dtype is torch.float32 and not weight._is_view())
 
 
-def find(card: Card, recorder: Recorder, reachable: Iterable[Tensor]) -> dict[Slot, tuple[Tensor, Tensor]]:
+def find(
+    card: Card, recorder: Recorder, reachable: Iterable[Tensor], mirrors: Iterable[Mirrors]
+) -> dict[Slot, tuple[Tensor, Tensor]]:
     """The cached casts on a tape, each with its weight. Those that the call made itself are taken off the tape."""
     if not (is_nested() and torch.is_autocast_cache_enabled()):
         return {}
@@ -44,7 +46,11 @@ def find(card: Card, recorder: Recorder, reachable: Iterable[Tensor]) -> dict[Sl
         step for step in tape.steps if not (step.results and step.results[0] in found and not step.has_effects)
     ]
     weights = list(filter(_is_cached, reachable)) if torch.is_autocast_enabled(card.device.type) else []
+    known = {cast._cdata: weight for each in mirrors for weight, cast in zip(each.weights, each.casts or ())}
     for slot, cast in list(recorder.strangers.items()):
+        if cast._cdata in known:
+            found[slot] = known[cast._cdata], recorder.strangers.pop(slot)
+            continue
         alike = (each for each in weights if each.shape == cast.shape and torch.equal(each.detach().to(dtype), cast))
         if (weight := next((each for each in alike if card.cached_cast(each)._cdata == cast._cdata), None)) is not None:
             found[slot] = weight, recorder.strangers.pop(slot)
@@ -64,16 +70,16 @@ class Mirrors:
             self._sentinel = torch.zeros(1, dtype=torch.float32, device=card.device, requires_grad=True)
         self._mover = copies.Mover(self.tensors)
         self._witness: Tensor = None  # the sentinel's cast, which autocast holds until it forgets them all
-        self._casts: list[Tensor] | None = None
+        self.casts: list[Tensor] | None = None
 
     def refresh(self) -> list[Tensor] | None:
         """Autocast's present casts, now in the mirrors too. None if they do not get gradients as they used to."""
         if self._witness is None or self._witness._use_count() == 1:
-            self._casts = self._witness = None
+            self.casts = self._witness = None
             casts = list(map(self._card.cached_cast, self.weights))
             with torch._C._AutoDispatchBelowADInplaceOrView():
                 self._mover.copy(self.tensors, casts)
-            self._casts = casts if [each.requires_grad for each in casts] == self._tracked else None
+            self.casts = casts if [each.requires_grad for each in casts] == self._tracked else None
             with torch.no_grad():
                 self._witness = self._card.cached_cast(self._sentinel)
-        return self._casts
+        return self.casts

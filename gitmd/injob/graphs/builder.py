@@ -34,7 +34,7 @@ def effects_of(state: State, before: Before, result: Any) -> Effects:
 
 def plan_of(context: Context, state: State, recording: Recording, names: frozenset[str] = frozenset()) -> Plan:
     effects = effects_of(state, recording.before, recording.result)
-    return Plan(context, recording, effects, state.reachable, state.mirrors, names)
+    return Plan(context, recording, effects, state.reachable, state.mirrors, names, state.snapshot.size)
 
 
 def variant_of(
@@ -54,7 +54,7 @@ def variant_of(
                 raise Unfit("gives another result with other kernels")
             with recorder.recording():
                 effects.tensors = list(map(_as_theirs, effects.tensors, exact.effects.tensors))
-        plan = Plan(context, recording, effects, state.reachable, state.mirrors, names)
+        plan = Plan(context, recording, effects, state.reachable, state.mirrors, names, state.snapshot.size)
         if not variants.matters(newest, recorder.tape, recording.fusion.count):
             raise Unfit(f"has no {variants.NEEDS[newest]}")
         moved = None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from ..purity.arguments import Arguments
 from ..purity.effects import Effects
 from ..torchutil.process_state import Unfit
 from ..torchutil.tensor_compare import Tensor
-from . import autocast_casts, copies, op_tape, variants
+from . import assumed_reads, autocast_casts, copies, op_tape, variants
 from .autocast_casts import Mirrors
 from .backward import Backward, Call
 from .call_autograd import Autograd
@@ -27,12 +27,22 @@ from .saved_values import Layout, Values
 
 MAX_PACKED_BYTES = 16 << 20  # of saved values that are copied out at once; more stay in the graph's memory
 MIN_OPERATORS = 10  # guards and copies cost a replay about as much as so many operators, and each stage as much again
+SLOW_SNAPSHOT = 1500  # objects, from which on a graph may start before they have all been compared
+_COSTLY = {"rnn": 30, "convolution": 3, "batch_norm": 2, "attention": 3}
 _HOOKS = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 _READ_ON_THE_HOST = {"batch_sizes", "_pack_padded_sequence", "tensor_split", "ctc_loss"}  # with no operator to show it
 
 
 class LastingUnfit(Unfit):
     """An obstacle that later calls will have too."""
+
+
+def _launches(tape: op_tape.Tape) -> int:
+    """Roughly, in simple operators. A call into cuDNN costs the host far more."""
+    if len(tape.steps) > 20 * MIN_OPERATORS:
+        return len(tape.steps)
+    names = [op_tape.traits(step.operator).name for step in tape.steps if op_tape.is_operator(step)]
+    return len(tape.steps) + sum(extra for name in names for part, extra in _COSTLY.items() if part in name)
 
 
 class Plan:
@@ -44,12 +54,13 @@ class Plan:
         reachable: Mapping[int, Tensor],
         mirrors: dict[object, Mirrors],
         names: frozenset[str],
+        guarded: int,
     ) -> None:
         """Takes a recording apart, and captures nothing yet. `mirrors` are shared by all plans under one snapshot.
-        `names` are the variants that were recorded."""
+        `names` are the variants that were recorded, and `guarded` is the snapshot's size."""
         self._context, self.effects, self.names, self._shared_mirrors = context, effects, names, mirrors
         recorder = recording.recorder
-        casts = autocast_casts.find(context.card, recorder, reachable.values())
+        casts = autocast_casts.find(context.card, recorder, reachable.values(), mirrors.values())
         if recorder.obstacle or recorder.strangers:
             raise Unfit(recorder.obstacle or "uses a tensor from a place that cannot be watched")
         self._casts = dict(sorted(casts.items(), key=lambda item: id(item[1][0])))
@@ -58,9 +69,11 @@ class Plan:
         self.backward: Backward | None = None
         self.autograd = self._trace(recording, reachable) if any(t.requires_grad for t in effects.tensors) else None
         self.hits = self.misses = self.pinned_bytes = self.signature = 0
+        self.can_run_ahead, self._is_slow_to_guard = False, guarded > SLOW_SNAPSHOT
         nodes, stages = (self.autograd.nodes, self.autograd.stages) if self.autograd else ([], [])
         copied = len(self._outputs.roots) + sum(len(each.uses) for each in stages)
-        if len(recorder.tape.steps) + 2 * len(nodes) < MIN_OPERATORS * (1 + len(stages) + copied / 20):
+        cost = 1 + len(stages) + copied / 20 + len(recording.before.arguments.objects) / 15 + guarded / 1000
+        if _launches(recorder.tape) + 2 * len(nodes) < MIN_OPERATORS * cost:
             raise LastingUnfit("runs too few operators")
 
     def _trace(self, recording: Recording, reachable: Mapping[int, Tensor]) -> Autograd:
@@ -87,6 +100,12 @@ class Plan:
     def capture(self, recording: Recording) -> None:
         outputs = list(self._outputs.roots)
         bound, resident = self._mirror_casts(), self._keep_saved(recording, outputs) if self.autograd else []
+        tape = recording.recorder.tape
+        has_effects = (
+            self.autograd or self._casts or self.writes.is_any or tape.host_steps or op_tape.is_random(tape.steps)
+        )
+        if self._is_slow_to_guard and not has_effects:
+            self.can_run_ahead = assumed_reads.make_harmless(tape, recording.recorder.integers)
         with variants.switches(self.names):
             self.graph = GraphedTape(self._context.card, recording.recorder, outputs, resident, bound)
         reads_host = (self.autograd and self._layout.uses_host) or recording.seen.names & _READ_ON_THE_HOST
@@ -141,12 +160,14 @@ class Plan:
             torch._C._increment_version(self.writes.versioned(inputs))
         return self._outputs.make(results[: len(self._outputs.roots)], inputs), results, casts
 
-    def replay(self, arguments: Arguments) -> tuple[Any] | None:
-        """The call's result, or None if its own code must run. Raises Lost if the graph is no longer good."""
+    def replay(self, arguments: Arguments, confirm: Callable[[], bool] | None = None) -> tuple[Any] | None:
+        """The call's result, or None if its own code must run. Raises Lost if the graph is no longer good. A plan that
+        `can_run_ahead` may be given the rest of its guards to `confirm` while the GPU is busy."""
         inputs, backward = arguments.tensors, self.backward
         if backward is None or self.autograd is None:
             computed = self.compute(inputs)
-            return computed and (self.effects.repeat(arguments, computed[0]),)
+            is_good = computed is not None and (confirm is None or confirm())
+            return (self.effects.repeat(arguments, computed[0]),) if computed and is_good else None
         self._refuse_hooks()
         if backward.obstacle or self._context.differentiates_twice:
             raise LastingUnfit(backward.obstacle or "is differentiated twice")

@@ -157,7 +157,10 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             if op_tape.traits(operator).is_composite:
                 _C._push_on_torch_dispatch_stack(self)
                 try:
-                    return operator._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **(kwargs or {}))
+                    with _C._SetExcludeDispatchKeyGuard(
+                        _C.DispatchKey.ADInplaceOrView, False
+                    ):  # so that views are views
+                        return operator._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **(kwargs or {}))
                 finally:
                     _C._pop_torch_dispatch_stack(None)
             if self.rewrite and (result := self.rewrite(operator, args)) is not PASS:

@@ -44,7 +44,7 @@ class Region:
         self.seen: Reads | None = None
         self.group: tuple[Any, ...] = ()  # its function, its model's class and its mode
         self.refusal = ""  # why it is not replayed, for now or for good
-        self.is_refused = self.has_plans = False
+        self.is_refused = self.has_plans = self._runs_ahead = False
         self.rest = 0  # calls to let pass before trying again
         self.eager_s = self.first_s = 0.0  # of all calls that ran as written, and of the first one
         self.replays = self.misses = self._wasted = self._setbacks = self._novel = self._losses = 0
@@ -100,6 +100,8 @@ class Region:
             return self._follow(run, None) if self._may_spend() else PASS
         try:
             arguments = self._arguments(original, args, kwargs)
+            if self._runs_ahead and (result := self._run_ahead(arguments, names)) is not PASS:
+                return result
             state = self.states.find(arguments)
             if state is None or state.seen is not self.seen:
                 if not self._may_spend():
@@ -107,16 +109,10 @@ class Region:
                 arguments, state = self._new_state(original, args, kwargs, arguments, state)
                 if self.is_refused:
                     return MISSED
-            state.idle_sweeps = 0
-            shared = arguments.places.keys() & state.snapshot.containers
-            aliases = frozenset((address, arguments.places[address]) for address in shared) if shared else None
-            settings = torch_settings.of_calls(), autocast_casts.is_nested(), tuple(warnings.filters)
-            outline = tuple(arguments.outline), aliases, settings, names
-            key = outline, tuple(arguments.layouts)
-            plan = state.plans.get(key)
-            self._count_call()
+            plan = state.plans.get(key := self._key(state, arguments, names))
             if plan is not None and not self._context.gate.is_due((id(self), names)):
                 return self._replay(state, key, plan, arguments)
+            self._count_call()
             if plan is None and (key in state.plans or not self._is_worth_a_plan(state, key, arguments)):
                 return MISSED if key in state.plans or self.is_refused else PASS
         except Exception as error:
@@ -125,6 +121,22 @@ class Region:
         if plan is not None:
             return self._checked(state, key, plan, arguments, run, None)
         return self._build(state, key, arguments, run, names) if state.is_vetted else self._follow(run, state, key)
+
+    def _key(self, state: State, arguments: Arguments, names: frozenset[str]) -> tuple[Hashable, Hashable]:
+        """Of a kind of call: all but the tensors' layouts, and then those."""
+        state.idle_sweeps = 0
+        shared = arguments.places.keys() & state.snapshot.containers
+        aliases = frozenset((address, arguments.places[address]) for address in shared) if shared else None
+        settings = torch_settings.of_calls(), autocast_casts.is_nested(), tuple(warnings.filters)
+        return (tuple(arguments.outline), aliases, settings, names), tuple(arguments.layouts)
+
+    def _run_ahead(self, arguments: Arguments, names: frozenset[str]) -> Any:
+        """Starts a harmless graph first, and compares the snapshot while the GPU is busy. PASS if that is not on."""
+        self._runs_ahead, state = False, self.states.latest(arguments)
+        plan = state and state.seen is self.seen and state.plans.get(key := self._key(state, arguments, names))
+        if state and plan and plan.can_run_ahead and not self._context.gate.is_due((id(self), names)):
+            return self._replay(state, key, plan, arguments, state.snapshot.holds)
+        return PASS
 
     def _arguments(self, original: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
         assert self.seen
@@ -187,9 +199,12 @@ class Region:
         is_promising &= self not in self._context.before_backward
         return self._may_spend() and is_promising and len(state.plans) < MAX_PLANS and self._context.has_room()
 
-    def _replay(self, state: State, key: Hashable, plan: Plan, arguments: Arguments) -> Any:
+    def _replay(
+        self, state: State, key: Hashable, plan: Plan, arguments: Arguments, confirm: Callable[[], bool] | None = None
+    ) -> Any:
+        self._count_call()
         try:
-            result = plan.replay(arguments)
+            result = plan.replay(arguments, confirm)
         except Lost:
             del state.plans[key]
             if plan.hits < REPAID_REPLAYS:  # the program may empty the cache at every step
@@ -197,7 +212,8 @@ class Region:
                 self.rest = 2**self._losses - 2
             return PASS
         if result is None:
-            return self._miss(state, key, plan)
+            return PASS if confirm else self._miss(state, key, plan)
+        self._runs_ahead = plan.can_run_ahead
         plan.hits, self.replays, self._window[1] = plan.hits + 1, self.replays + 1, self._window[1] + 1
         self._context.replays += 1
         if self._context.replayed is not None:

@@ -77,6 +77,11 @@ class States:
     def _key(self, arguments: Arguments) -> Hashable:
         return tuple(map(id, arguments.pinned)), frozenset(arguments.classes)
 
+    def latest(self, arguments: Arguments) -> State | None:
+        """The one that held last, if a graph can safely read its tensors. It has yet to be confirmed."""
+        states = self._all.get(self._key(arguments))
+        return states[0] if states and states[0].snapshot.are_tensors_in_place() else None
+
     def find(self, arguments: Arguments) -> State | None:
         states = self._all.get(self._key(arguments), ())
         for index, state in enumerate(states):

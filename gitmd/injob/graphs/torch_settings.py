@@ -23,7 +23,7 @@ _CALLS = (
     *(functools.partial(each, DEVICE) for each in (torch.is_autocast_enabled, torch.get_autocast_dtype)),
     *(_C._get_flash_sdp_enabled, _C._get_mem_efficient_sdp_enabled, _C._get_math_sdp_enabled),
     *(_C._get_cudnn_sdp_enabled, _C._get_math_sdp_allow_fp16_bf16_reduction),
-    *(torch.get_num_threads, torch.is_warn_always_enabled),
+    *(torch.get_num_threads, _C._get_warnAlways),
     lambda: tuple(_C._get_sdp_priority_order()),
 )
 _call = getattr(operator, "call", lambda function: function())

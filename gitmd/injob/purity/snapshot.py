@@ -165,6 +165,14 @@ class Snapshot:
             self._codes = codes
         return True
 
+    def are_tensors_in_place(self) -> bool:
+        return list(map(torch.Tensor.data_ptr, self.tensors)) == self._addresses
+
+    @property
+    def size(self) -> int:
+        """A measure of how long `holds` takes."""
+        return len(self._kept)
+
     def holds(self) -> bool:
         try:
             return (
@@ -173,7 +181,7 @@ class Snapshot:
                 and list(map(len, self._views)) == self._sizes
                 and are_same(self._current(), self._values)
                 and self._codes_hold()
-                and list(map(torch.Tensor.data_ptr, self.tensors)) == self._addresses
+                and self.are_tensors_in_place()
                 and self._guards.check(*self.tensors)
                 and (not self._arrays or list(map(contents, self._arrays)) == self._bytes)
             )
