@@ -18,6 +18,7 @@ import os
 import sys
 import threading
 import types
+import warnings
 import weakref
 from operator import attrgetter as getter
 
@@ -608,6 +609,104 @@ def is_exported_scripted_and_compiled():
     see(torch.export.export(model, (batch(),), strict=True).module()(batch()))
     see(torch.compile(model, backend="eager", fullgraph=True)(batch()))
     see(torch.compile(lambda x: model(x).sum().item() + model(x), backend="eager")(batch()))
+
+
+@case
+def closure_of_the_region_changes():
+    gain = 1
+
+    def step(x):
+        return work(x) * gain
+
+    def change():
+        nonlocal gain
+        gain = 2
+
+    repeat(step, change)
+
+
+@case
+def closure_of_the_region_is_written():
+    calls, log = 0, []
+
+    def step(x):
+        nonlocal calls
+        calls += 1
+        log.append(1)
+        return work(x)
+
+    repeat(step)
+    see(calls, log)
+
+
+@case
+def catches_the_error_of_an_operator():
+    def forward(self, x):
+        try:
+            return work(x) @ torch.linalg.cholesky(self.matrix)
+        except RuntimeError:
+            return work(x)
+
+    model = module(forward, matrix=-2 * torch.eye(8, device=DEVICE))
+    repeat(model, model.matrix.neg_)
+
+
+@case
+def warnings_become_errors():
+    model = module(lambda self, x: torch.tensor(work(x)) + work(x)[:1].var(0).isnan())
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            repeat(model, lambda: warnings.simplefilter("error"))
+        except Warning as error:
+            see(type(error))
+
+
+@case
+def asks_for_a_rare_setting():
+    reads(lambda: 1 + torch.is_warn_always_enabled(), lambda: torch.set_warn_always(True))
+    torch.set_warn_always(False)
+
+
+@case
+def autograd_function_keeps_a_list():
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, factors):
+            context.factors = factors
+            return x * 2
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient * context.factors[0], None
+
+    factors = [1.0]
+    model = module(lambda self, x: Scaled.apply(work(x), factors))
+    for step in range(STEPS):
+        factors[0], x = 1.0, batch().requires_grad_()
+        y = model(x)
+        factors[0] += step >= LATE
+        see(*torch.autograd.grad(y.sum(), x))
+
+
+@case
+def embedding_grows_while_a_graph_runs_ahead():
+    model = module(lambda self, tokens: work(self.body(self.table(tokens))))
+    model.table = nn.Embedding(8, 8).to(DEVICE)
+    model.body = nn.Sequential(*(nn.Tanh() for _ in range(40)))
+    with torch.no_grad():
+        for step in range(STEPS):
+            if step == LATE:
+                model.table = nn.Embedding(100, 8).to(DEVICE)
+            see(model(torch.randint(len(model.table.weight), (4,), device=DEVICE)))
+
+
+@case
+def makes_a_constant_whose_memory_could_be_reused():
+    model = module(lambda self, x: work(x)[:, [-1]] * torch.tensor([2.0, 3.0], device=DEVICE))
+    with torch.no_grad():
+        for _ in range(STEPS):
+            see(model(batch()), len([torch.full((2,), 99, device=DEVICE) for _ in range(200)]))
 
 
 def main():

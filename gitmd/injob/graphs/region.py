@@ -32,6 +32,8 @@ MAX_VISITED = 8192
 MAX_NOVEL, MAX_NOVEL_WHOLE_NUMBERS = 5, 400  # calls in a row with values that never came before
 WINDOW_CALLS, MIN_HIT_SHARE = 1000, 0.2
 MIN_READS, MAX_MISS_SHARE = 24, 0.35
+MAX_READS_IN_A_CALL = 30
+LONG_CALL_S, MAX_LONG_CALLS = 0.25, 8  # that run as written before its first replay, while those inside it must wait
 MAX_INVESTMENT_S = 20.0
 REPAID_REPLAYS = 50
 MIN_BACKWARD_PASSES = 6  # to see whether the program differentiates twice
@@ -161,6 +163,9 @@ class Region:
 
     def _count_call(self) -> None:
         self._window[0] += 1
+        is_long = self.eager_s > LONG_CALL_S * self._window[0] > LONG_CALL_S * MAX_LONG_CALLS
+        if is_long and not self.replays and not self._context.gate.is_timing:
+            raise LastingUnfit("keeps getting new kinds of input")
         if self._window[0] >= WINDOW_CALLS:
             (calls, served), self._window = self._window, [0, 0]
             if served < MIN_HIT_SHARE * calls and not self._context.gate.is_timing:
@@ -291,6 +296,9 @@ class Region:
                         state.whole_path.add(first.path)
                         state.path = state.whole_path
                     is_final, plan, moved = self._plan(state, key, first, run, names)
+        if len(first.recorder.values_read) > MAX_READS_IN_A_CALL:
+            self.refuse("reads a value in each round of a loop")
+            plan = None
         if is_final:
             return first.finish()
         del first
