@@ -21,7 +21,7 @@ from .scheduler import GRACE_S, Turns
 BLOCK_S = 0.1
 WARMING_S = 0.3
 STEADY_S = 0.5
-SETTLED_CALLS = 8
+MAX_UNSETTLED_SHARE = 0.15
 MAX_WARMING = 120  # iterations
 MAX_LOSS_S = 1.0  # and one block, over all of a lever's pairs
 ABSENCE_S = 0.5
@@ -70,7 +70,7 @@ class LiveGate:
         self._absence_s = ABSENCE_S
         self._identical, self._varies, self.is_timing = True, False, False
         self._visits: list[tuple[int, float]] | None = []  # places and times, until the iteration is known
-        self._unsettled_at, self._steady_s = 0, STEADY_S
+        self._unsettled_s, self._steady_s = 0.0, STEADY_S
         self._checked_at: dict[object, float] = {}
         self._landmark, self._steps = iteration.Landmark(), self._try()
         self._work = self._spoilt = self._unequal = self._one_offs = self._misses = self._idle = 0
@@ -114,7 +114,7 @@ class LiveGate:
 
     def is_on(self, work: int | None) -> bool:
         """`work` is any measure of this call's size. With None, each iteration counts as one; such a lever is first on
-        until the program has run for a while with nothing `unsettled`, and the iteration is found meanwhile."""
+        until the program has run for a while with little that is `unsettled`, and the iteration is found meanwhile."""
         order, self.was_asked, self._misses = self.order, True, 0
         if not self.is_kept and self.is_wanted:
             self._ranks.look()  # a trial can be under way before the driver's next poll
@@ -156,20 +156,19 @@ class LiveGate:
             self._ranks.announce(self.lever, None)
         if not (self.was_on and had_turn):
             visits.clear()
+        self._unsettled_s *= bool(visits)
         visits.append((iteration.place(), now := self._clock()))
-        if now - visits[0][1] > self._steady_s:
-            if found := iteration.boundary(visits, self._steady_s >= 4 * STEADY_S):
+        if (span_s := now - visits[0][1]) > self._steady_s:
+            if self._unsettled_s > MAX_UNSETTLED_SHARE * span_s:
+                visits.clear()
+            elif found := iteration.boundary(visits, self._steady_s >= 4 * STEADY_S):
                 self._landmark, self._visits = found, None
             else:
                 self._steady_s *= 2
 
-    def unsettled(self) -> None:
-        """The lever has met a call that it is not ready for. Now and then one does not matter."""
-        if self._visits:
-            if len(self._visits) < self._unsettled_at + SETTLED_CALLS:
-                self._visits.clear()
-            self._unsettled_at = len(self._visits)
-        self.hopes()
+    def unsettled(self, seconds: float) -> None:
+        """The program has spent this long in a call that the lever was not ready for."""
+        self._unsettled_s += seconds
 
     @property
     def holds_turn(self) -> bool:
@@ -233,7 +232,8 @@ class LiveGate:
             yield lambda: ends.append(self._clock())
         finally:
             self._one_offs += 1
-            self._turns.lost_s += (ends[0] if ends else self._clock()) - started
+            self._turns.lost_s += (seconds := (ends[0] if ends else self._clock()) - started)
+            self.unsettled(seconds)
 
     def is_due(self, kind: object) -> bool:
         """Each `kind` of input is checked before it is trusted, and again at intervals."""

@@ -28,7 +28,7 @@ class Context:
         self.backward_passes = self.replays = 0
         self.differentiates_twice = False
         self.before_backward: dict[object, Callable[[], None]] = {}  # checks to make once, when the next pass begins
-        self.replayed: list[int] | None = None  # the regions, for as long as a survey wants to know
+        self.calls: list[int] | None = None  # of regions and long methods, for as long as a survey wants to know
         self._room, self._room_until = True, 0.0
 
     @functools.cached_property

@@ -151,7 +151,9 @@ class Lever(LeverProtocol):
                 return result
             self._outer, started = region, time.perf_counter()
             result = original(*args, **kwargs)
-            region.eager_s += time.perf_counter() - started
+            region.eager_s += (seconds := time.perf_counter() - started)
+            if region.may_gain():
+                self._context.gate.unsettled(seconds)
             return result
         finally:
             self._outer, self._is_nested = outer, was_nested
@@ -202,7 +204,6 @@ class Lever(LeverProtocol):
             self._excused_s = region.first_s
             for gate in self._context.gates:
                 gate.excuse = f"{region.name} {region.refusal}, and no function that it calls will do"
-        self._context.gate.unsettled()
 
     def _backward(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The end of a backward pass is a good boundary for the gate's iterations."""

@@ -93,6 +93,9 @@ class Region:
         )
         return names if names or on[0] is graphs else None
 
+    def may_gain(self) -> bool:
+        return bool(self._context.on) and self._variants() is not None
+
     def call(self, original: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The call's result; or PASS or MISSED, if the program's code has not run."""
         if (names := self._variants()) is None:
@@ -162,6 +165,8 @@ class Region:
         return arguments, state
 
     def _count_call(self) -> None:
+        if self._context.calls is not None:
+            self._context.calls.append(id(self))
         self._window[0] += 1
         is_long = self.eager_s > LONG_CALL_S * self._window[0] > LONG_CALL_S * MAX_LONG_CALLS
         if is_long and not self.replays and not self._context.gate.is_timing:
@@ -174,7 +179,7 @@ class Region:
     def _may_spend(self) -> bool:
         """A region that is called often may cost more before it has paid."""
         gate = self._context.gate
-        gate.unsettled()
+        gate.hopes()
         if gate.is_timing and gate is self._context.graphs:
             return False
         credit_s = MAX_INVESTMENT_S if gate.is_kept else min(MAX_INVESTMENT_S, 1 + 2 * self.eager_s)
@@ -221,8 +226,6 @@ class Region:
         self._runs_ahead = plan.can_run_ahead
         plan.hits, self.replays, self._window[1] = plan.hits + 1, self.replays + 1, self._window[1] + 1
         self._context.replays += 1
-        if self._context.replayed is not None:
-            self._context.replayed.append(id(self))
         for gate in self._context.on:
             if gate is self._context.graphs or gate.lever in plan.names:
                 gate.applied()

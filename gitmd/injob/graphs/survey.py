@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import collections
 import ctypes
 import gc
 import inspect
@@ -24,7 +25,7 @@ from .context import Context
 MIN_CALL_S = 80e-6  # while profiled
 MIN_EVENTS, MAX_EVENTS = 40_000, 250_000
 MAX_S = 1.0
-MAX_REPEATS = 4
+MAX_REPEATS, LONG_CALL_S = 8, 1e-3
 MIN_ACTIVITY = 200  # tensors made between two polls
 FIRST_PAUSE_S, RELAXED_PAUSE_S, LAST_PAUSE_S = 1.0, 10.0, 300.0
 MAX_RESTARTS = 12
@@ -115,7 +116,7 @@ class Survey:
     def start(self) -> None:
         if sys.getprofile() is None and sys.gettrace() is None:
             self._stack, self._started, self._events, self._tensor_calls = [], time.perf_counter(), 0, 0
-            self._enough, self._context.replayed = MIN_EVENTS, []
+            self._enough, self._context.calls = MIN_EVENTS, []
             if sys.getrecursionlimit() != self._limit:
                 self._limit = sys.getrecursionlimit() + SPARE_FRAMES
                 sys.setrecursionlimit(self._limit)
@@ -125,7 +126,7 @@ class Survey:
     def stop(self) -> None:
         if sys.getprofile() == self._on_event:
             sys.setprofile(None)
-        self._finished = self._context.replayed = None
+        self._finished = self._context.calls = None
         atexit.unregister(self.stop)
         self.report()
 
@@ -135,9 +136,9 @@ class Survey:
             self._found(function)
 
     def _is_a_loop(self, first: int) -> bool:
-        """A call in which the same regions are replayed again and again is best left as it is."""
-        inside = (self._context.replayed or [])[first:]
-        return len(inside) > MAX_REPEATS * len(set(inside))
+        """A call in which the same long call, or the same replay, comes again and again is best left as it is."""
+        inside = (self._context.calls or [])[first:]
+        return len(inside) > MAX_REPEATS and max(collections.Counter(inside).values()) > MAX_REPEATS
 
     def _on_event(self, frame: types.FrameType, event: str, detail: Any) -> None:
         self._events += 1
@@ -147,7 +148,7 @@ class Survey:
             self._functions.clear()
             self._guarded(self.stop)
         elif event == "call":
-            self._stack.append((time.perf_counter(), self._tensor_calls, len(self._context.replayed or ())))
+            self._stack.append((time.perf_counter(), self._tensor_calls, len(self._context.calls or ())))
         elif event == "c_call":
             self._tensor_calls += type(detail.__self__) in _TENSORS or str(detail.__module__).startswith("torch")
         elif event == "return":
@@ -156,6 +157,9 @@ class Survey:
             if now - started >= MIN_CALL_S and self._tensor_calls > tensor_calls and not State.is_inside:
                 is_fit = _may_be_a_region(frame.f_code, frame.f_globals) and torch._C._current_graph_task_id() < 0
                 self._finished = frame if is_fit and not self._is_a_loop(replays) else None
+                is_long_method = now - started >= LONG_CALL_S and frame.f_code.co_varnames[:1] == ("self",)
+                if is_fit and is_long_method and self._context.calls is not None:
+                    self._context.calls.append(hash((id(frame.f_code), id(frame.f_locals.get("self")))))
             is_over = self._events > self._enough or now - self._started > MAX_S or State.has_left
             if is_over and self._finished is None:
                 self._guarded(self.stop)
