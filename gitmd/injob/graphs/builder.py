@@ -13,11 +13,12 @@ from ..purity.effects import Before, Effects
 from ..torchutil import process_state, tensor_compare
 from ..torchutil.process_state import Unfit
 from ..torchutil.tensor_compare import Tensor
+from ..torchutil.value_kinds import is_library
 from . import spread, stages, variants
 from .context import Context
 from .graphed_call import Plan
 from .graphed_tape import Lost
-from .recording import Recording
+from .recording import Reads, Recording
 from .state import State
 
 Run = Callable[[], Any]
@@ -37,23 +38,31 @@ def plan_of(context: Context, state: State, recording: Recording, names: frozens
     return Plan(context, recording, effects, state.reachable, state.mirrors, names, state.snapshot.size)
 
 
+class _ProgramReads(Reads):
+    """Leaves out PyTorch's and Python's own lines, of which a variant runs others than the exact call."""
+
+    def _on_call(self, frame: Any, event: str, detail: object) -> Any:
+        return None if is_library(frame.f_globals.get("__name__")) else super()._on_call(frame, event, detail)
+
+
 def variant_of(
     context: Context, state: State, exact: Plan, first: Recording, run: Run, names: frozenset[str], newest: str
 ) -> tuple[Plan, Recording, float | None]:
     """Records the undone call again with other kernels, and undoes that. Also returns how far its gradients moved."""
     recording = Recording(context.card, first.before.arguments, state.reachable, state.seen)
-    recorder = recording.recorder
+    recorder, recording.seen = recording.recorder, _ProgramReads()
     recorder.forced_reads = list(first.recorder.values_read)  # so that it takes the same path
     try:
         with variants.switches(names):
             recording.run(run, names)
-            if recording.error or not recording.can_undo():
-                raise Unfit("takes another path with other kernels")
-            effects = effects_of(state, recording.before, recording.result)
-            if not effects.is_like(exact.effects):
-                raise Unfit("gives another result with other kernels")
-            with recorder.recording():
-                effects.tensors = list(map(_as_theirs, effects.tensors, exact.effects.tensors))
+        if recording.error or not recording.can_undo():  # which wants PyTorch's settings back as they were
+            raise Unfit("takes another path with other kernels")
+        recording.seen = first.seen
+        effects = effects_of(state, recording.before, recording.result)
+        if not effects.is_like(exact.effects):
+            raise Unfit("gives another result with other kernels")
+        with recorder.recording():
+            effects.tensors = list(map(_as_theirs, effects.tensors, exact.effects.tensors))
         plan = Plan(context, recording, effects, state.reachable, state.mirrors, names, state.snapshot.size)
         if not variants.matters(newest, recorder.tape, recording.fusion.count):
             raise Unfit(f"has no {variants.NEEDS[newest]}")
