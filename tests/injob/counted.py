@@ -1,14 +1,27 @@
-"""Runs a program under the orders in its spool, and notes how many graphs each of its cases replayed."""
+"""Runs a program under the orders in its spool, and notes how many graphs each of its cases made and replayed."""
 
+import collections
 import json
 import runpy
 import sys
 from pathlib import Path
 
-counts = runpy.run_path(str(Path(__file__).with_name("stand_in.py")), run_name="_gitm.stand_in")["install"]()
+stand_in = runpy.run_path(str(Path(__file__).with_name("stand_in.py")), run_name="_gitm.stand_in")
+counts, captures = stand_in["install"](), collections.Counter()
+plan = stand_in["part"]("graphs.graphed_call").Plan
+capture = plan.capture
+
+
+def counted_capture(self, recording):
+    captures[stand_in["case"]()] += 1
+    capture(self, recording)
+
+
+plan.capture = counted_capture
 del sys.argv[0]
 sys.path[0] = str(Path(sys.argv[0]).parent)
 try:
     runpy.run_path(sys.argv[0], run_name="__main__")
 finally:
-    Path("counted.json").write_text(json.dumps({"replays": counts.replays, "reasons": counts.reasons}))
+    found = {"replays": counts.replays, "reasons": counts.reasons, "regions": counts.regions, "captures": captures}
+    Path("counted.json").write_text(json.dumps(found))

@@ -1,41 +1,43 @@
 """Graphs in real PyTorch, with a stand-in for the card here, and on the GPU under `make test-gpu`."""
 
-import contextlib
 import inspect
 import json
-import operator
-import warnings
+import sys
+import threading
 from types import SimpleNamespace
 
 import pytest
-import torch
 
-from gitmd.injob.gate import patch
-from gitmd.injob.graphs import builder, capture_pool
+from gitmd.injob.graphs import context, trampoline
 from tests.injob.runtime import COUNTED, DEVICES, PROGRAMS, on_the_cpu, sees_the_same, shown, verdicts
 
 REASONS = {
-    "counts_its_calls": "changes its own state",
-    "appends_to_a_list": "changes its own state",
+    "counts_its_calls": "change at every call",
+    "appends_to_a_list": "change at every call",
     "draws_on_the_host": "Random.random",
     "holds_a_library_as_a_value": "global random numbers",
-    "reads_values_back": "Tensor.item",
+    "reads_values_back": "Tensor.tolist",
+    "has_sizes_that_depend_on_values": "a size that depends on values",
     "prints_and_warns": "print",
-    "takes_a_cache_or_changes_its_input": "passes a Cache",
     "has_hooks_on_its_weights_and_freezes_some": "has hooks on its weights",
-    "has_an_output_that_gets_no_gradient": "get no gradient",
-    "is_differentiated_twice": "is differentiated twice",
-    "returns_features_and_later_wants_their_gradient": "another of its outputs",
-    "gets_a_second_loss_or_a_second_pass_late": "several outputs",
-    "writes_behind_autograds_back": "changed before its backward pass",
+    "is_differentiated_twice": "differentiates twice",
+    "is_differentiated_twice_late": "is differentiated twice",
+    "writes_behind_autograds_back": "uses .data =",
+    "is_checkpointed_or_has_a_backward_in_python": "has a backward pass that calls Random.random",
 }
 NEVER = {"has_hooks_on_its_weights_and_freezes_some", "is_differentiated_twice"}
+EMPTYING = "empties_the_cache_at_every_step"  # it is replayed only from a pool that has not been released
 WHOLE = (
     *("outputs_kept_across_calls", "three_shapes_and_odd_inputs", "returns_a_cache_object", "empties_the_cache"),
     *("two_forwards_before_one_backward", "shares_weights_and_inputs_with_the_outside"),
     *("returns_a_loss_and_later_gets_other_gradients", "weights_replaced_or_changed_in_place"),
     *("adds_two_weights_and_clips", "uses_an_input_thrice_under_autocast", "gathers_and_is_told_its_sizes"),
+    *("takes_a_cache_or_changes_its_input", "has_an_output_that_gets_no_gradient", "reads_the_value_of_an_enum"),
+    *("returns_features_and_later_wants_their_gradient", "gets_a_second_loss_or_a_second_pass_late"),
+    *("asks_whether_its_input_is_an_attribute", "has_its_output_changed_through_data"),
+    *("has_its_weights_swapped_before_the_backward_pass", "gets_pytorchs_error_for_a_weight_changed_in_place"),
 )
+MODELS = ("Net.forward", "Decoder.forward", "Towers.forward")
 CONVOLUTIONS = """
 import sys, torch
 from torch import nn
@@ -75,21 +77,22 @@ def counted(user):
 @pytest.mark.parametrize("device", DEVICES)
 def test_programs_meant_to_fool_it_see_the_same(user, spool, ordered, device):
     out = sees_the_same(user, ordered("use.graphs"), PROGRAMS / "graphs.py", device, runner=[COUNTED])
-    replays, reasons = counted(user).values()
-    assert {line.split()[0] for line in out.splitlines()} - replays.keys() == NEVER
+    replays, reasons, _, captures = counted(user).values()
+    assert {line.split()[0] for line in out.splitlines()} - replays.keys() - {EMPTYING} == NEVER
     assert [case for case, reason in REASONS.items() if reason not in str(reasons[case])] == [], reasons
-    assert replays["empties_the_cache_at_every_step"] < 12  # each is a check of a graph made in vain
-    assert not reasons.keys() & set(WHOLE), reasons
+    assert 0 < captures[EMPTYING] < 20  # in 200 calls of a model and of its body
+    refused = [(case, each) for case in WHOLE for each in reasons.get(case, ()) if each.split()[0].endswith(MODELS)]
+    assert refused == []
     assert (shown(spool), verdicts(spool)) == ({"graphs"}, [])
 
 
 @on_the_cpu
 def test_the_guards_let_a_stock_librarys_models_through(user, ordered):
     sees_the_same(user, ordered("use.graphs"), PROGRAMS / "stock_models.py", runner=[COUNTED])
-    replays, reasons = counted(user).values()
-    assert replays.keys() == {"embeds", "classifies", "generates"}
-    assert "embeds" not in reasons
-    assert reasons["generates"][0] == "passes a DynamicCache"
+    replays, _, regions, _ = counted(user).values()
+    assert replays.keys() == {"embeds", "classifies", "generates", "decodes"}
+    assert regions.keys() >= {f"{name}.forward" for name in ("BertModel", "BertForSequenceClassification")}
+    assert regions["GPT2LMHeadModel.forward"] > 6  # so also with a cache as its argument
 
 
 @pytest.mark.gpu
@@ -128,6 +131,16 @@ def test_variants_keep_to_the_tolerance_and_to_the_programs_settings(
 
 
 @pytest.mark.parametrize("device", DEVICES)
+def test_tf32_is_set_only_while_a_graph_is_made(user, spool, ordered, device):
+    env = ordered("use.tf32", tolerance=0.05)
+    moved, precision = user.run(
+        "python", COUNTED, user.write("job.py", CONVOLUTIONS), device, "", env=env
+    ).stdout.split()
+    assert (shown(spool), verdicts(spool), precision) == ({"tf32"}, [], "none")
+    assert float(moved) < 0.05
+
+
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("setting", "on"), [("", {"attention"}), ("torch.backends.cudnn.deterministic = True", set())])
 def test_another_attention_kernel_is_used_unseen_unless_the_program_forbids(user, spool, ordered, device, setting, on):
     env = ordered("use.attention", tolerance=0.05)
@@ -159,45 +172,28 @@ def test_ranks_train_to_the_same_bytes(user, spool, ordered, device):
 
 def test_a_full_card_is_not_asked_at_every_call(monkeypatch):
     asked, clock = [], SimpleNamespace(monotonic=lambda: 0.0)
-    monkeypatch.setattr(builder, "time", clock)
-    subject = builder.Planner([SimpleNamespace(lacks_memory=lambda: None)], list)
+    monkeypatch.setattr(context, "time", clock)
+    subject = context.Context([SimpleNamespace(lacks_memory=lambda: None)])
     subject.card = SimpleNamespace(total_bytes=1 << 30, has_room=lambda: asked.append(1) or len(asked) > 1)
     assert ([subject.has_room() for _ in range(3)], len(asked)) == ([False] * 3, 1)
-    clock.monotonic = lambda: builder.FULL_S
+    clock.monotonic = lambda: context.FULL_S
     assert subject.has_room()
 
 
-def test_the_hosts_waits_are_counted_and_not_shown(monkeypatch, recwarn):
-    monkeypatch.setattr(capture_pool._C, "_cuda_set_sync_debug_mode", lambda mode: None, raising=False)
-    found, filters = [], list(warnings.filters)
-    with capture_pool.Card.never_waiting(None, found):
-        for text in ("called a synchronizing CUDA operation", "the program's own"):
-            warnings.warn(text, stacklevel=1)
-    assert (found, [str(each.message) for each in recwarn]) == (["waits for the GPU"], ["the program's own"])
-    assert warnings.filters == filters
+def test_a_function_gets_its_arguments_through_a_site_and_has_no_more_frames_afterwards(monkeypatch):
+    def function(a, /, b=2, *rest, c, d=5, **more):
+        return (a, b, rest, c, d, more, entered), len(inspect.stack(0))
 
+    def enter(site, original, args, kwargs):
+        entered.append(site)
+        return original(*args, **kwargs)
 
-def test_a_paused_lever_calls_every_hook_and_adds_no_frame():
-    class Depth(torch.nn.Module):
-        def forward(self, x):
-            depths.append(len(inspect.stack(0)))
-            return x * 2
-
-    def calls(register=None):
-        module, called = Depth(), []
-        with register(module)(lambda *_: called.append(1)) if register else contextlib.nullcontext():
-            module(torch.ones(1, requires_grad=True)).backward()
-        return len(called)
-
-    depths, kinds = [], ("forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook")
-    registers = [operator.attrgetter(f"register_{kind}") for kind in kinds]
-    registers += [lambda _, kind=kind: getattr(torch.nn.modules.module, f"register_module_{kind}") for kind in kinds]
-    calls()
-    (paused := patch.CallPatch(torch.nn.Module, "_call_impl", [], None)).is_paused = True
-    paused.apply()
-    try:
-        calls()
-        assert list(map(calls, registers)) == [1] * 8
-    finally:
-        paused.undo()
-    assert depths[0] == depths[1]
+    monkeypatch.setattr(sys, "gettrace", lambda: None)  # a site stands back under a coverage tool
+    monkeypatch.setattr(trampoline, "MAIN", threading.get_ident())
+    entered, site = [], trampoline.Site(function, enter, lambda _: None)
+    plain = function(1, 2, 3, c=4, a=6)
+    site.install()
+    assert function(1, 2, 3, c=4, a=6)[0] == plain[0]
+    site.uninstall()
+    assert function(1, 2, 3, c=4, a=6) == plain
+    assert entered == [site]

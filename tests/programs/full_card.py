@@ -16,12 +16,12 @@ def main():
     small(x)
     free = torch.cuda.mem_get_info()[0]
     with torch.no_grad():
-        print([large(x + step).sum().item() for step in range(10)])
+        print([large(x + step).sum().item() for step in range(14)])
         ballast = torch.empty(free - (1 << 30), dtype=torch.uint8, device="cuda")
-        print([small(x + step).sum().item() for step in range(10)])
+        print([small(x + step).sum().item() for step in range(14)])
         del ballast
         torch.cuda.empty_cache()
-        print([large(x + step).sum().item() for step in range(10)])
+        print([large(x + step).sum().item() for step in range(14)])
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import enum
 import gc
 import hashlib
 import io
@@ -21,6 +22,7 @@ import numpy as np
 import torch
 import torch.utils.checkpoint
 from hidden_state import WAYS
+from no_region import no_region
 from torch import nn
 
 DEVICE = sys.argv[1]
@@ -40,6 +42,7 @@ def gpu_case(function):
     return case(function) if DEVICE == "cuda" else function
 
 
+@no_region
 def see(*values):
     for value in values:
         if torch.is_tensor(value):
@@ -50,6 +53,7 @@ def see(*values):
             digest.update(repr(value).encode())
 
 
+@no_region
 def block():
     layers = [(nn.Linear(32, 32), nn.LayerNorm(32), nn.Tanh()) for _ in range(3)]
     return nn.Sequential(*itertools.chain(*layers))
@@ -68,15 +72,18 @@ class Net(nn.Module):
         return self.then(self, x, self.body(x))
 
 
+@no_region
 def fresh(then=None):
     """Of a class of its own, so that no case is judged by another."""
     return type("Model", (Net,), {})(*[then] if then else [])
 
 
+@no_region
 def batch(rows=8):
     return torch.randn(rows, 32, device=DEVICE)
 
 
+@no_region
 def infer(model, late=lambda: None):
     kept = []
     with torch.no_grad():
@@ -87,7 +94,9 @@ def infer(model, late=lambda: None):
     see(*kept, *model.buffers(), getattr(model, "count", 0))
 
 
+@no_region
 def train(model, loss=None, late=lambda: None, steps=STEPS):
+    loss = loss and no_region(loss)  # as a region, it would get a new number at each step and hide the model
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, foreach=True)
     for step in range(steps):
         if step == LATE:
@@ -311,6 +320,7 @@ def weights_replaced_or_changed_in_place():
     infer(model, lambda: model.body.__setitem__(2, nn.ReLU()))
 
 
+@no_region
 def convolutions():
     layers = [(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(True), nn.Dropout(0.2)) for _ in range(2)]
     return nn.Sequential(*itertools.chain(*layers)).to(DEVICE)
@@ -475,6 +485,95 @@ def is_differentiated_twice():
         return out + slope.square().sum()
 
     train(model, loss)
+
+
+@case
+def is_differentiated_twice_late():
+    model = fresh()
+    weights = list(model.parameters())
+    for step in range(STEPS):
+        loss = model(batch()).square().mean()
+        if step >= LATE:
+            slopes = torch.autograd.grad(loss, weights, create_graph=True)
+            see(*torch.autograd.grad(slopes, weights, list(map(torch.randn_like, weights)), retain_graph=True))
+        see(*torch.autograd.grad(loss, weights))
+
+
+@case
+def gets_a_vectorized_jacobian():
+    model = fresh()
+    for _ in range(STEPS):
+        see(torch.autograd.functional.jacobian(model, batch(2), vectorize=True))
+
+
+@case
+def reads_the_value_of_an_enum():
+    schedule = enum.Enum("Schedule", {"WARM": {"temperature": 1.0}})
+    model = fresh(lambda self, x, y: y / schedule.WARM.value["temperature"])
+    infer(model, lambda: schedule.WARM.value.update(temperature=0.5))
+
+
+@case
+def asks_whether_its_input_is_an_attribute():
+    model = fresh(lambda self, x, y: y + self.body(self.known) + (x is self.known))
+    model.known = batch()
+    train(model, lambda step: model(model.known if step != LATE else model.known.clone()).square().mean())
+
+
+@case
+def has_its_output_changed_through_data():
+    model = fresh(lambda self, x, y: y.sigmoid())  # whose backward pass reads its output
+
+    def loss(step):
+        (out := model(batch())).data.clamp_(0.4, 0.6)
+        return out.log().mean()
+
+    train(model, loss)
+
+
+@case
+def has_its_weights_swapped_before_the_backward_pass():
+    model = fresh()
+    weights = [(each, each.data, each.data.clone()) for each in model.parameters()]
+
+    def loss(step):
+        for weight, full, rounded in weights:
+            weight.data = rounded.copy_(full.round(decimals=1))
+        value = model(batch()).square().mean()
+        for weight, full, _ in weights:
+            weight.data = full
+        return value
+
+    train(model, loss)
+
+
+@case
+def gets_pytorchs_error_for_a_weight_changed_in_place():
+    model, errors = fresh(), 0
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for step in range(STEPS):
+        (loss := model(batch()).square().mean()).backward(retain_graph=step >= LATE)
+        optimizer.step()
+        if step >= LATE:
+            try:
+                loss.backward()
+            except RuntimeError as error:
+                errors += "modified by an inplace operation" in str(error)
+        optimizer.zero_grad()
+    assert errors == STEPS - LATE
+    see(*model.parameters())
+
+
+@case
+def recurses_deeply():
+    class Chain(Net):
+        def forward(self, x, depth):
+            return self(x, depth - 1) + 1 if depth else self.body(x)
+
+    model = Chain()
+    with torch.no_grad():
+        for _ in range(STEPS):
+            see(model(batch(), 220))  # close to Python's limit on frames
 
 
 @case
