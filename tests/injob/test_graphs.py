@@ -197,3 +197,28 @@ def test_a_function_gets_its_arguments_through_a_site_and_has_no_more_frames_aft
     site.uninstall()
     assert function(1, 2, 3, c=4, a=6) == plain
     assert entered == [site]
+
+
+@on_the_cpu
+def test_another_lever_coming_and_going_costs_no_graph(user, spool, ordered):
+    program = """
+import os, sys, time, torch
+model = torch.nn.Sequential(*(each for _ in range(8) for each in (torch.nn.Linear(4, 4), torch.nn.Tanh())))
+def region(x):
+    return model(x).to(torch.float64)
+def replays(count):
+    regions = sys.modules["gitm_counts"].regions
+    before = regions.get("region", 0)
+    for _ in range(count):
+        region(torch.ones(4))
+    return regions["region"] - before
+replays.__code__ = replays.__code__.replace(co_name="<no region>")
+with torch.no_grad():
+    replays(8)
+    os.unlink(os.environ["GITM_SPOOL"] + "/use.staging")
+    while "to" in vars(torch.Tensor):
+        time.sleep(0.05)
+    print(replays(3))
+"""
+    done = user.run("python", COUNTED, user.write("job.py", program), env=ordered("use.graphs", "use.staging"))
+    assert done.stdout == "3\n"

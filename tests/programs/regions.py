@@ -25,6 +25,7 @@ from operator import attrgetter as getter
 import numpy as np
 import torch
 import torch.utils.checkpoint
+from no_region import no_region
 from torch import nn
 
 DEVICE = sys.argv[1]
@@ -36,12 +37,6 @@ options = sys.modules["region_options"] = types.ModuleType("region_options")
 
 def case(function):
     CASES.append(function)
-    return function
-
-
-def no_region(function):
-    """The survey passes over such a name. It would not see the calls inside a function that is being followed."""
-    function.__code__ = function.__code__.replace(co_name=f"<{function.__name__}>")
     return function
 
 

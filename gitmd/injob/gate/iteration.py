@@ -14,7 +14,7 @@ MAX_DEPTH = 64
 MAX_PERIOD = 2000  # calls
 MIN_ABSENCE = 100
 _ROOT, _TRAMPOLINE = os.path.dirname(os.path.dirname(__file__)), "__gitm_"  # gitm's frames come and go
-MAX_UNEVEN_SHARE = 0.2  # of the time, in long gaps
+MAX_UNEVEN_SHARE = 0.3  # of the time, in long gaps
 UNEVEN, SHORT_GAP_S = 3.0, 0.012  # a long gap is this many times the usual one, and at least this long
 
 

@@ -170,9 +170,20 @@ class LiveGate:
         """The program has spent this long in a call that the lever was not ready for."""
         self._unsettled_s += seconds
 
+    def was_reset(self) -> None:
+        """What the lever had prepared no longer fits the program, so timing it now would say nothing."""
+        if self.is_timing and not self._ranks.are_several:
+            self._start_over()
+
     @property
     def holds_turn(self) -> bool:
         return self._turns.holder is self
+
+    @property
+    def must_wait(self) -> bool:
+        """It is not on, and cannot be tried now."""
+        order = self.order
+        return not (order and (order.proved or self.is_kept or not self._turns.is_taken(self, order))) or self.has_ended
 
     def can_invest(self, credit_s: float) -> bool:
         """As `can_afford`, for set-up that the lever expects to earn back."""

@@ -13,9 +13,9 @@ import torch
 
 from ..torchutil import process_state
 from ..torchutil.process_state import PASS, State
+from ..torchutil.value_kinds import MISSING, STAND_INS
 from .live_gate import LiveGate
 
-_MISSING = object()
 _registered: list[Any] = []  # TorchScript knows them by address
 
 
@@ -66,7 +66,7 @@ class Patch:
         is_large: Callable[[Any], bool] | None = None,
     ) -> None:
         self._owner, self._name, self._gates, self._lever, self._is_large = owner, name, gates, lever, is_large
-        self._before: Any = _MISSING
+        self._before: Any = MISSING
         self._stand_in: Any = None
         self.is_paused = False
 
@@ -94,7 +94,8 @@ class Patch:
         if builtin := torch.jit._builtins._find_builtin(original):
             torch.jit._builtins._register_builtin(self._stand_in, builtin)
             _registered.append(self._stand_in)
-        self._before = vars(self._owner).get(self._name, _MISSING)
+        self._before = vars(self._owner).get(self._name, MISSING)
+        STAND_INS[id(self._stand_in)] = self._stand_in, self._before
         setattr(self._owner, self._name, self._stand_in)
 
     def _front(self, stand_in: Any, original: Any) -> Any:
@@ -114,7 +115,7 @@ class Patch:
         """If the program has since put its own in front, or compiled it in, ours stays and passes every call on."""
         self.is_paused = True
         if vars(self._owner).get(self._name) is self._stand_in and not has_compiled():
-            if self._before is _MISSING:
+            if self._before is MISSING:
                 delattr(self._owner, self._name)
             else:
                 setattr(self._owner, self._name, self._before)

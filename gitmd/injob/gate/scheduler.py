@@ -36,6 +36,12 @@ class Turns:
     def _rank(self, gate: object, order: Order) -> tuple[int, int]:
         return order.attempts, self.order.index(gate)
 
+    def is_taken(self, gate: object, order: Order) -> bool:
+        """By another lever, which will not give way to this one."""
+        now = self.clock()
+        outranks = now - self._taken < HEAD_START_S and self._rank(gate, order) < self._holder_rank
+        return self.holder not in (None, gate) and now - self._seen < self._patience_s and not outranks
+
     def take(self, gate: object, order: Order) -> bool:
         """A holder that the program no longer calls loses its turn, as does one that has only just begun if a more
         promising lever asks."""
@@ -43,9 +49,9 @@ class Turns:
         if self.holder is not gate:
             if not self._is_next(gate, order.attempts, now):
                 return False
-            outranks = self.holder and now - self._taken < HEAD_START_S and self._rank(gate, order) < self._holder_rank
-            if not outranks and self.holder and now - self._seen < self._patience_s:
+            if self.is_taken(gate, order):
                 return False
+            outranks = now - self._seen < self._patience_s
             if not self.can_afford(order, GRACE_S if self._rank(gate, order) < self._holder_rank else 0):
                 return False
             self._patience_s *= 2 if self.holder and not outranks else 1

@@ -94,13 +94,15 @@ def make_harmless(tape: Tape, integers: set[Slot]) -> bool:
     risky = [each for each in tape.steps if _may_assert(each, integers)]
     if not all(each.operator is torch.ops.aten.embedding.default and each.args[0] in tape.externals for each in risky):
         return False
-    steps, flag, risky_ids = list[Step](), None, set(map(id, risky))
+    steps, risky_ids = list[Step](), set(map(id, risky))
+    flag: Slot | None = None
     for each in tape.steps:
         if id(each) in risky_ids:
             args, flag = [flag, each.args[1], len(tape.externals[each.args[0]])], tape.new_slot()
             steps.append(op_tape.step(_is_out_of_range, args, flag))
         elif each.operator is differs:
-            each, flag = op_tape.step(differs, [flag, *each.args[1:]], each.results[0]), each.results[0]
+            each = each._replace(args=[flag, *each.args[1:]], reads=[*([] if flag is None else [flag]), each.args[1]])
+            flag = each.results[0]
         steps.append(each)
     tape.steps, tape.mismatch = steps, flag
     return True

@@ -149,7 +149,7 @@ class Backward:
         graphs, key = self._graphs[stage], None
         try:
             is_usual = process_state.is_plain() and self._context.card.is_current() and not self.obstacle
-            if is_usual and all(seed is None or process_state.is_ordinary(seed) for seed in seeds):
+            if is_usual and all(seed is None or _is_ordinary(seed) for seed in seeds):
                 layouts = [None if seed is None else tensor_compare.call_key(seed) for seed in seeds]
                 key = tuple(layouts), wanted, torch_settings.of_calls()
                 if (graph := graphs.find(key, values)) is not None:
@@ -267,6 +267,11 @@ class Backward:
         for use, each in zip(tracked, _node_maker("ReplayBackward")(work, context.saved_tensors[0], *inputs)):
             found[use] = each
         return found
+
+
+def _is_ordinary(seed: Tensor) -> bool:
+    """Nor batched, as in a vectorized Jacobian."""
+    return process_state.is_ordinary(seed) and bool(_C._has_storage(seed))
 
 
 def _to_host(tensor: Tensor) -> Tensor:

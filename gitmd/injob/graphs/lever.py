@@ -67,8 +67,9 @@ class Lever(LeverProtocol):
     def poll(self) -> None:
         if patch.has_compiled():
             raise process_state.Unfit("the program uses torch.compile")
-        now, is_timing = time.monotonic(), any(gate.is_timing for gate in self._context.gates)
-        self._wants_survey |= self._schedule.is_due(now, capture_pool.activity(), is_timing)
+        now, gates = time.monotonic(), self._context.gates
+        must_wait = any(gate.is_timing for gate in gates) or all(gate.must_wait for gate in gates)
+        self._wants_survey |= self._schedule.is_due(now, capture_pool.activity(), must_wait)
         if self._wants_survey or (self._sites and now > self._swept_at + SWEEP_S):
             self._swept_at = now
             self._send_errand()

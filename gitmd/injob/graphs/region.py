@@ -27,7 +27,7 @@ MISSED = object()
 MAX_SETBACKS = 3
 MAX_WASTED = 16  # calls that were followed or recorded in vain, and one for each 20 replays
 MAX_PLANS = 1024
-EARLY_KINDS = 8  # that get a plan when they first come, in a job that is known to gain
+EARLY_KINDS = 8  # that get a plan when they first come
 MAX_VISITED = 8192
 MAX_NOVEL, MAX_NOVEL_WHOLE_NUMBERS = 5, 400  # calls in a row with values that never came before
 WINDOW_CALLS, MIN_HIT_SHARE = 1000, 0.2
@@ -108,6 +108,8 @@ class Region:
             if self._runs_ahead and (result := self._run_ahead(arguments, names)) is not PASS:
                 return result
             state = self.states.find(arguments)
+            if state is None and self.has_plans:
+                self._context.graphs.was_reset()
             if state is None or state.seen is not self.seen:
                 if not self._may_spend():
                     return PASS
@@ -119,7 +121,7 @@ class Region:
                 return self._replay(state, key, plan, arguments)
             self._count_call()
             if plan is None and (key in state.plans or not self._is_worth_a_plan(state, key, arguments)):
-                return MISSED if key in state.plans or self.is_refused else PASS
+                return MISSED if key in state.plans or self.is_refused or self._novel > MAX_NOVEL else PASS
         except Exception as error:
             self._fail(builder.describe(error))
             return MISSED
@@ -201,7 +203,7 @@ class Region:
         if self._visits[kind] <= 2:
             counts[self._visits[kind] - 1] += 1
         is_proved = self._context.gate.is_kept
-        is_early = counts[0] <= (EARLY_KINDS if is_proved else 1) and (is_proved or not self.has_plans)
+        is_early = counts[0] <= EARLY_KINDS and self._novel <= 2
         is_promising = self._visits[kind] > 1 or is_early or 16 <= counts[0] <= 2 * counts[1]
         if torch.is_grad_enabled() and self._context.backward_passes < MIN_BACKWARD_PASSES // (1 + 5 * is_proved):
             self._grad_calls += 1

@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 
-MISSING = object()
+from ..torchutil.value_kinds import MISSING as MISSING
+from ..torchutil.value_kinds import STAND_INS
+
 MAX_SCANNED = 64  # entries of a table that is compared whole, although only some of them matter
 # From Python 3.13 on, a store to an attribute can bypass the version.
 _version = torch._C._dynamo.guards.dict_version if sys.version_info < (3, 13) else None
@@ -32,6 +34,16 @@ class Table:
         self.entries, self._values = self._current(), [] if _version else list(map(id, dict.values(table)))
 
     def _current(self) -> dict[Any, Any]:
+        """As the program has them, whichever levers come and go."""
+        entries = self._watched()
+        for name in [name for name, value in entries.items() if id(value) in STAND_INS]:
+            while id(entries[name]) in STAND_INS:
+                entries[name] = STAND_INS[id(entries[name])][1]
+            if entries[name] is MISSING:
+                del entries[name]
+        return entries
+
+    def _watched(self) -> dict[Any, Any]:
         names, skipped = self._names, self._skipped
         if names is None or len(self.table) <= len(names):
             return {k: v for k, v in dict.items(self.table) if (names is None or k in names) and k not in skipped}

@@ -35,6 +35,9 @@ _HOLDERS = {
 CONTAINERS = {dict, collections.OrderedDict, collections.defaultdict, list, set, collections.deque}
 TRAMPOLINES: dict[int, tuple[types.CodeType, types.CodeType]] = {}
 """By address: the code that gitm has put into a function of the program's, and the code that it stands for."""
+MISSING = object()
+STAND_INS: dict[int, tuple[Any, Any]] = {}
+"""By address: what gitm has put into a class or module of PyTorch's, and what was there before, or MISSING."""
 _ROUTINES = (types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType)
 
 

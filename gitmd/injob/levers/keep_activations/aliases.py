@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from ...torchutil.value_kinds import MISSING, STAND_INS
+
 MAX_STORAGES = 1 << 16
 _SOLE_USE = 2  # a tensor, and its storage's Python object
 _STOCK = torch._C.TensorBase.data
@@ -22,6 +24,7 @@ class Aliases:
     def start(self) -> bool:
         """Returns whether uses are being noted. They are not if the program has a property of its own there."""
         if "data" not in vars(torch.Tensor):
+            STAND_INS[id(self._property)] = self._property, MISSING
             torch.Tensor.data = self._property
             self._forget()
         return vars(torch.Tensor)["data"] is self._property
