@@ -31,6 +31,8 @@ def test_only_recomputations_that_cannot_show_are_skipped(user, spool, ordered, 
 
 @pytest.mark.gpu
 def test_a_job_can_still_take_nearly_the_whole_card_in_mid_step(user, spool, ordered):
-    sees_the_same(user, ordered("use.keep-activations"), PROGRAM, "cuda", "crowded", runner=RUNNER)
+    plain = user.run("python", PROGRAM, "cuda", "crowded")  # one at a time, since each takes the whole card
+    under = user.run("python", *RUNNER, PROGRAM, "cuda", "crowded", env=ordered("use.keep-activations"))
+    assert under.stdout == plain.stdout
     assert verdicts(spool) == []
     assert counts(user)["skipped"]["crowded"] > 16

@@ -14,6 +14,7 @@ MAX_DEPTH = 64
 MAX_PERIOD = 2000  # calls
 MIN_ABSENCE = 100
 _ROOT, _TRAMPOLINE = os.path.dirname(os.path.dirname(__file__)), "__gitm_"  # gitm's frames come and go
+STALL, MIN_STALL_S = 5.0, 0.04
 MAX_UNEVEN_SHARE = 0.3  # of the time, in long gaps
 UNEVEN, SHORT_GAP_S = 3.0, 0.012  # a long gap is this many times the usual one, and at least this long
 
@@ -37,6 +38,12 @@ def fitting(sizes: Sequence[int], least: int, tolerance: float) -> int:
         if sizes[period:] == sizes[:-period] and (cycle := sum(sizes[-period:])):
             return math.ceil(least / cycle) * cycle
     return max(least, math.ceil(max(sizes) / tolerance))
+
+
+def has_stalled(ends: Sequence[float]) -> bool:
+    """Whether one of the iterations that ended at these times took far longer than the others."""
+    gaps = sorted(b - a for a, b in zip(ends, ends[1:]))
+    return len(gaps) >= VISITS and gaps[-1] > max(STALL * gaps[len(gaps) // 2], MIN_STALL_S)
 
 
 def boundary(visits: Sequence[tuple[int, float]], must_choose: bool) -> Landmark | None:

@@ -30,6 +30,7 @@ FIRST_PAIRS = 6  # at most, doubling with each confirmation: the job and the nex
 WORK_TOLERANCE = 0.03
 COLD_SHARE = 0.25  # of a block, untimed after a switch: the host's caches hold the other arm's code
 MAX_SPOILT_BLOCKS = 24
+MAX_STALLS = 4  # blocks that are timed again, since one would outweigh a screen's two pairs
 MAX_RESIZES = 3
 RECENT_ITERATIONS = 48
 RECHECK_S = 60.0
@@ -73,7 +74,7 @@ class LiveGate:
         self._unsettled_s, self._steady_s = 0.0, STEADY_S
         self._checked_at: dict[object, float] = {}
         self._landmark, self._steps = iteration.Landmark(), self._try()
-        self._work = self._spoilt = self._unequal = self._one_offs = self._misses = self._idle = 0
+        self._work = self._spoilt = self._unequal = self._stalls = self._one_offs = self._misses = self._idle = 0
         self._settling = 0.0, 0  # the time and work before the last block
         self._pace = 0, 0.0  # the ranks' steps in a block, and its time
         self._loss_s = 0.0  # the pairs' net cost
@@ -295,12 +296,15 @@ class LiveGate:
         self._wait()
         self._settling = (self._clock() - switched, self._work) if one_offs == self._one_offs else (0.0, 0)
         started, self._work, one_offs = self._clock(), 0, self._one_offs
-        yield
-        while self._work < work or self._clock() - started < seconds:
+        ends = [started]
+        while len(ends) == 1 or self._work < work or self._clock() - started < seconds:
             yield
+            ends.append(self._clock())
         self._wait()
         result = self._clock() - started, self._work
         is_clean = self._link.is_untraced() and one_offs == self._one_offs and self._ranks.still(self.lever, on)
+        if is_clean and self._visits is None and self._stalls < MAX_STALLS and iteration.has_stalled(ends):
+            self._stalls, is_clean = self._stalls + 1, False
         return result if is_clean else None
 
     def _timed(self, on: bool, work: int) -> Steps:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable
 
 from ..shared.spool_link import Order
@@ -9,7 +10,7 @@ from ..shared.spool_link import Order
 GRACE_S = 1.0  # to finish what has been begun
 PATIENCE_S = 1.0
 NOTICE_S = 0.03
-HEAD_START_S = 3.0  # a lever may need this long to find where it applies
+MAX_TAKEOVERS = 2  # a lever may need seconds to find where it applies, but must not keep interrupting the others
 
 
 class Turns:
@@ -20,7 +21,7 @@ class Turns:
         self._asked: dict[object, tuple[float, float, int]] = {}  # first, last, and its earlier attempts
         self.lost_s = self.saved_s = 0.0
         self._seen, self._patience_s = started, PATIENCE_S
-        self._taken, self._holder_rank = started, (0, 0)
+        self._holder_rank, self._takeovers = (0, 0), collections.Counter[object]()
 
     def can_afford(self, order: Order, grace_s: float = GRACE_S) -> bool:
         """What kept levers have saved may be spent again."""
@@ -39,12 +40,11 @@ class Turns:
     def is_taken(self, gate: object, order: Order) -> bool:
         """By another lever, which will not give way to this one."""
         now = self.clock()
-        outranks = now - self._taken < HEAD_START_S and self._rank(gate, order) < self._holder_rank
+        outranks = self._takeovers[gate] < MAX_TAKEOVERS and self._rank(gate, order) < self._holder_rank
         return self.holder not in (None, gate) and now - self._seen < self._patience_s and not outranks
 
     def take(self, gate: object, order: Order) -> bool:
-        """A holder that the program no longer calls loses its turn, as does one that has only just begun if a more
-        promising lever asks."""
+        """A holder that the program no longer calls loses its turn, and so does one when a more promising lever asks."""
         now = self.clock()
         if self.holder is not gate:
             if not self._is_next(gate, order.attempts, now):
@@ -55,7 +55,8 @@ class Turns:
             if not self.can_afford(order, GRACE_S if self._rank(gate, order) < self._holder_rank else 0):
                 return False
             self._patience_s *= 2 if self.holder and not outranks else 1
-            self.holder, self._taken, self._holder_rank = gate, now, self._rank(gate, order)
+            self._takeovers[gate] += bool(self.holder and outranks)
+            self.holder, self._holder_rank = gate, self._rank(gate, order)
             del self._asked[gate]
         self._seen = now
         return True

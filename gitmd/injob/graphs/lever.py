@@ -24,7 +24,7 @@ from .context import Context
 from .region import MISSED, Region
 from .trampoline import Site
 
-MAX_FRUITLESS_SURVEYS = 5
+MAX_FRUITLESS_SURVEYS = 2
 MAX_SITES, MAX_SITES_OF_ONE_CODE = 2000, 32
 MAX_COVERED = 64  # calls in a row inside a region that has graphs, after which a function is left alone
 MAX_FAILURES = 3  # of one class of model, before its other instances are not looked at
@@ -95,7 +95,7 @@ class Lever(LeverProtocol):
     def _begin_survey(self) -> None:
         is_hopeful = self._calls > 0
         self._fruitless, self._calls = 0 if is_hopeful or self._has_replayed else self._fruitless + 1, 0
-        if self._fruitless > MAX_FRUITLESS_SURVEYS:
+        if self._fruitless >= MAX_FRUITLESS_SURVEYS and self._schedule.is_steady:
             for gate in self._context.gates:
                 if gate.is_wanted and not (gate.is_kept or (gate.order and gate.order.proved)):
                     gate.refuse("skipped", gate.excuse)

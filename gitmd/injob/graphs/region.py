@@ -108,7 +108,7 @@ class Region:
             if self._runs_ahead and (result := self._run_ahead(arguments, names)) is not PASS:
                 return result
             state = self.states.find(arguments)
-            if state is None and self.has_plans:
+            if state is None and self.states.have_served(arguments):
                 self._context.graphs.was_reset()
             if state is None or state.seen is not self.seen:
                 if not self._may_spend():

@@ -77,6 +77,10 @@ class States:
     def _key(self, arguments: Arguments) -> Hashable:
         return tuple(map(id, arguments.pinned)), frozenset(arguments.classes)
 
+    def have_served(self, arguments: Arguments) -> bool:
+        """Whether there are plans for these models, in any state."""
+        return any(any(state.plans.values()) for state in self._all.get(self._key(arguments), ()))
+
     def latest(self, arguments: Arguments) -> State | None:
         """The one that held last, if a graph can safely read its tensors. It has yet to be confirmed."""
         states = self._all.get(self._key(arguments))

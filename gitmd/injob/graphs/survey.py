@@ -28,7 +28,8 @@ MAX_S = 1.0
 MAX_REPEATS, LONG_CALL_S = 8, 1e-3
 MIN_ACTIVITY = 200  # tensors made between two polls
 FIRST_PAUSE_S, RELAXED_PAUSE_S, LAST_PAUSE_S = 1.0, 10.0, 300.0
-MAX_RESTARTS = 12
+STEADY_PAUSE_S = 20.0
+MAX_RESTARTS = 24
 SPARE_FRAMES = 200  # for good, so that gitm's own frames never take a deeply recursive program over its limit
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _OWN_PARTS = ("torch.nn.modules.", "torch.distributions.", "torch.utils._contextlib", "torch.amp.autocast_mode")
@@ -82,6 +83,11 @@ class Schedule:
     def hurry(self) -> None:
         if self._restarts < MAX_RESTARTS:
             self._due_at, self._pause_s, self._restarts = 0.0, FIRST_PAUSE_S, self._restarts + 1
+
+    @property
+    def is_steady(self) -> bool:
+        """The program has been busy without a pause since several surveys ago, and so is past its start-up."""
+        return self._pause_s >= STEADY_PAUSE_S
 
     def relax(self, now: float) -> None:
         """Something is being replayed."""
