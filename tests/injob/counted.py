@@ -18,6 +18,8 @@ def counted_capture(self, recording):
 
 
 plan.capture = counted_capture
+# One program holds all cases, and those that differentiate twice must meet a replay.
+sys.modules["_gitm.graphs.call_autograd"].may_differentiate_twice = bool
 del sys.argv[0]
 sys.path[0] = str(Path(sys.argv[0]).parent)
 try:

@@ -44,7 +44,7 @@ class Turns:
         return self.holder not in (None, gate) and now - self._seen < self._patience_s and not outranks
 
     def take(self, gate: object, order: Order) -> bool:
-        """A holder that the program no longer calls loses its turn, and so does one when a more promising lever asks."""
+        """A holder loses its turn when the program no longer calls it, or when a more promising lever asks."""
         now = self.clock()
         if self.holder is not gate:
             if not self._is_next(gate, order.attempts, now):

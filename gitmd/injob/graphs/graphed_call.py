@@ -13,7 +13,7 @@ from ..purity.arguments import Arguments
 from ..purity.effects import Effects
 from ..torchutil.process_state import Unfit
 from ..torchutil.tensor_compare import Tensor
-from . import assumed_reads, autocast_casts, copies, op_tape, variants
+from . import assumed_reads, autocast_casts, call_autograd, copies, op_tape, variants
 from .autocast_casts import Mirrors
 from .backward import Backward, Call
 from .call_autograd import Autograd
@@ -22,6 +22,7 @@ from .call_writes import Writes
 from .context import Context
 from .graphed_tape import GraphedTape
 from .op_tape import Slot
+from .recomputation import Recomputation
 from .recording import Recording
 from .saved_values import Layout, Values
 
@@ -68,6 +69,7 @@ class Plan:
         self._mirrors: Mirrors | None = None
         self.backward: Backward | None = None
         self.autograd = self._trace(recording, reachable) if any(t.requires_grad for t in effects.tensors) else None
+        self.skips_recomputation = recording.seen.has_checkpoint and self.autograd is not None
         self.hits = self.misses = self.pinned_bytes = self.signature = 0
         self.can_run_ahead, self._is_slow_to_guard = False, guarded > SLOW_SNAPSHOT
         nodes, stages = (self.autograd.nodes, self.autograd.stages) if self.autograd else ([], [])
@@ -79,7 +81,7 @@ class Plan:
     def _trace(self, recording: Recording, reachable: Mapping[int, Tensor]) -> Autograd:
         if not torch.is_grad_enabled():
             raise Unfit("switches autograd on")
-        if self._context.differentiates_twice:
+        if self._context.differentiates_twice or call_autograd.may_differentiate_twice():
             raise LastingUnfit("is part of a program that differentiates twice")
         if recording.seen.has_checkpoint and (self.writes.is_any or self.effects.changes_state):
             raise Unfit("has effects that a checkpoint's recomputation would repeat")
@@ -160,7 +162,12 @@ class Plan:
             torch._C._increment_version(self.writes.versioned(inputs))
         return self._outputs.make(results[: len(self._outputs.roots)], inputs), results, casts
 
-    def replay(self, arguments: Arguments, confirm: Callable[[], bool] | None = None) -> tuple[Any] | None:
+    def replay(
+        self,
+        arguments: Arguments,
+        confirm: Callable[[], bool] | None = None,
+        recomputation: Recomputation | None = None,
+    ) -> tuple[Any] | None:
         """The call's result, or None if its own code must run. Raises Lost if the graph is no longer good. A plan that
         `can_run_ahead` may be given the rest of its guards to `confirm` while the GPU is busy."""
         inputs, backward = arguments.tensors, self.backward
@@ -178,6 +185,9 @@ class Plan:
         outputs, results, casts = computed
         packed = results.pop() if self._is_packed else None
         values = Values(self._layout, self.graph, [*inputs, *casts, *results], packed, position)
+        if recomputation:
+            values.recomputation = recomputation
+            self._context.recomputations.add(recomputation)
         if values.is_resident:
             backward.occupy(values)
         self.autograd.attach(backward, Call(backward, values), [*inputs, *casts], outputs, first_node)

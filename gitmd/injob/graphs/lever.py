@@ -210,8 +210,8 @@ class Lever(LeverProtocol):
         """The end of a backward pass is a good boundary for the gate's iterations."""
         context = self._context
         context.differentiates_twice |= bool(args[3] if len(args) > 3 else kwargs.get("create_graph"))
-        while context.before_backward:
-            context.before_backward.popitem()[1]()
+        for each in list(context.recomputations):
+            each.prepare()
         # Handing a short pass to autograd's own thread takes longer than the pass. The order of nodes is the same.
         is_short = context.replays > self._replays and context.on and not context.differentiates_twice
         self._replays, was_threaded = context.replays, torch._C._is_multithreading_enabled()

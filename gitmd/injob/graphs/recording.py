@@ -163,7 +163,11 @@ class Recording:
             self.redraws |= not preserves_draws
             if context is not module.noop_context_fn:
                 self.recorder.refuse("gives a checkpoint a context")
+            if self.saver.checkpoints:
+                self.recorder.refuse("has one checkpoint inside another")
+            self.saver.checkpoints += 1
             yield
+            self.saver.checkpoints -= 1
 
         module: Any = sys.modules["torch.utils.checkpoint"]
         original = getattr(module, CHECKPOINT)

@@ -19,6 +19,7 @@ from . import autocast_casts, builder, known_path, recording, torch_settings, va
 from .context import Context
 from .graphed_call import LastingUnfit, Plan
 from .graphed_tape import Lost
+from .recomputation import Recomputation
 from .recording import Reads, Recording
 from .state import State, States
 
@@ -118,7 +119,12 @@ class Region:
                     return MISSED
             plan = state.plans.get(key := self._key(state, arguments, names))
             if plan is not None and not self._context.gate.is_due((id(self), names)):
-                return self._replay(state, key, plan, arguments)
+                skipped = (
+                    Recomputation(self._context.card, state.snapshot, arguments, run)
+                    if plan.skips_recomputation
+                    else None
+                )
+                return self._replay(state, key, plan, arguments, None, skipped)
             self._count_call()
             if plan is None and (key in state.plans or not self._is_worth_a_plan(state, key, arguments)):
                 return MISSED if key in state.plans or self.is_refused or self._novel > MAX_NOVEL else PASS
@@ -208,15 +214,20 @@ class Region:
         if torch.is_grad_enabled() and self._context.backward_passes < MIN_BACKWARD_PASSES // (1 + 5 * is_proved):
             self._grad_calls += 1
             is_promising &= self._grad_calls > 2000 or (not self._context.backward_passes and self.eager_s > 1)
-        is_promising &= self not in self._context.before_backward
         return self._may_spend() and is_promising and len(state.plans) < MAX_PLANS and self._context.has_room()
 
     def _replay(
-        self, state: State, key: Hashable, plan: Plan, arguments: Arguments, confirm: Callable[[], bool] | None = None
+        self,
+        state: State,
+        key: Hashable,
+        plan: Plan,
+        arguments: Arguments,
+        confirm: Callable[[], bool] | None,
+        skipped: Recomputation | None = None,
     ) -> Any:
         self._count_call()
         try:
-            result = plan.replay(arguments, confirm)
+            result = plan.replay(arguments, confirm, skipped)
         except Lost:
             del state.plans[key]
             if plan.hits < REPAID_REPLAYS:  # the program may empty the cache at every step
@@ -263,18 +274,12 @@ class Region:
                 raise LastingUnfit("recomputes its activations")
             if state and state.snapshot.holds():
                 state.is_vetted = True
-                if seen.has_checkpoint:
-                    self._context.before_backward[self] = functools.partial(self._check_recomputation, state)
             elif state:
                 self.states.learn_from_call(state, seen.counters)
             if is_new or not (state and state.is_vetted and state.snapshot.holds()):
                 self._waste("keeps running new lines, or changing state")
         except Exception as error:
             self._fail(builder.describe(error))
-
-    def _check_recomputation(self, state: State) -> None:
-        if state.snapshot.changes():
-            self.refuse("has its state changed before a checkpoint's recomputation")
 
     def _build(self, state: State, key: Hashable, arguments: Arguments, run: builder.Run, names: frozenset[str]) -> Any:
         context, self._window[1] = self._context, self._window[1] + 1

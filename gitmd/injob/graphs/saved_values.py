@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import weakref
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from ..torchutil.tensor_compare import Tensor
 from . import copies, op_tape
 from .graphed_tape import GraphedTape
 from .op_tape import Slot
+from .recomputation import Recomputation
 from .recorder import Recorder
 
 INTERNAL, GIVEN, HELD, CONSTANT = range(4)
@@ -29,6 +31,7 @@ class Saved:
     bit: int
     geometry: tuple[Any, ...] | None = None  # None: it is that tensor itself, even if its `.data` has been swapped
     is_versioned = was_on_host = False
+    dropped: int | None = None  # its number among the values that checkpoints would not keep
     origin = ""  # as PyTorch's errors name it
 
     def __init__(self, tensor: Tensor) -> None:
@@ -47,9 +50,10 @@ def _origin(tensor: Tensor) -> str:
 def raise_changed(saved: Saved, tensor: Tensor, now: int, expected: int) -> NoReturn:
     """As PyTorch words it."""
     origin = _origin(tensor) or saved.origin
+    kind = f"{tensor.device.type.upper()}BFloat16Type" if tensor.dtype is torch.bfloat16 else tensor.type()
     raise RuntimeError(
         "one of the variables needed for gradient computation has been modified by an inplace operation: "
-        f"[{tensor.type()} {list(tensor.shape)}]{origin} is at version {now}; expected version {expected} instead. "
+        f"[{kind} {list(tensor.shape)}]{origin} is at version {now}; expected version {expected} instead. "
         "Hint: enable anomaly detection to find the operation that failed to compute its gradient, with "
         "torch.autograd.set_detect_anomaly(True, check_nan=False)."
     )
@@ -70,9 +74,12 @@ class Saver:
     def __init__(self) -> None:
         self.source: Callable[[Saved], Tensor] | None = None
         self._saved: list[weakref.ref[Saved]] = []
+        self.checkpoints, self._dropped = 0, itertools.count()  # those that the call is inside of
 
     def pack(self, tensor: Tensor) -> Saved:
         self._saved.append(weakref.ref(saved := Saved(tensor)))
+        if self.checkpoints:
+            saved.dropped = next(self._dropped)
         return saved
 
     def unpack(self, saved: Saved) -> Tensor:
@@ -116,6 +123,7 @@ class Layout:
         for number, (reference, slot, tensor) in enumerate(each for each in found if each[0]() is not None):
             self._place(recorder, reference(), slot, tensor, 1 << number)  # type: ignore[arg-type]
         self.offsets = copies.packed_offsets(self.sizes)
+        self.all_bits = sum(self.masks.values())
         self.internal_bits = sum(bits for (kind, _), bits in self.masks.items() if kind == INTERNAL)
 
     def _note_versions(self, everything: list[Saved], owners: list[Tensor]) -> None:
@@ -177,12 +185,14 @@ class Values:
         self._versions = self._current_versions()
         self.is_resident, self.freed = packed is None and bool(layout.internal), 0
         self._copies: list[Tensor] | None = None
+        self.recomputation: Recomputation | None = None
 
     def _current_versions(self) -> list[int | None]:
         return [*(None if each is None else each._version for each in self.given), *map(_version, self.layout.held)]
 
     def is_unchanged(self) -> bool:
-        return self._current_versions() == self._versions
+        is_recomputed = self.recomputation is not None and self.recomputation.values is not None
+        return not is_recomputed and self._current_versions() == self._versions
 
     def _needed(self) -> list[int]:
         return [place for place in range(len(self.layout.internal)) if self.layout.masks[INTERNAL, place] & ~self.freed]
@@ -219,6 +229,8 @@ class Values:
         """Raises what PyTorch would. The values must have been copied out."""
         if saved.bit & self.freed:
             raise_freed()
+        if saved.dropped is not None and self.recomputation and self.recomputation.values:
+            return self.recomputation.values[saved.dropped]()
         if saved.kind == CONSTANT:
             return saved.tensor
         if saved.kind == INTERNAL:
@@ -240,4 +252,5 @@ class Values:
                 self.given[place] = self._versions[place] = None
         if not self.layout.internal_bits & ~self.freed:
             self.packed = self._copies = None
+            self.recomputation = self.recomputation if self.layout.all_bits & ~self.freed else None
             self.is_resident = False

@@ -64,6 +64,10 @@ class Before:
         objects = [(type(each), id(_table(each))) for each in arguments.objects]
         return [tensors, objects, *(probe() for probe in arguments.fixed)]
 
+    def is_like(self, other: Before) -> bool:
+        ours, theirs = ([*map(_content, each.tables), *each.contents] for each in (self, other))
+        return all(map(are_same, ours, theirs))
+
     def can_restore(self) -> bool:
         return self._unchangeable() == self._fixed
 

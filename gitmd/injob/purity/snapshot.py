@@ -5,6 +5,7 @@ from __future__ import annotations
 import _thread
 import abc
 import collections
+import contextlib
 import functools
 import gc
 import itertools
@@ -13,7 +14,7 @@ import os
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -84,6 +85,10 @@ def contents(array: Any) -> object:
     if isinstance(array, torch.Tensor):
         array = array.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8).numpy()
     return array.dtype, array.shape, array.strides, array.tobytes()
+
+
+def _put(table: dict[Any, Any], key: Any, value: Any) -> None:
+    table.pop(key, None) if value is MISSING else table.__setitem__(key, value)
 
 
 class Snapshot:
@@ -164,6 +169,24 @@ class Snapshot:
                 return False
             self._codes = codes
         return True
+
+    def are_entries_same(self) -> bool:
+        """Of attributes, globals, dictionaries and lists."""
+        return self._tables.hold() and not any(self._empty) and are_same(self._current(), self._values)
+
+    @contextlib.contextmanager
+    def as_it_was(self) -> Iterator[None]:
+        """Meanwhile, the attributes, globals, dictionaries and lists that have changed have their earlier values."""
+        with contextlib.ExitStack() as undo:
+            for each in self._tables:
+                for key in each.changed_keys() if id(each.table) not in self._classes else ():
+                    undo.callback(_put, each.table, key, each.table.get(key, MISSING))
+                    _put(each.table, key, each.entries.get(key, MISSING))
+            for view, end, size in zip(self._views, itertools.accumulate(self._sizes), self._sizes):
+                if type(view) is list:
+                    undo.callback(view.__setitem__, slice(None), list(view))
+                    view[:] = self._values[end - size : end]
+            yield
 
     def are_tensors_in_place(self) -> bool:
         return list(map(torch.Tensor.data_ptr, self.tensors)) == self._addresses
