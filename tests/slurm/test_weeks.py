@@ -179,7 +179,8 @@ def test_scancel_during_trials_leaves_nothing_running_or_open(user):
     ],
 )
 def test_a_stop_is_not_held_against_a_setting(user, step, on_term, stop):
-    stays = f"signal.signal(signal.SIGTERM, {on_term})\nif os.path.exists('stay'): os.system('sleep 985')\n"
+    waits = "os.system('sleep 985'); signal.pause()"  # Slurm may end the child first
+    stays = f"signal.signal(signal.SIGTERM, {on_term})\nif os.path.exists('stay'): {waits}\n"
     user.write("job.py", f"import os, signal, sys\n{stays}" + (user.folder / "job.py").read_text())
     user.policy()
     user.run("srun", "-c1", POLICY, *JOB)
