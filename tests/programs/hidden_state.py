@@ -66,5 +66,7 @@ WAYS = {
     "added built-in": (lambda: SWITCH, lambda: setattr(builtins, "SWITCH", 2)),  # noqa: F821
     "new in a library": (lambda: getattr(torch, "ours", 1), lambda: setattr(torch, "ours", 2)),
     "new on a function": (lambda: getattr(never_called, "scale", 1), lambda: setattr(never_called, "scale", 2)),
+    "renamed class": (lambda: len(repr(Made)), lambda: setattr(Made, "__qualname__", "Renamed")),
+    "renamed function": (lambda: len(never_called.__name__), lambda: setattr(never_called, "__name__", "f")),
     "new import": (lambda: 1 + ("late" in sys.modules), lambda: sys.modules.update(late=module())),
 }

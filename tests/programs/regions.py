@@ -396,6 +396,15 @@ def takes_addresses_without_calling_id():
 
 
 @case
+def compares_a_hash():
+    known = Thing()
+    model = module(lambda self, x, thing: work(x) * (1 + (hash(thing) == self.known)), known=hash(known))
+    with torch.no_grad():
+        for step in range(STEPS):
+            see(model(batch(), known if step < LATE else Thing()))
+
+
+@case
 def is_traced_by_fx_with_spare_parameters():
     def forward(self, x, *rest, **options):
         return work(x)
@@ -587,6 +596,24 @@ def replays_a_checkpoint():
 
     model = layers()
     train(model, lambda: step(model, fresh_batch()).sum(), 24)
+
+
+@case
+def replays_checkpoints_that_an_optimizer_changes_between_the_passes():
+    def step(first, second, x):
+        x = torch.utils.checkpoint.checkpoint(first, x, use_reentrant=False)
+        return torch.utils.checkpoint.checkpoint(second, x, use_reentrant=False) + 1
+
+    first, second = layers(), layers()
+    weights = [*first.parameters(), *second.parameters()]
+    optimizer = torch.optim.SGD(weights, lr=0.1)
+    for count in range(30):
+        loss = step(first, second, fresh_batch()).sum()
+        if count >= 24:
+            optimizer.step()
+        optimizer.zero_grad()
+        loss.backward()
+        see(loss, *(each.grad for each in weights))
 
 
 @case

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from ..gate.live_gate import LiveGate
 from . import capture_pool, fused_attention
-from .recomputation import Recomputation
+from .recomputation import Awaiting
 
 FULL_S = 1.0  # before asking a full card again, which would otherwise be done at every call
 ROOMY_S = 0.2
@@ -28,7 +28,7 @@ class Context:
         self.pinning: weakref.WeakSet[Pinning] = weakref.WeakSet()
         self.backward_passes = self.replays = 0
         self.differentiates_twice = False
-        self.recomputations: weakref.WeakSet[Recomputation] = weakref.WeakSet()  # of calls that await a backward pass
+        self.recomputations = Awaiting()
         self.calls: list[int] | None = None  # of regions and long methods, for as long as a survey wants to know
         self._room, self._room_until = True, 0.0
 

@@ -210,8 +210,7 @@ class Lever(LeverProtocol):
         """The end of a backward pass is a good boundary for the gate's iterations."""
         context = self._context
         context.differentiates_twice |= bool(args[3] if len(args) > 3 else kwargs.get("create_graph"))
-        for each in list(context.recomputations):
-            each.prepare()
+        context.recomputations.before_backward()
         # Handing a short pass to autograd's own thread takes longer than the pass. The order of nodes is the same.
         is_short = context.replays > self._replays and context.on and not context.differentiates_twice
         self._replays, was_threaded = context.replays, torch._C._is_multithreading_enabled()
@@ -221,6 +220,7 @@ class Lever(LeverProtocol):
         finally:
             torch._C._set_multithreading_enabled(was_threaded)
         context.backward_passes += 1
+        context.recomputations.after_backward()
         if not (self._is_nested or self._outer) and torch._C._current_graph_task_id() < 0:
             for gate in context.gates:
                 if gate.holds_turn:

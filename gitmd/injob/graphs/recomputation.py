@@ -6,10 +6,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.optim.optimizer import _global_optimizer_pre_hooks as _step_hooks
 
 from ..purity.arguments import Arguments
 from ..purity.effects import Before
@@ -53,13 +55,15 @@ class Recomputation:
         self._autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
         self.values: list[Callable[[], Tensor]] | None = None
 
-    def prepare(self) -> None:
-        """Before a backward pass. If need be, makes the call again, unseen, in the state that it had."""
+    def has_other_state(self) -> bool:
+        return not (self._snapshot.are_entries_same() and Before(self._before.arguments).is_like(self._before))
+
+    def set_up_checkpoints(self) -> None:
+        """Makes the call again, unseen, in the state that it had."""
         now = Before(self._before.arguments)
-        if self.values is not None or (self._snapshot.are_entries_same() and now.is_like(self._before)):
-            return
-        position, host_state, self.values = self._card.random_position(), torch.default_generator.get_state(), []
-        with process_state.undisturbed(), self._snapshot.as_it_was(), _noting(self.values):
+        position, host_state = self._card.random_position(), torch.default_generator.get_state()
+        found: list[Callable[[], Tensor]] = []
+        with process_state.undisturbed(), self._snapshot.as_it_was(), _noting(found):
             try:
                 self._before.restore()
                 self._card.rewind(self._position)
@@ -70,3 +74,35 @@ class Recomputation:
                 now.restore()
                 self._card.rewind(position)
                 torch.default_generator.set_state(host_state)
+        self.values = found
+
+
+class Awaiting:
+    """The calls whose backward pass is still to come. Optimizers are hooked only while there may be one."""
+
+    def __init__(self) -> None:
+        self._calls: weakref.WeakSet[Recomputation] = weakref.WeakSet()
+
+    def add(self, call: Recomputation) -> None:
+        self._calls.add(call)
+        _step_hooks[id(self)] = self._before_step  # a handle would move a counter that models read
+
+    def _without_checkpoints(self) -> list[Recomputation]:
+        return [call for call in self._calls if call.values is None]
+
+    def _before_step(self, *_: object) -> None:
+        """Afterwards, the checkpoints' inputs could no longer be computed."""
+        try:
+            for call in self._without_checkpoints():
+                call.set_up_checkpoints()
+        except Exception as error:
+            if process_state.is_from_a_handler(error):
+                raise
+
+    def before_backward(self) -> None:
+        for call in filter(Recomputation.has_other_state, self._without_checkpoints()):
+            call.set_up_checkpoints()
+
+    def after_backward(self) -> None:
+        if id(self) in _step_hooks and not self._without_checkpoints():
+            del _step_hooks[id(self)]

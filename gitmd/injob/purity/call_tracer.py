@@ -201,9 +201,9 @@ class Reads:
             return
         if not is_pure(function):
             self._give_up(f"calls {title(function)}")
-        elif key[2] == "builtins" and key[1] == "id":
-            if not is_library(frame.f_globals.get("__name__")):
-                self._give_up("calls id")
+        elif key[2] == "builtins" and key[1] in ("id", "hash"):
+            if not is_library(frame.f_globals.get("__name__")) and frame.f_code.co_name != f"__{key[1]}__":
+                self._give_up(f"calls {key[1]}")
         elif isinstance(function.__self__, str) and key[1] in ("format", "format_map"):
             self.computed.update(spelling.fields(function.__self__))
         elif not isinstance(function.__self__, type):

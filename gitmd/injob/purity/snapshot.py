@@ -30,6 +30,7 @@ MAX_ITEMS = 200_000
 MAX_ARRAY_BYTES = 1 << 16
 
 _FUNCTIONS = (types.FunctionType, property, classmethod, staticmethod)
+_OWN_NAMES = "__name__", "__qualname__"
 _BOOKKEEPING = {name for name in vars(torch.nn.Module()) if "hook" in name or "persistent" in name}
 _CODE, _DEFAULTS, _KEYWORDS = map(operator.attrgetter, ("__code__", "__defaults__", "__kwdefaults__"))
 _OPERATORS = {name for name in dir(torch.Tensor) if name.startswith("__")}
@@ -307,7 +308,8 @@ class Snapshot:
                 self._own_class(cls, table)
 
     def _own_class(self, cls: type, table: dict[str, Any]) -> None:
-        """Its bases can change, and a special method that is no function runs no line."""
+        """Its names and bases can change, and a special method that is no function runs no line."""
+        self._probes += [functools.partial(vars(type)[name].__get__, cls) for name in _OWN_NAMES]
         if cls.__bases__ != (object,):  # Python refuses to replace that one
             self._probes.append(functools.partial(vars(type)["__mro__"].__get__, cls))
         for name, value in table.items():
@@ -341,6 +343,8 @@ class Snapshot:
         return type(function) is types.FunctionType and code_of(function) in self._seen.codes
 
     def _function(self, function: Any) -> None:
+        if not is_library(function.__module__):
+            self._probes += [functools.partial(getattr, function, name) for name in _OWN_NAMES if name in self._names]
         if process_state.is_gitm(function.__globals__):
             self._pending.append(getattr(function, "__wrapped__", None))
         elif code_of(function) in self._seen.codes or function.__globals__.get("__name__") == "contextlib":
