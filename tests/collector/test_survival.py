@@ -72,10 +72,13 @@ def test_the_thread_takes_no_signal_and_the_jobs_mask_is_kept(traced):
     def blocked(task: Path) -> int:
         return int((task / "status").read_text().split("SigBlk:")[1].split()[0], 16)
 
-    tasks = {(task / "comm").read_text(): task for task in Path(f"/proc/{traced.process.pid}/task").iterdir()}
+    def tasks():
+        return {(task / "comm").read_text(): task for task in Path(f"/proc/{traced.process.pid}/task").iterdir()}
+
+    traced.until(lambda _: "gitm-collector\n" in tasks())  # the thread names itself
     assert blocked(Path(f"/proc/{traced.process.pid}")) == 0
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
-        assert blocked(tasks["gitm-collector\n"]) >> (number - 1) & 1
+        assert blocked(tasks()["gitm-collector\n"]) >> (number - 1) & 1
 
 
 def test_a_file_size_limit_raises_no_signal(start, spool):
