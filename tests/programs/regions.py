@@ -617,6 +617,30 @@ def replays_checkpoints_that_an_optimizer_changes_between_the_passes():
 
 
 @case
+def has_a_checkpoint_with_effects_and_cannot_be_undone():
+    def step(model, x):
+        return torch.utils.checkpoint.checkpoint(model, x.requires_grad_(), use_reentrant=False) + 1
+
+    model = layers().append(nn.BatchNorm1d(8, device=DEVICE))
+    for _ in range(20):
+        step(model, fresh_batch()).square().sum().backward()
+        see(*model.buffers())
+
+
+@case
+def has_its_input_swapped_after_a_recording_that_stands():
+    def step(model, x, probe):
+        return model(x) * probe.requires_grad_()
+
+    model, stem = layers(), layers()
+    for _ in range(20):
+        loss = step(model, x := stem(fresh_batch()), fresh_batch()).sum()
+        x.data = x.data * 2
+        loss.backward()
+        see(model[0].weight.grad)
+
+
+@case
 def is_exported_scripted_and_compiled():
     """Comes last, since the lever ends once a program has compiled."""
 

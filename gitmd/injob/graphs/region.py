@@ -13,6 +13,7 @@ import torch
 
 from ..purity import call_tracer
 from ..purity.arguments import Arguments
+from ..purity.effects import Before
 from ..torchutil import process_state, tensor_compare
 from ..torchutil.process_state import PASS, Unfit
 from . import autocast_casts, builder, known_path, recording, torch_settings, variants
@@ -133,7 +134,9 @@ class Region:
             return MISSED
         if plan is not None:
             return self._checked(state, key, plan, arguments, run, None)
-        return self._build(state, key, arguments, run, names) if state.is_vetted else self._follow(run, state, key)
+        if state.is_vetted:
+            return self._build(state, key, arguments, run, names)
+        return self._follow(run, state, key, Before(arguments) if self.seen.has_checkpoint else None)
 
     def _key(self, state: State, arguments: Arguments, names: frozenset[str]) -> tuple[Hashable, Hashable]:
         """Of a kind of call: all but the tensors' layouts, and then those."""
@@ -252,11 +255,14 @@ class Region:
             raise LastingUnfit("reads values that vary")
         return MISSED
 
-    def _follow(self, run: builder.Run, state: State | None, key: Hashable = None) -> Any:
+    def _follow(self, run: builder.Run, state: State | None, key: Hashable = None, before: Before | None = None) -> Any:
+        """A recorded call has no real checkpoints, so one that could not be undone to `before` is never recorded."""
         seen, started = Reads(), time.perf_counter()
         with self._context.gate.one_off() as stop_charging, recording.observing(seen, stop_charging):
             result = run()
         self.first_s = self.first_s or time.perf_counter() - started
+        if before and not before.can_restore():
+            seen.obstacle = seen.obstacle or "does what cannot be undone"
         self._learn(seen, state, key)
         return result
 

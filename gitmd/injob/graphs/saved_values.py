@@ -74,6 +74,7 @@ class Saver:
     def __init__(self) -> None:
         self.source: Callable[[Saved], Tensor] | None = None
         self._saved: list[weakref.ref[Saved]] = []
+        self._first_node = torch._C._autograd._get_sequence_nr()
         self.checkpoints, self._dropped = 0, itertools.count()  # those that the call is inside of
 
     def pack(self, tensor: Tensor) -> Saved:
@@ -97,9 +98,10 @@ class Saver:
             raise Unfit("changes a tensor that its backward pass needs")
 
     def break_cycles(self) -> None:
-        """A node that saves its own result would otherwise never be freed."""
+        """A node that saves its own result would otherwise never be freed. An older tensor stays itself."""
         for saved in self.alive():
-            if saved.tensor is not None and saved.tensor.grad_fn is not None:
+            node = None if saved.tensor is None else saved.tensor.grad_fn
+            if node is not None and node._sequence_nr() >= self._first_node:
                 saved.tensor = saved.detached()
 
 
