@@ -51,11 +51,11 @@ class Turns:
                 return False
             if self.is_taken(gate, order):
                 return False
-            outranks = now - self._seen < self._patience_s
+            is_holder_busy = now - self._seen < self._patience_s
             if not self.can_afford(order, GRACE_S if self._rank(gate, order) < self._holder_rank else 0):
                 return False
-            self._patience_s *= 2 if self.holder and not outranks else 1
-            self._takeovers[gate] += bool(self.holder and outranks)
+            self._patience_s *= 2 if self.holder and not is_holder_busy else 1
+            self._takeovers[gate] += bool(self.holder and is_holder_busy)
             self.holder, self._holder_rank = gate, self._rank(gate, order)
             del self._asked[gate]
         self._seen = now

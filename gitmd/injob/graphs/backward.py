@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from ..torchutil import process_state, tensor_compare
+from ..torchutil import process_state, tensor_compare, torch_settings
 from ..torchutil.tensor_compare import Tensor
-from . import stages, torch_settings, variants
+from . import stages, variants
 from .backward_graphs import BackwardGraphs
 from .context import Context
 from .saved_values import Saved, Saver, Values

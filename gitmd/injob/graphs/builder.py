@@ -18,6 +18,7 @@ from . import spread, stages, variants
 from .context import Context
 from .graphed_call import Plan
 from .graphed_tape import Lost
+from .random_streams import RandomStreams
 from .recording import Reads, Recording
 from .state import State
 
@@ -110,10 +111,9 @@ class Check:
 
     def _mark(self) -> tuple[Any, ...]:
         versioned = tuple(self._plan.writes.versioned(self._inputs))
-        streams = self._card.random_position(), torch.default_generator.get_state()
         return (
             [each.detach().clone() for each in self._written],
-            streams,
+            RandomStreams(self._card),
             versioned,
             tuple(t._version for t in versioned),
         )
@@ -122,13 +122,13 @@ class Check:
         with torch._C._AutoDispatchBelowADInplaceOrView():
             for part, values in zip(self._written, mark[0]):
                 part.copy_(values)
-        self._card.rewind(mark[1][0])
-        torch.default_generator.set_state(mark[1][1])
+        mark[1].restore()
         torch._C._autograd._unsafe_set_version_counter(*mark[2:])
 
     def _observed(self, outputs: Sequence[Tensor]) -> spread.Groups:
-        written, (position, host_state), *_ = self._mark()
-        return [*([each.detach()] for each in outputs), written, [torch.as_tensor(position, device="cpu"), host_state]]
+        written, streams, *_ = self._mark()
+        drawn = [torch.as_tensor(streams.position, device="cpu"), streams.host_state]
+        return [*([each.detach()] for each in outputs), written, drawn]
 
     def _replay(self) -> spread.Groups | None:
         """From the state before the call, and back to the present one."""

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..torchutil import released_memory, tensor_compare
+from ..torchutil import process_state, released_memory, tensor_compare
 from ..torchutil.process_state import Unfit
 from ..torchutil.tensor_compare import Tensor
 
@@ -70,8 +70,7 @@ class Card:
 
     def is_current(self) -> bool:
         """Graphs share cuBLAS's workspace, so they all run on the default stream."""
-        index = self.device.index
-        return bool(_C._cuda_getDevice() == index and not _C._cuda_getCurrentRawStream(index))
+        return process_state.is_on_default_stream(self.device)
 
     def holds(self, marker: Any) -> bool:
         return bool(released_memory.identity(marker[0]) == marker[1])
@@ -161,9 +160,6 @@ class Card:
         borrowed = _C._construct_storage_from_data_pointer(owned.data_ptr(), tensor.device, owned.nbytes())
         return tensor_compare.placed(borrowed, tensor)
 
-    def _reserved_bytes(self) -> int:
-        return int(_C._cuda_memoryStats(self.device.index)["reserved_bytes"]["all"]["current"])
-
     def capture(
         self, allocate: Callable[[], list[Tensor]], runs: Sequence[Callable[[], list[Tensor]]], is_private: bool
     ) -> Captured:
@@ -174,7 +170,7 @@ class Card:
         pool, releases = shared or (Pool(self.holds, torch.cuda.graph_pool_handle()), contextlib.ExitStack())
         self._shared = self._shared if is_private else (pool, releases)
         allocating = functools.partial(released_memory.allocating, self.device, pool.handle, releases)
-        before = self._reserved_bytes()
+        before = released_memory.reserved_bytes(self.device)
         torch.cuda.current_stream().synchronize()  # beginning a capture resets the seed that running graphs read
         try:
             with torch.cuda.stream(self._stream):
@@ -185,7 +181,7 @@ class Card:
             return Captured(pool, list(graphs), borrowed[0], borrowed[1:])
         finally:
             self._stream.synchronize()
-            pool.bytes += max(0, self._reserved_bytes() - before)
+            pool.bytes += max(0, released_memory.reserved_bytes(self.device) - before)
             if is_private:
                 self._release(pool, releases)
             elif pool.bytes > MAX_SHARED_BYTES:

@@ -10,10 +10,10 @@ import torch
 
 from ..torchutil import tensor_compare
 from ..torchutil.process_state import Unfit
+from ..torchutil.released_memory import packed_offsets
 from ..torchutil.tensor_compare import Tensor
 
 MAX_GAPS = 1 << 16
-STRIDE_BYTES = 512  # between the parts of a packed buffer, as the allocator aligns its blocks
 
 
 def _misalignment(tensor: Tensor) -> int:
@@ -89,14 +89,6 @@ class Results:
             return fresh
         fresh += [fresh[number].as_strided(*geometry) for number, *geometry in self._views]
         return [fresh[place] for place in self._places]
-
-
-def packed_offsets(sizes: Sequence[int]) -> list[int]:
-    """Where each part begins, and the total."""
-    offsets = [0]
-    for size in sizes:
-        offsets.append(offsets[-1] + -(-size // STRIDE_BYTES) * STRIDE_BYTES)
-    return offsets
 
 
 def pack(tensors: Sequence[Tensor], sizes: Sequence[int], device: Any) -> Tensor:

@@ -89,7 +89,7 @@ class Plan:
             raise Unfit("draws anew in a checkpoint's recomputation")
         recording.saver.check_versions()
         inputs, casts = recording.before.arguments.tensors, [cast for _, cast in self._casts.values()]
-        autograd = Autograd(self.effects.tensors, inputs, casts, reachable, recording.first_node)
+        autograd = Autograd(self.effects.tensors, inputs, casts, reachable, recording.saver.first_node)
         self._hookable = [*autograd.weights, *(weight for weight, _ in self._casts.values())]
         self._refuse_hooks()
         return autograd

@@ -19,6 +19,7 @@ from ..purity.snapshot import Snapshot
 from ..torchutil import process_state
 from ..torchutil.tensor_compare import Tensor
 from .capture_pool import Card
+from .random_streams import RandomStreams
 
 
 @contextlib.contextmanager
@@ -50,7 +51,7 @@ class Recomputation:
     def __init__(self, card: Card, snapshot: Snapshot, arguments: Arguments, run: Callable[[], Any]) -> None:
         """Before the replay."""
         self._card, self._snapshot, self._before, self._run = card, snapshot, Before(arguments), run
-        self._position, self._host_state = card.random_position(), torch.default_generator.get_state()
+        self._streams = RandomStreams(card)
         device = card.device.type
         self._autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
         self.values: list[Callable[[], Tensor]] | None = None
@@ -60,20 +61,17 @@ class Recomputation:
 
     def set_up_checkpoints(self) -> None:
         """Makes the call again, unseen, in the state that it had."""
-        now = Before(self._before.arguments)
-        position, host_state = self._card.random_position(), torch.default_generator.get_state()
+        now, streams = Before(self._before.arguments), RandomStreams(self._card)
         found: list[Callable[[], Tensor]] = []
         with process_state.undisturbed(), self._snapshot.as_it_was(), _noting(found):
             try:
                 self._before.restore()
-                self._card.rewind(self._position)
-                torch.default_generator.set_state(self._host_state)
+                self._streams.restore()
                 with torch.enable_grad(), torch.autocast(*self._autocast):
                     self._run()
             finally:
                 now.restore()
-                self._card.rewind(position)
-                torch.default_generator.set_state(host_state)
+                streams.restore()
         self.values = found
 
 

@@ -36,12 +36,14 @@ class Placement(NamedTuple):
     dtype: Any
 
 
+def _may_be_sized_by_values(operator: Any) -> bool:
+    return torch.Tag.dynamic_output_shape in operator.tags or operator is aten._unique.default
+
+
 def _is_sized_by_values(operator: Any, given: dict[str, Any]) -> bool:
     if operator is aten.index.Tensor:
         return any(each is not None and each.dtype in (torch.bool, torch.uint8) for each in given["indices"])
-    return given.get("output_size") is None and (
-        torch.Tag.dynamic_output_shape in operator.tags or operator is aten._unique.default
-    )
+    return given.get("output_size") is None and _may_be_sized_by_values(operator)
 
 
 class Recorder(TorchDispatchMode):  # type: ignore[misc]
@@ -396,8 +398,7 @@ _SPECIAL: dict[str, Callable[[Recorder, Step, Any, Any], Any]] = {
 
 @functools.cache
 def _may_refuse(operator: Any) -> bool:
-    is_dynamic = torch.Tag.dynamic_output_shape in operator.tags or operator is aten._unique.default
-    return bool(is_dynamic or operator.namespace != "aten")
+    return bool(_may_be_sized_by_values(operator) or operator.namespace != "aten")
 
 
 @functools.cache

@@ -13,10 +13,11 @@ import torch
 from ..purity import call_tracer
 from ..purity.arguments import Arguments
 from ..purity.effects import Before
-from ..torchutil import process_state
+from ..torchutil import process_state, torch_settings
 from ..torchutil.tensor_compare import Tensor
-from . import known_path, torch_settings, variants
+from . import known_path, variants
 from .capture_pool import Card
+from .random_streams import RandomStreams
 from .recorder import Recorder
 from .saved_values import Saver
 
@@ -119,17 +120,16 @@ class Recording:
         path: known_path.Path | None = None,
     ) -> None:
         """With a `path`, the call is only checked against that."""
-        self._card, self._known, self._hooks = card, known, contextlib.ExitStack()
+        self._known, self._hooks = known, contextlib.ExitStack()
         self.before, self.seen, self.saver = Before(arguments), KnownReads(known, path) if path else Reads(), Saver()
         self.path = known_path.Path() if path is None and known_path.can_watch() else None  # as it is learnt
         self.recorder = Recorder(card.device, arguments.tensors, reachable)
         self.recorder.is_traced = path is None
-        self.first_node = _autograd._get_sequence_nr()
         self.result: Any = None
         self.error: Exception | None = None
         self.redraws = False  # a checkpoint's recomputation would draw other random numbers
         self._settings = torch_settings.of_calls()
-        self._position, self._host_state = card.random_position(), torch.default_generator.get_state()
+        self._streams = RandomStreams(card)
 
     def run(self, call: Callable[[], Any], names: frozenset[str] = frozenset()) -> None:
         """`names` are the variants to record."""
@@ -190,8 +190,7 @@ class Recording:
     def undo(self) -> None:
         self.before.restore()
         self.recorder.undo_writes()
-        self._card.rewind(self._position)
-        torch.default_generator.set_state(self._host_state)
+        self._streams.restore()
 
     def finish(self) -> Any:
         """Lets the call stand as the program's own."""

@@ -14,9 +14,9 @@ import torch
 from ..purity import call_tracer
 from ..purity.arguments import Arguments
 from ..purity.effects import Before
-from ..torchutil import process_state, tensor_compare
+from ..torchutil import process_state, tensor_compare, torch_settings
 from ..torchutil.process_state import PASS, Unfit
-from . import autocast_casts, builder, known_path, recording, torch_settings, variants
+from . import autocast_casts, builder, known_path, recording, variants
 from .context import Context
 from .graphed_call import LastingUnfit, Plan
 from .graphed_tape import Lost
@@ -281,7 +281,7 @@ class Region:
             if state and state.snapshot.holds():
                 state.is_vetted = True
             elif state:
-                self.states.learn_from_call(state, seen.counters)
+                self.states.learn_from_call(state)
             if is_new or not (state and state.is_vetted and state.snapshot.holds()):
                 self._waste("keeps running new lines, or changing state")
         except Exception as error:

@@ -10,9 +10,10 @@ from typing import Any, NoReturn
 
 import torch
 
+from ..torchutil import released_memory
 from ..torchutil.process_state import Unfit
 from ..torchutil.tensor_compare import Tensor
-from . import copies, op_tape
+from . import op_tape
 from .graphed_tape import GraphedTape
 from .op_tape import Slot
 from .recomputation import Recomputation
@@ -74,7 +75,7 @@ class Saver:
     def __init__(self) -> None:
         self.source: Callable[[Saved], Tensor] | None = None
         self._saved: list[weakref.ref[Saved]] = []
-        self._first_node = torch._C._autograd._get_sequence_nr()
+        self.first_node = torch._C._autograd._get_sequence_nr()
         self.checkpoints, self._dropped = 0, itertools.count()  # those that the call is inside of
 
     def pack(self, tensor: Tensor) -> Saved:
@@ -101,7 +102,7 @@ class Saver:
         """A node that saves its own result would otherwise never be freed. An older tensor stays itself."""
         for saved in self.alive():
             node = None if saved.tensor is None else saved.tensor.grad_fn
-            if node is not None and node._sequence_nr() >= self._first_node:
+            if node is not None and node._sequence_nr() >= self.first_node:
                 saved.tensor = saved.detached()
 
 
@@ -124,7 +125,7 @@ class Layout:
         del everything
         for number, (reference, slot, tensor) in enumerate(each for each in found if each[0]() is not None):
             self._place(recorder, reference(), slot, tensor, 1 << number)  # type: ignore[arg-type]
-        self.offsets = copies.packed_offsets(self.sizes)
+        self.offsets = released_memory.packed_offsets(self.sizes)
         self.all_bits = sum(self.masks.values())
         self.internal_bits = sum(bits for (kind, _), bits in self.masks.items() if kind == INTERNAL)
 

@@ -114,7 +114,7 @@ class States:
                 if not states:
                     self._all.pop(key, None)
 
-    def learn_from_call(self, state: State, counters: set[str]) -> None:
+    def learn_from_call(self, state: State) -> None:
         """The call has changed what its snapshot watches. A new entry may be a cache that fills once."""
         self._make_variable([each for each in state.snapshot.changes() if not each.is_new or self._is_again(each)])
         self.drop(state)

@@ -7,7 +7,6 @@ sort has repeated, only a fingerprint of its input is kept. The copies lie in sp
 from __future__ import annotations
 
 import functools
-import itertools
 import weakref
 from typing import Any
 
@@ -16,8 +15,8 @@ import torch
 from ..gate.lever import LeverProtocol
 from ..gate.live_gate import LiveGate
 from ..gate.patch import Patch
-from ..torchutil import process_state, tensor_compare
-from ..torchutil.tensor_compare import Tensor
+from ..torchutil import process_state, released_memory, tensor_compare
+from ..torchutil.tensor_compare import Tensor, bits
 from .spare_memory import SpareMemory
 
 OPERATIONS = ("sort", "argsort", "median", "kthvalue")
@@ -25,25 +24,14 @@ MIN_ELEMENTS = 1 << 18
 MAX_BYTES = 128 << 20  # of an input
 MEMORY_FACTOR = 32  # room that must be free, in units of the input
 SAMPLES = 64  # elements in a fingerprint
-ALIGNMENT = 512
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _OPTIONS = {type(None), bool, int}  # the types of all their other arguments
-
-
-def _bits(tensor: Tensor) -> Tensor:
-    return tensor.view(_INTEGERS[tensor.element_size()])
 
 
 def _fingerprint(tensor: Tensor) -> list[int]:
     """The sum notices a changed element, and the samples another order."""
-    bits = _bits(tensor)
-    places = torch.arange(0, bits.numel(), bits.numel() // SAMPLES, device=bits.device)
-    return list(torch.cat([bits.take(places), bits.sum(dtype=bits.dtype)[None]]).tolist())
-
-
-def _offsets(tensors: list[Tensor]) -> list[int]:
-    """Where each would begin in one buffer, and where that would end."""
-    return [0, *itertools.accumulate(each.nbytes + -each.nbytes % ALIGNMENT for each in tensors)]
+    values = bits(tensor)
+    places = torch.arange(0, values.numel(), values.numel() // SAMPLES, device=values.device)
+    return list(torch.cat([values.take(places), values.sum(dtype=values.dtype)[None]]).tolist())
 
 
 def _tensors(result: Any) -> list[Tensor]:
@@ -65,7 +53,7 @@ class _Copies:
     def answer(self, tensor: Tensor) -> Any:
         """The result for this input, or None if it is another input or the copies are gone."""
         differences = torch.empty_like(self._input, dtype=torch.bool)
-        if not self._spare.is_there() or torch.ne(_bits(self._input), _bits(tensor), out=differences).any():
+        if not self._spare.is_there() or torch.ne(bits(self._input), bits(tensor), out=differences).any():
             return None
         del differences
         fresh = list(map(torch.empty_like, self._results))
@@ -147,7 +135,7 @@ class Lever(LeverProtocol):
         if not all(map(tensor_compare.owns_its_storage, results)):
             return
         likes = [torch.empty_like(tensor, device="meta"), *results]  # dense, even if the input has gaps
-        *offsets, size_bytes = _offsets(likes)
+        *offsets, size_bytes = released_memory.packed_offsets([each.nbytes for each in likes])
         spare = self._spare
         if not (spare and spare.device == tensor.device and spare.size_bytes >= size_bytes and spare.is_there()):
             self._spare = spare = None

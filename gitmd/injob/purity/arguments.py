@@ -52,12 +52,11 @@ class Arguments:
         self.tables: list[dict[Any, Any]] = []  # of attributes and variables
         self.containers: list[Any] = []  # lists and dictionaries
         self.fixed: list[Callable[[], object]] = []  # what these return must not be changed by the call
-        self.arrays: list[Any] = []  # the tensors that stand for staged arrays
         self._parts: list[Any] = []  # kept, so that their addresses in `fixed` are not used again
         self.has_floats = False
         for place, value in enumerate(args):
             if place in staged and kind_of(type(value)) == "array" and _can_wrap(value):
-                self.arrays.append(value := torch.from_numpy(value))
+                value = torch.from_numpy(value)
                 self.outline.append("array")
             self._visit(value)
         for value in kwargs.values():

@@ -220,7 +220,7 @@ class Snapshot:
         return (
             any(kind_of(type(each)) != "constant" for each in replaced)
             or not are_same(self._current(), self._values)
-            or list(map(torch.Tensor.data_ptr, self.tensors)) != self._addresses
+            or not self.are_tensors_in_place()
         )
 
     def changes(self) -> list[Change]:

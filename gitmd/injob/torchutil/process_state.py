@@ -100,6 +100,10 @@ def uses_one_device() -> bool:
     return sum(map(_C._cuda_hasPrimaryContext, range(torch.cuda.device_count()))) == 1 if DEVICE == "cuda" else True
 
 
+def is_on_default_stream(device: Any) -> bool:
+    return bool(_C._cuda_getDevice() == device.index and not _C._cuda_getCurrentRawStream(device.index))
+
+
 def stream() -> int:
     return int(_C._cuda_getCurrentRawStream(_C._cuda_getDevice())) if DEVICE == "cuda" else 0
 

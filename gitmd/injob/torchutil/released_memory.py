@@ -10,13 +10,15 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
 from .process_state import Unfit
 
+BLOCK_BYTES = 512  # to which the allocator aligns its blocks
 _BUFFER_ID = 7  # CU_POINTER_ATTRIBUTE_BUFFER_ID
 _C = torch._C
 
@@ -55,3 +57,17 @@ def reserve(device: torch.device, size_bytes: int) -> int:
     """The address of memory in a pool of its own, which is released at once."""
     with contextlib.ExitStack() as at_once, allocating(device, torch.cuda.graph_pool_handle(), at_once):
         return int(torch.UntypedStorage(size_bytes, device=device).data_ptr())
+
+
+def aligned(size_bytes: int) -> int:
+    return size_bytes + -size_bytes % BLOCK_BYTES
+
+
+def packed_offsets(sizes: Iterable[int]) -> list[int]:
+    """Where each part begins in one buffer, and where that ends."""
+    return [0, *itertools.accumulate(map(aligned, sizes))]
+
+
+def reserved_bytes(device: torch.device) -> int:
+    """All that the allocator holds."""
+    return int(_C._cuda_memoryStats(device.index)["reserved_bytes"]["all"]["current"])

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ...torchutil import released_memory
+from ...torchutil import process_state, released_memory
 
 _C = torch._C
 
@@ -27,14 +27,6 @@ class Host:
         """What PyTorch's allocator could hold in all, and how much more than it holds now."""
         return 1 << 60, 0
 
-    def reserve(self, size_bytes: int) -> int:
-        """The address of memory that nothing else is given, and that the allocator frees when it runs short."""
-        raise NotImplementedError
-
-    def identity(self, address: int) -> int | None:
-        """Of the allocation at this address. It never comes again once that has been freed."""
-        raise NotImplementedError
-
 
 class Card(Host):
     def __init__(self) -> None:
@@ -43,19 +35,19 @@ class Card(Host):
 
     def is_current(self) -> bool:
         """The arena's bytes are used again without waiting, so all copies are on the default stream."""
-        index = self.device.index
-        return bool(_C._cuda_getDevice() == index and not _C._cuda_getCurrentRawStream(index))
+        return process_state.is_on_default_stream(self.device)
 
     def peak_bytes(self) -> int:
         return int(_C._cuda_memoryStats(self.device.index)["allocated_bytes"]["all"]["peak"])
 
     def limit_and_free_bytes(self) -> tuple[int, int]:
         free, total = torch.cuda.mem_get_info(self.device)
-        reserved = _C._cuda_memoryStats(self.device.index)["reserved_bytes"]["all"]["current"]
+        reserved = released_memory.reserved_bytes(self.device)
         limit = min(free + reserved, int(torch.cuda.get_per_process_memory_fraction(self.device) * total))
         return limit, limit - reserved
 
     def reserve(self, size_bytes: int) -> int:
+        """The address of memory that nothing else is given, and that the allocator frees when it runs short."""
         return released_memory.reserve(self.device, size_bytes)
 
     def identity(self, address: int) -> int | None:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 
-from ...torchutil import process_state
+from ...torchutil import process_state, released_memory
 from ...torchutil.process_state import State
 from . import card
 
@@ -16,7 +16,6 @@ MAX_SHARE = 0.8  # of the limit, for the job's peak and the arena together
 IN_PLACE_SHARE = 0.02  # of the limit, for what is not copied and so cannot be taken back
 IN_PLACE_PEAK_SHARE = 0.5  # above which everything is copied
 SEGMENTS = 128  # in the limit
-ALIGNMENT = 512
 
 
 class Holder(Protocol):
@@ -26,7 +25,7 @@ class Holder(Protocol):
 
 
 class _Segment:
-    def __init__(self, memory: card.Host, size_bytes: int) -> None:
+    def __init__(self, memory: card.Card, size_bytes: int) -> None:
         self.size_bytes, self.used_bytes = size_bytes, 0
         self.parcels: weakref.WeakSet[Parcel] = weakref.WeakSet()
         self._memory, self.address = memory, memory.reserve(size_bytes)
@@ -46,7 +45,7 @@ class Parcel:
 
     def add(self, segment: _Segment, size_bytes: int) -> None:
         address = segment.address + segment.used_bytes
-        segment.used_bytes += -(-size_bytes // ALIGNMENT) * ALIGNMENT
+        segment.used_bytes += released_memory.aligned(size_bytes)
         segment.parcels.add(self)
         self._segments.add(segment)
         self._places.append(torch._C._construct_storage_from_data_pointer(address, self._device, size_bytes))
@@ -128,5 +127,5 @@ class Room:
         if self.memory.limit_and_free_bytes()[1] - size_bytes < (1 - MAX_SHARE) * self._limit_bytes:
             return None
         with process_state.undisturbed():  # what a finalizer allocated would land in the pool
-            self._segments.append(_Segment(self.memory, size_bytes))
+            self._segments.append(_Segment(cast(card.Card, self.memory), size_bytes))  # a host has none free
         return self._segments[-1]

@@ -2,37 +2,26 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from ...torchutil import process_state
+from ...torchutil import process_state, torch_settings
 from .aliases import Aliases, key
 from .call import Call
 from .proof import Path
 
 _C = torch._C
-_SETTINGS = (
-    *(_C._get_deterministic_algorithms, _C._get_deterministic_algorithms_warn_only, _C._get_blas_preferred_backend),
-    *(_C._get_cudnn_enabled, _C._get_cudnn_benchmark, _C._get_cudnn_deterministic, _C._get_mkldnn_enabled),
-    *(_C._get_cublas_allow_fp16_reduced_precision_reduction, _C._get_cublas_allow_bf16_reduced_precision_reduction),
-    *(_C._get_cublas_allow_fp16_accumulation, torch.get_default_dtype),
-    *(functools.partial(_C._get_fp32_precision_getter, "cuda", each) for each in ("matmul", "conv", "rnn")),
-    functools.partial(_C._get_fp32_precision_getter, "mkldnn", "matmul"),
-    *(_C._get_flash_sdp_enabled, _C._get_mem_efficient_sdp_enabled, _C._get_math_sdp_enabled),
-    *(_C._get_cudnn_sdp_enabled, _C._get_math_sdp_allow_fp16_bf16_reduction),
-    lambda: tuple(_C._get_sdp_priority_order()),
-    lambda: process_state.DEVICE == "cpu" and torch.get_num_threads(),
-)
 _version = operator.attrgetter("_version")
 
 
 def settings() -> tuple[Any, ...]:
     """Those that choose kernels, and that a recomputation does not put back."""
-    return tuple([each() for each in _SETTINGS])
+    threads = process_state.DEVICE == "cpu" and torch.get_num_threads()
+    on_host = _C._get_mkldnn_enabled(), _C._get_fp32_precision_getter("mkldnn", "matmul"), threads
+    return torch_settings.of_kernels(), on_host
 
 
 def autocast() -> tuple[Any, ...]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..torchutil.process_state import DEVICE
+from .process_state import DEVICE
 
 _C = torch._C
 _KERNELS = (
@@ -17,20 +17,20 @@ _KERNELS = (
     *(_C._get_cublas_allow_fp16_reduced_precision_reduction, _C._get_cublas_allow_bf16_reduced_precision_reduction),
     _C._get_cublas_allow_fp16_accumulation,
     *(functools.partial(_C._get_fp32_precision_getter, "cuda", each) for each in ("matmul", "conv", "rnn")),
+    *(_C._get_flash_sdp_enabled, _C._get_mem_efficient_sdp_enabled, _C._get_math_sdp_enabled),
+    *(_C._get_cudnn_sdp_enabled, _C._get_math_sdp_allow_fp16_bf16_reduction, torch.get_default_dtype),
+    lambda: tuple(_C._get_sdp_priority_order()),
 )
 _CALLS = (
-    *(torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype, torch.is_autocast_cache_enabled),
+    *(torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.is_autocast_cache_enabled),
     *(functools.partial(each, DEVICE) for each in (torch.is_autocast_enabled, torch.get_autocast_dtype)),
-    *(_C._get_flash_sdp_enabled, _C._get_mem_efficient_sdp_enabled, _C._get_math_sdp_enabled),
-    *(_C._get_cudnn_sdp_enabled, _C._get_math_sdp_allow_fp16_bf16_reduction),
     *(torch.get_num_threads, _C._get_warnAlways),
-    lambda: tuple(_C._get_sdp_priority_order()),
 )
 _call = getattr(operator, "call", lambda function: function())
 
 
 def of_kernels() -> tuple[Any, ...]:
-    """Those that a backward pass reads too."""
+    """Those that choose kernels on the GPU."""
     return tuple(map(_call, _KERNELS))
 
 
