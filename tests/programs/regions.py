@@ -628,6 +628,22 @@ def has_a_checkpoint_with_effects_and_cannot_be_undone():
 
 
 @case
+def has_a_checkpoint_with_effects_and_takes_a_new_path():
+    def step(model, x, sign):
+        y = torch.utils.checkpoint.checkpoint(model, x, use_reentrant=False)
+        if sign.sum() > 0:
+            y = y * 2
+        return y + 1
+
+    for first, is_counted in ((first, is_counted) for first in range(2, 10) for is_counted in (True, False)):
+        model = type("Model", (nn.Sequential,), {})(*layers(), norm := nn.BatchNorm1d(8, device=DEVICE), nn.Tanh())
+        norm.num_batches_tracked = norm.num_batches_tracked if is_counted else None
+        for count in range(12):
+            step(model, fresh_batch(), torch.full((1,), float(count >= first), device=DEVICE)).sum().backward()
+        see(*model.buffers())
+
+
+@case
 def has_its_input_swapped_after_a_recording_that_stands():
     def step(model, x, probe):
         return model(x) * probe.requires_grad_()

@@ -22,7 +22,7 @@ from .call_writes import Writes
 from .context import Context
 from .graphed_tape import GraphedTape
 from .op_tape import Slot
-from .recomputation import Recomputation
+from .recomputation import HAS_EFFECTS, Recomputation
 from .recording import Recording
 from .saved_values import Layout, Values
 
@@ -84,7 +84,7 @@ class Plan:
         if self._context.differentiates_twice or call_autograd.may_differentiate_twice():
             raise LastingUnfit("is part of a program that differentiates twice")
         if recording.seen.has_checkpoint and (self.writes.is_any or self.effects.changes_state):
-            raise Unfit("has effects that a checkpoint's recomputation would repeat")
+            raise Unfit(HAS_EFFECTS)
         if recording.redraws and op_tape.is_random(recording.recorder.tape.steps):
             raise Unfit("draws anew in a checkpoint's recomputation")
         recording.saver.check_versions()

@@ -16,10 +16,12 @@ from torch.optim.optimizer import _global_optimizer_pre_hooks as _step_hooks
 from ..purity.arguments import Arguments
 from ..purity.effects import Before
 from ..purity.snapshot import Snapshot
-from ..torchutil import process_state
+from ..torchutil import process_state, tensor_compare
 from ..torchutil.tensor_compare import Tensor
 from .capture_pool import Card
 from .random_streams import RandomStreams
+
+HAS_EFFECTS = "has effects that a checkpoint's recomputation would repeat"
 
 
 @contextlib.contextmanager
@@ -43,6 +45,27 @@ def _noting(found: list[Callable[[], Tensor]]) -> Iterator[None]:
         yield
     finally:
         module._checkpoint_hook = original
+
+
+class EffectWatch:
+    """Made before a call with real checkpoints. A recorded call has none, and may have to stand as the program's own,
+    so one whose recomputation would show must never be recorded."""
+
+    def __init__(self, snapshot: Snapshot, arguments: Arguments) -> None:
+        self._before = Before(arguments)
+        self._tensors = [each for each in (*arguments.tensors, *snapshot.tensors) if not each.is_inference()]
+        self._versions = [each._version for each in self._tensors]
+        # Batch norm changes its statistics without moving their versions.
+        self._vectors = [each for each in self._tensors if each.ndim == 1 and not each.requires_grad]
+        self._copies = [each.clone() for each in self._vectors]
+
+    def has_seen_any(self) -> bool:
+        return not (
+            self._before.can_restore()
+            and Before(self._before.arguments).is_like(self._before)
+            and [each._version for each in self._tensors] == self._versions
+            and tensor_compare.are_all_identical(self._vectors, self._copies)
+        )
 
 
 class Recomputation:

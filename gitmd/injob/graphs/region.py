@@ -13,14 +13,13 @@ import torch
 
 from ..purity import call_tracer
 from ..purity.arguments import Arguments
-from ..purity.effects import Before
 from ..torchutil import process_state, tensor_compare, torch_settings
 from ..torchutil.process_state import PASS, Unfit
 from . import autocast_casts, builder, known_path, recording, variants
 from .context import Context
 from .graphed_call import LastingUnfit, Plan
 from .graphed_tape import Lost
-from .recomputation import Recomputation
+from .recomputation import HAS_EFFECTS, EffectWatch, Recomputation
 from .recording import Reads, Recording
 from .state import State, States
 
@@ -136,7 +135,8 @@ class Region:
             return self._checked(state, key, plan, arguments, run, None)
         if state.is_vetted:
             return self._build(state, key, arguments, run, names)
-        return self._follow(run, state, key, Before(arguments) if self.seen.has_checkpoint else None)
+        recomputes = self.seen.has_checkpoint and torch.is_grad_enabled()
+        return self._follow(run, state, key, EffectWatch(state.snapshot, arguments) if recomputes else None)
 
     def _key(self, state: State, arguments: Arguments, names: frozenset[str]) -> tuple[Hashable, Hashable]:
         """Of a kind of call: all but the tensors' layouts, and then those."""
@@ -255,20 +255,21 @@ class Region:
             raise LastingUnfit("reads values that vary")
         return MISSED
 
-    def _follow(self, run: builder.Run, state: State | None, key: Hashable = None, before: Before | None = None) -> Any:
-        """A recorded call has no real checkpoints, so one that could not be undone to `before` is never recorded."""
+    def _follow(
+        self, run: builder.Run, state: State | None, key: Hashable = None, effects: EffectWatch | None = None
+    ) -> Any:
         seen, started = Reads(), time.perf_counter()
         with self._context.gate.one_off() as stop_charging, recording.observing(seen, stop_charging):
             result = run()
         self.first_s = self.first_s or time.perf_counter() - started
-        if before and not before.can_restore():
-            seen.obstacle = seen.obstacle or "does what cannot be undone"
-        self._learn(seen, state, key)
+        self._learn(seen, state, key, effects)
         return result
 
-    def _learn(self, seen: Reads, state: State | None, key: Hashable) -> None:
+    def _learn(self, seen: Reads, state: State | None, key: Hashable, effects: EffectWatch | None = None) -> None:
         """From a call that stands as the program's own."""
         try:
+            if not seen.obstacle and effects and effects.has_seen_any():
+                seen.obstacle = HAS_EFFECTS
             if seen.obstacle:
                 if state:
                     state.plans[key] = None
