@@ -20,3 +20,10 @@ def test_replay_changes_nothing_and_covers_each_kind_of_region(user, device):
     wanted = set(re.findall(r"^replays_\w+", out, re.MULTILINE))
     assert wanted
     assert set(re.findall(r"^replayed (replays_\w+)", err, re.MULTILINE)) == wanted
+
+
+def test_the_lever_ends_without_changing_code_that_is_being_compiled(user):
+    under = user.run("python", ROOT / "tests/under.py", PROGRAMS / "slow_compile.py")
+    assert under.stdout == user.run("python", PROGRAMS / "slow_compile.py").stdout
+    assert "replayed work" in under.stderr
+    assert "ended graphs: skipped: the program uses torch.compile" in under.stderr

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _thread
+import contextlib
 import functools
 import sys
 import types
@@ -22,6 +23,11 @@ _registered: list[Any] = []  # TorchScript knows them by address
 def has_compiled() -> bool:
     """Replacing what compiled code has guards on would make it compile again."""
     return bool(getattr(getattr(sys.modules.get("torch._dynamo.convert_frame"), "input_codes", None), "seen", None))
+
+
+def no_compiling() -> contextlib.AbstractContextManager[Any]:
+    """Waits for `torch.compile`, and holds it back. It raises if code changes between its tracing and its guards."""
+    return getattr(sys.modules.get("torch._dynamo.convert_frame"), "compile_lock", contextlib.nullcontext())
 
 
 def is_compiled() -> bool:

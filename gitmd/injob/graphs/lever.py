@@ -56,9 +56,10 @@ class Lever(LeverProtocol):
 
     def close(self) -> None:
         self._is_closed = True
-        for site in list(self._sites.values()):
-            site.uninstall()
-            site.regions.clear()
+        with patch.no_compiling():
+            for site in list(self._sites.values()):
+                site.uninstall()
+                site.regions.clear()
         self._send_errand()
 
     def _regions(self) -> Iterator[Region]:
