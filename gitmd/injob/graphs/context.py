@@ -12,6 +12,8 @@ from ..gate.live_gate import LiveGate
 from . import capture_pool, fused_attention
 from .recomputation import Awaiting
 
+MISSED = object()
+"""The program's code must run, and the regions inside it may be replayed."""
 FULL_S = 1.0  # before asking a full card again, which would otherwise be done at every call
 ROOMY_S = 0.2
 MAX_PINNED_SHARE = 0.02  # of the card, for what the allocator cannot take back

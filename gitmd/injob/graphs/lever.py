@@ -20,8 +20,8 @@ from ..purity.arguments import is_model
 from ..torchutil import process_state
 from ..torchutil.process_state import PASS, State
 from . import capture_pool, survey
-from .context import Context
-from .region import MISSED, Region
+from .context import MISSED, Context
+from .region import Region
 from .trampoline import Site
 
 MAX_FRUITLESS_SURVEYS = 2
