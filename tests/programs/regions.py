@@ -657,23 +657,6 @@ def has_its_input_swapped_after_a_recording_that_stands():
 
 
 @case
-def is_exported_scripted_and_compiled():
-    """Comes last, since the lever ends once a program has compiled."""
-
-    class Net(nn.Module):
-        def forward(self, x, gain: int = 2):
-            return work(x) * gain
-
-    repeat(model := Net())
-    sys.setprofile(None)  # the survey, which never ends in a test
-    see(torch.jit.script(model)(batch()), copy.copy(model)(batch()))
-    see(torch.export.export(model, (batch(),)).module()(batch()))
-    see(torch.export.export(model, (batch(),), strict=True).module()(batch()))
-    see(torch.compile(model, backend="eager", fullgraph=True)(batch()))
-    see(torch.compile(lambda x: model(x).sum().item() + model(x), backend="eager")(batch()))
-
-
-@case
 def closure_of_the_region_changes():
     gain = 1
 
@@ -769,6 +752,115 @@ def makes_a_constant_whose_memory_could_be_reused():
     with torch.no_grad():
         for _ in range(STEPS):
             see(model(batch()), len([torch.full((2,), 99, device=DEVICE) for _ in range(200)]))
+
+
+def adjacency(seed):
+    generator = torch.Generator().manual_seed(seed)
+    places, weights = torch.randperm(16, generator=generator)[:9], torch.rand(9, generator=generator)
+    return torch.sparse_coo_tensor(torch.stack([places // 4, places % 4]), weights, (4, 4), device=DEVICE)
+
+
+@case
+def replays_sparse_matrix():
+    changes = (
+        lambda matrix: matrix._values().data.mul_(2),
+        lambda matrix: matrix._indices().data.copy_(adjacency(1)._indices()),
+        lambda matrix: matrix.mul_(3),
+        lambda matrix: setattr(matrix, "data", adjacency(2)),
+    )
+    for change in map(no_region, changes):
+        for is_between_the_passes in (False, True):
+
+            def replays_sparse_matrix(x, weight, matrix):
+                return torch.mm(matrix, torch.spmm(matrix, x @ weight).tanh()).sin()
+
+            weight, matrix = torch.randn(8, 8, device=DEVICE, requires_grad=True), adjacency(0)
+            for step in range(STEPS):
+                if step == LATE and not is_between_the_passes:
+                    change(matrix)
+                result = replays_sparse_matrix(fresh_batch(), weight, matrix)
+                if step == LATE and is_between_the_passes:
+                    change(matrix)
+                try:
+                    result.sum().backward()
+                except RuntimeError as error:
+                    see("inplace" in str(error))
+                see(result, weight.grad)
+
+
+@case
+def replays_sparse_gradients():
+    def replays_sparse_gradients(tables, words):
+        return work(tables[0](words) + tables[1](words).sum(1) + tables[0](words.flip(0)))
+
+    tables = nn.ModuleList([nn.EmbeddingBag(20, 8, sparse=True), nn.Embedding(20, 8, sparse=True)]).to(DEVICE)
+    for _ in range(3 * STEPS):
+        tables.zero_grad()
+        replays_sparse_gradients(tables, torch.randint(20, (4, 3), device=DEVICE)).sum().backward()
+        for gradient in (each.grad for each in tables.parameters()):
+            see(gradient._indices(), gradient._values(), gradient.is_coalesced())
+
+
+@case
+def replays_masked_copy():
+    def replays_masked_copy(x, best):
+        mask, rows, y = x > best, x[:, 0] > 0, work(x)
+        best[mask] = x[mask]
+        y[rows] = x[rows]
+        return y
+
+    best = torch.full((4, 8), -0.0, device=DEVICE)
+    for _ in range(2 * STEPS):
+        see(replays_masked_copy(fresh_batch(), best), best.clone())
+
+
+@case
+def looks_at_what_a_mask_selects():
+    class Counting:
+        def __setitem__(self, mask, values):
+            self.result[mask] = values
+            self.result += len(values)
+
+    def counts(x):
+        mask, y = x > 0, work(x)
+        y[mask] = (chosen := x[mask])
+        return y + len(chosen)
+
+    def passes_it_on(x):
+        mask, y = x > 0, Counting()
+        y.result = work(x)
+        y[mask] = x[mask]
+        return y.result
+
+    def drops_it(x):
+        return work(x) + len(x[x > 0])
+
+    def uses_two_masks(x):
+        mask, y = x > 0, work(x)
+        other = mask.flip(0)
+        y[other] = x[mask]
+        return y
+
+    for function in (counts, passes_it_on, drops_it, uses_two_masks):
+        for _ in range(STEPS):
+            see(function(fresh_batch()))
+
+
+@case
+def is_exported_scripted_and_compiled():
+    """Comes last, since the lever ends once a program has compiled."""
+
+    class Net(nn.Module):
+        def forward(self, x, gain: int = 2):
+            return work(x) * gain
+
+    repeat(model := Net())
+    sys.setprofile(None)  # the survey, which never ends in a test
+    see(torch.jit.script(model)(batch()), copy.copy(model)(batch()))
+    see(torch.export.export(model, (batch(),)).module()(batch()))
+    see(torch.export.export(model, (batch(),), strict=True).module()(batch()))
+    see(torch.compile(model, backend="eager", fullgraph=True)(batch()))
+    see(torch.compile(lambda x: model(x).sum().item() + model(x), backend="eager")(batch()))
 
 
 def main():

@@ -36,6 +36,12 @@ def differs(earlier: Any, tensor: Any, expected: int) -> Any:
     return flag if earlier is None else flag | earlier
 
 
+def assume(tape: Tape, slot: Slot, value: Any, dtype: Any) -> None:
+    """Adds the step that compares this one-element tensor with `value`."""
+    earlier, tape.mismatch = tape.mismatch, tape.new_slot()
+    tape.steps.append(op_tape.step(differs, [earlier, slot, bits(value, dtype)], tape.mismatch))
+
+
 def expect_on_host(tensor: Any, expected: Any) -> None:
     if not tensor_compare.are_identical(tensor, expected):
         raise Mismatch

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ..torchutil import process_state, tensor_compare, torch_settings
+from ..torchutil import process_state, torch_settings
 from ..torchutil.tensor_compare import Tensor
 from . import stages, variants
 from .backward_graphs import BackwardGraphs
@@ -149,9 +149,10 @@ class Backward:
         graphs, key = self._graphs[stage], None
         try:
             is_usual = process_state.is_plain() and self._context.card.is_current() and not self.obstacle
-            if is_usual and all(seed is None or _is_ordinary(seed) for seed in seeds):
-                layouts = [None if seed is None else tensor_compare.call_key(seed) for seed in seeds]
-                key = tuple(layouts), wanted, torch_settings.of_calls()
+            present = [seed for seed in seeds if seed is not None]
+            if is_usual and all(map(_is_ordinary, present)):
+                pattern = tuple([seed is None for seed in seeds])
+                key = pattern, graphs.seed_layouts.of(present), wanted, torch_settings.of_calls()
                 if (graph := graphs.find(key, values)) is not None:
                     if graph.needs_resident and not values.is_resident:
                         self.vacate(values)

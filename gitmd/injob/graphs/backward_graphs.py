@@ -10,11 +10,13 @@ import torch
 from ..purity import call_tracer
 from ..purity.snapshot import Snapshot
 from ..torchutil import process_state, tensor_compare
+from ..torchutil.layout_keys import LayoutKeys
 from ..torchutil.process_state import Unfit
 from ..torchutil.tensor_compare import Tensor
-from . import spread, variants
+from . import sparse_tensors, spread, variants
 from .context import Context
 from .graphed_tape import GraphedTape, Lost
+from .op_tape import Slot
 from .recorder import Recorder
 from .saved_values import GIVEN, INTERNAL, Values
 from .stages import Stage
@@ -22,10 +24,6 @@ from .stages import Stage
 MAX_PATTERNS = 16
 MAX_LESSONS = 4
 RunNodes = Callable[..., tuple[list[Tensor], int]]
-
-
-def _whereabouts(tensors: Sequence[Tensor]) -> list[object]:
-    return [*map(torch.Tensor.data_ptr, tensors), *map(torch.Tensor.stride, tensors)]
 
 
 class BackwardGraph:
@@ -36,7 +34,8 @@ class BackwardGraph:
         internal = [place for place in range(len(layout.internal)) if layout.masks[INTERNAL, place] & used]
         self._is_packed = bool(internal) and values.packed is not None
         self.needs_resident, self._forward_pool = bool(internal) and not self._is_packed, values.graph.pool
-        self._keys, self._held = self._given_keys(values), _whereabouts(layout.held)
+        self._layouts = LayoutKeys()
+        self._keys, self._held = self._given_keys(values), tensor_compare.whereabouts(layout.held)
         inputs, resident = self._inputs(values, seeds), internal if self.needs_resident else []
         recorder = Recorder(card.device, [*inputs, *map(values.storage, resident)], {t._cdata: t for t in layout.held})
 
@@ -49,17 +48,23 @@ class BackwardGraph:
         with recorder.recording():
             found, _ = run(to_host)
         self._places = [place for place, each in enumerate(found) if each is not None]
-        self._count, outputs = len(found), [recorder.slot(found[place]) for place in self._places]
+        self._count, outputs = len(found), list[Slot]()
+        self._sparse: list[tuple[int, Callable[[Tensor, Tensor], Tensor]]] = []  # places, and what makes them
+        for index, gradient in enumerate(found[place] for place in self._places):
+            if gradient.is_sparse:
+                slots, make = sparse_tensors.take_apart(recorder.tape, recorder.slot(gradient), gradient)
+                self._sparse.append((index, make))
+            outputs += slots if gradient.is_sparse else [recorder.slot(gradient)]
         recorder.undo_writes()
         constants = {slot: each for slot, each in recorder.strangers.items() if slot in recorder.tape.on_host}
         if recorder.obstacle or recorder.written or recorder.values_read or len(constants) < len(recorder.strangers):
             raise Unfit(f"has a backward pass that {recorder.obstacle or 'reads values, or uses other tensors'}")
         bound = dict(zip(recorder.tape.inputs[len(inputs) :], (values.graph.resident[place] for place in resident)))
-        del found
+        found = gradient = None  # type: ignore[assignment]
         self.graph = GraphedTape(card, recorder, outputs, bound=bound | constants)
 
-    def _given_keys(self, values: Values) -> list[object]:
-        return [tensor_compare.call_key(values.given[place]) for place in self._given]
+    def _given_keys(self, values: Values) -> Hashable:
+        return self._layouts.of([values.given[place] for place in self._given])
 
     def _inputs(self, values: Values, seeds: Sequence[Tensor]) -> list[Tensor]:
         given = [values.given[place] for place in self._given]
@@ -74,7 +79,7 @@ class BackwardGraph:
             not self.used & values.freed
             and values.is_unchanged()
             and self._given_keys(values) == self._keys
-            and _whereabouts(values.layout.held) == self._held
+            and tensor_compare.whereabouts(values.layout.held) == self._held
         )
 
     def run(self, values: Values, seeds: Sequence[Tensor]) -> list[Tensor] | None:
@@ -82,7 +87,11 @@ class BackwardGraph:
             results = self.graph.run(self._inputs(values, seeds), self._forward_pool if self.needs_resident else None)
         except Lost:
             return None
-        if results is None or len(results) == self._count:
+        if results is None:
+            return None
+        for index, make in self._sparse:
+            results[index : index + 2] = [make(*results[index : index + 2])]
+        if len(results) == self._count:
             return results
         found = [None] * self._count
         for place, each in zip(self._places, results):
@@ -95,6 +104,7 @@ class BackwardGraphs:
         self._context, self._names = context, names
         self._graphs: dict[Hashable, BackwardGraph] = {}
         self.tried: set[Hashable] = set()
+        self.seed_layouts = LayoutKeys()
         self._seen: call_tracer.Reads | None = None  # in the backward functions that are written in Python
         self._snapshot: Snapshot | None = None
         self._lessons = 0
@@ -148,7 +158,7 @@ class BackwardGraphs:
     def _build(
         self, key: Hashable, run: RunNodes, values: Values, seeds: Any, found: list[Tensor], used: int, position: object
     ) -> None:
-        card, theirs = self._context.card, [[each for each in found if each is not None]]
+        card, theirs = self._context.card, [sparse_tensors.parts(each for each in found if each is not None)]
         now = card.random_position()
 
         def rerun(action: Callable[[], Any]) -> Any:
@@ -159,7 +169,7 @@ class BackwardGraphs:
                 card.rewind(now)
 
         def gradients(action: Callable[[], Any]) -> list[list[Tensor]]:
-            return [[each for each in rerun(action) or () if each is not None]]
+            return [sparse_tensors.parts(each for each in rerun(action) or () if each is not None)]
 
         with variants.switches(self._names):
             graph = rerun(lambda: BackwardGraph(self._context, run, values, seeds, used))

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 from ..torchutil.process_state import Unfit
 from ..torchutil.tensor_compare import Tensor
-from . import op_tape
+from . import op_tape, sparse_tensors
 from .op_tape import Slot, Step
 from .recorder import Recorder
 
@@ -34,7 +34,9 @@ class Writes:
         self._moved = [outside[root] for root in moves if root not in places]
         self._inputs = [places[root] for root in roots if root in places]
         self._storages = {_storage(outside[root]) for root in roots if root not in places}
-        self._read_storages = set(map(_storage, tape.externals.values())) if self._inputs else set()
+        self._read_storages = (
+            set(map(_storage, sparse_tensors.parts(tape.externals.values()))) if self._inputs else set()
+        )
         self.is_any = bool(roots)
         if self.overlap([outside[slot] for slot in tape.inputs]):
             raise Unfit("changes a tensor that shares its memory with an input")

@@ -44,8 +44,8 @@ class Mover:
         for index, each in enumerate(like):
             is_alone = not tensor_compare.is_dense(each) or each.nbytes > 1 << 22
             groups.setdefault(index if is_alone else each.dtype, []).append(index)
-        self._single = [index for group in groups.values() if len(group) < 3 for index in group]
-        self._groups = [group for group in groups.values() if len(group) >= 3]
+        self._single = [index for group in groups.values() if len(group) < 2 for index in group]
+        self._groups = [group for group in groups.values() if len(group) >= 2]
 
     def copy(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         if self._repeating:

@@ -102,7 +102,7 @@ class Plan:
     def capture(self, recording: Recording) -> None:
         outputs = list(self._outputs.roots)
         bound, resident = self._mirror_casts(), self._keep_saved(recording, outputs) if self.autograd else []
-        tape = recording.recorder.tape
+        tape, outputs[: len(self._outputs.shown)] = recording.recorder.tape, self._outputs.shown
         has_effects = (
             self.autograd or self._casts or self.writes.is_any or tape.host_steps or op_tape.is_random(tape.steps)
         )

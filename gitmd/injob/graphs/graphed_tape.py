@@ -57,6 +57,7 @@ class GraphedTape:
         self._rnn_watch = next((rnn_dropout.Watch(card, each) for each in rnn_dropout.states(self._steps)), None)
         self._capture(recorder, examples)
         self._constants = tape.constants  # which the graph reads where they are
+        self.pinned_bytes += sum(each.nbytes for each in tape.constants)
         self._steps = self._steps if resident else []  # hundreds of tapes would slow the garbage collector down
 
     def _plan_host(self, recorder: Recorder, bound: Mapping[Slot, Tensor]) -> list[Tensor]:
@@ -157,27 +158,32 @@ class GraphedTape:
         position = self._card.random_position() if self._flag is not None and self.is_random else None
         self._mover.copy(self._statics, sources)
         self._graphs[0].replay()
-        if self._flag is not None and self._flag.item():
-            self._undo(position)
-            return None
         if len(self._graphs) > 1:
+            if self._has_missed(position):
+                return None
             self._graphs[1].replay()
         if fresh is None:
             fresh = self._results.allocate()
             if self.pool.is_lost:
                 raise Lost
+        fresh = self._results.fill(fresh)
+        if self._flag is not None and len(self._graphs) == 1 and self._has_missed(position):
+            return None
         for index, place in self._changed:
             inputs[place].copy_(self._statics[index])
-        fresh = self._results.fill(fresh)
         for place, slot in self._host_outputs:
             fresh.insert(place, host[slot])
         return fresh
 
-    def _undo(self, position: object) -> None:
+    def _has_missed(self, position: object) -> bool:
+        """Waits for the GPU, so it comes as late as it can. If an assumed value did not hold, all is put back."""
+        if not (self._flag is not None and self._flag.item()):
+            return False
         for part, copy in reversed(self._backups):
             part.copy_(copy)
         if position is not None:
             self._card.rewind(position)
+        return True
 
     def recompute(self, position: object) -> list[Tensor]:
         """The storages of the resident values, as the last run left them. Weights and buffers stay as they are."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import collections
 import functools
 import time
@@ -29,6 +30,7 @@ MAX_SITES, MAX_SITES_OF_ONE_CODE = 2000, 32
 MAX_COVERED = 64  # calls in a row inside a region that has graphs, after which a function is left alone
 MAX_FAILURES = 3  # of one class of model, before its other instances are not looked at
 SWEEP_S = 1.0
+MAX_CALL_S = 3.0  # after which a call that has no graph counts as a loop, and the functions in it are tried
 _autograd = torch._C._autograd
 
 
@@ -43,6 +45,7 @@ class Lever(LeverProtocol):
         self._codes: collections.Counter[int] = collections.Counter()
         self._failures: collections.Counter[Any] = collections.Counter()
         self._outer: Region | None = None  # whose call is running as the program wrote it, with no regions inside
+        self._entered: tuple[Region, float] | None = None  # the outermost region whose call is running, and since when
         self._is_nested = self._is_closed = self._wants_survey = False
         self._survey, self._send_errand = (
             survey.Survey(self._add_site, self._context),
@@ -53,9 +56,11 @@ class Lever(LeverProtocol):
         self._calls = self._fruitless = 0  # of regions since the last survey, and surveys in a row with none
         self._swept_at = 0.0
         self._excused_s = 0.0  # the longest call of a model that has been refused
+        atexit.register(self._judge_surveys, True)
 
     def close(self) -> None:
         self._is_closed = True
+        atexit.unregister(self._judge_surveys)
         with patch.no_compiling():
             for site in list(self._sites.values()):
                 site.uninstall()
@@ -94,13 +99,16 @@ class Lever(LeverProtocol):
             self._end("failed", process_state.describe(error))
 
     def _begin_survey(self) -> None:
+        self._judge_surveys(self._schedule.is_steady)
+        self._survey.start()
+
+    def _judge_surveys(self, is_past_start_up: bool) -> None:
         is_hopeful = self._calls > 0
         self._fruitless, self._calls = 0 if is_hopeful or self._has_replayed else self._fruitless + 1, 0
-        if self._fruitless >= MAX_FRUITLESS_SURVEYS and self._schedule.is_steady:
+        if self._fruitless > MAX_FRUITLESS_SURVEYS and is_past_start_up and not State.has_left:
             for gate in self._context.gates:
                 if gate.is_wanted and not (gate.is_kept or (gate.order and gate.order.proved)):
                     gate.refuse("skipped", gate.excuse)
-        self._survey.start()
 
     def _end(self, verdict: str, reason: str) -> None:
         for gate in self._context.gates:
@@ -132,7 +140,9 @@ class Lever(LeverProtocol):
         return site.regions[key][0]  # type: ignore[no-any-return]
 
     def _enter(self, site: Site, original: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        outer, was_nested, result = self._outer, self._is_nested, MISSED
+        if self._entered and time.perf_counter() - self._entered[1] > MAX_CALL_S:
+            self._leave_loop(self._entered[0])
+        outer, was_nested, entered, result = self._outer, self._is_nested, self._entered, MISSED
         try:
             if outer is not None:
                 site.covered += outer.has_plans and not outer.misses
@@ -154,11 +164,19 @@ class Lever(LeverProtocol):
             self._outer, started = region, time.perf_counter()
             result = original(*args, **kwargs)
             region.eager_s += (seconds := time.perf_counter() - started)
+            region.eager_calls += 1
             if region.may_gain():
                 self._context.gate.unsettled(seconds)
             return result
         finally:
-            self._outer, self._is_nested = outer, was_nested
+            if entered is None or self._entered is entered:
+                self._outer, self._is_nested, self._entered = outer, was_nested, entered
+
+    def _leave_loop(self, region: Region) -> None:
+        """The gate is asked only outside regions, and would not hear of the iterations in this call."""
+        self._outer, self._is_nested, self._entered = None, False, None
+        if not region.has_plans:
+            region.refuse("takes too long", is_final=False)
 
     def _serve(self, site: Site, region: Region, original: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         context = self._context
@@ -176,6 +194,7 @@ class Lever(LeverProtocol):
             return MISSED
         if not self._is_nested:
             context.on = [gate for gate in context.gates if gate.order is not None and gate.is_on(None)]
+            self._entered = region, time.perf_counter()
         if not context.on:
             return PASS
         if not (context.card.is_current() and State.is_alone()):

@@ -13,13 +13,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..purity import call_tracer
 from ..torchutil import process_state, tensor_compare
 from ..torchutil.process_state import PASS, Unfit
-from . import assumed_reads, op_tape
+from . import assumed_reads, masked_copies, op_tape, sparse_tensors
 from .op_tape import Slot, Slots, Step, Tape
 
 aten, _C = torch.ops.aten, torch._C
 _Tensor, _storage_of, _WeakRef = torch.Tensor, _C._storage_address, _C._WeakTensorRef
 _SHAPE_QUESTIONS = ("_fused_sdp_choice", "is_same_size", "_use_cudnn_ctc_loss", "_has_same_storage_numel")
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
+_MAKE_SPARSE_GRADIENTS = ("_embedding_bag_backward", "_sparse_coo_tensor_with_dims_and_tensors")
 _CONVERSIONS = ("__float__", "__int__", "__index__", "__bool__", "__complex__")
 _TENSORS, _NUMBERS = {_Tensor, torch.nn.Parameter}, {int, float, bool, type(None)}
 _new, _dispatch_keys = tuple.__new__, _C._dispatch_keys
@@ -34,6 +35,10 @@ class Placement(NamedTuple):
     storage: int
     offset: int
     dtype: Any
+
+
+def _is_sparse(value: Any) -> bool:
+    return isinstance(value, _Tensor) and bool(value.is_sparse)
 
 
 def _may_be_sized_by_values(operator: Any) -> bool:
@@ -66,6 +71,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self._slots: dict[int, Slot] = {}
         self._anchors: list[Any] = []  # weak references, which keep addresses from being used again, and no memory
         self._arrays = {each.data_ptr(): each for each in inputs if not each.untyped_storage().resizable()}
+        self._matrices = sparse_tensors.Matrices(self.tape, reachable.values())
+        self._takes_sparse = bool(self._matrices)
+        self._selection: masked_copies.Selection | None = None  # that has yet to be stored
         self._suspend, self._resume = call_tracer.pauses()
         self.is_traced = True  # line by line, which would slow the recorder's own code down
         self._usual_keys = _dispatch_keys(example := torch.empty(0, device=device))
@@ -87,6 +95,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             yield
         finally:
             self.stop()
+            if self._selection:
+                self.refuse(masked_copies.OBSTACLE)
             for name, method in own.items():
                 setattr(_Tensor, name, method) if method else delattr(_Tensor, name)
 
@@ -114,7 +124,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if slot is None:
             slot = self._slots[tensor._cdata] = self.tape.new_slot()
             self._anchors.append(_WeakRef(tensor))
-        root, storage, dtype = slot, _storage_of(tensor), tensor.dtype
+        root, storage, dtype = slot, -slot if tensor.is_sparse else _storage_of(tensor), tensor.dtype
         for each in operands:
             if (placement := self.placements[each]).storage == storage:
                 root = placement.root
@@ -125,7 +135,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         return slot
 
     def _add_outside(self, tensor: Any) -> Slot:
-        if not process_state.is_ordinary(tensor):
+        if not (process_state.is_ordinary(tensor) or (tensor.is_sparse and tensor._cdata in self._reachable)):
             raise Unfit("uses a tensor that is not plain")
         self.outside[slot := self._add(tensor)] = tensor
         if tensor.device != self.device:
@@ -150,11 +160,11 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         return slot
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if id(operator) in _SIMPLE and not (self.rewrite or self.tape.on_host or self.is_traced):
+        if id(operator) in _SIMPLE and not (self.rewrite or self.tape.on_host or self._takes_sparse or self.is_traced):
             return self._do_simple(operator, args, kwargs or {})
         self._suspend()
         try:
-            if _is_simple(operator) and not (self.rewrite or self.tape.on_host):
+            if _is_simple(operator) and not (self.rewrite or self.tape.on_host or self._takes_sparse):
                 return self._do_simple(operator, args, kwargs or {})
             if op_tape.traits(operator).is_composite:
                 _C._push_on_torch_dispatch_stack(self)
@@ -204,7 +214,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         try:
             before = self._before(operator, args, kwargs)
         except Exception as error:
-            before, self.can_undo = None, False
+            before, self.can_undo = None, self.can_undo and _is_simple(operator)
             self.refuse(process_state.describe(error))
         result = self._run(operator, args, kwargs)
         try:
@@ -228,15 +238,40 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         traits, reads = op_tape.traits(operator), list[Slot]()
         if operator is aten.lift_fresh.default:
             return Step(operator, (), {}, (), ())
+        if self._takes_sparse and any(map(_is_sparse, args)):
+            return self._before_sparse(operator, args, kwargs)
         given = dict(zip(traits.arguments, args), **kwargs) if traits.written else {}
         if given.get("dropout_state") is not None and self.known_slot(state := given["dropout_state"]) is None:
             self.tape.externals[self._add_outside(state)] = state  # cuDNN's, which PyTorch keeps out of sight
+        if self._selection and operator is aten.index_put_.default:
+            return self._before_masked_copy(self._selection, args)
         is_training = given.get("training", True) or "running_mean" not in traits.written
         targets = [each for name in traits.written for each in op_tape.flat(given.get(name)) if torch.is_tensor(each)]
         writes = [found for each in targets if is_training and (found := self._note_write(each))]
         templates = [self._template(each, reads) for each in args]
         keywords = {name: self._template(each, reads) for name, each in kwargs.items()} if kwargs else kwargs
         return Step(operator, templates, keywords, reads, (), bool(targets and is_training) or traits.is_random, writes)
+
+    def _before_masked_copy(self, selection: masked_copies.Selection, args: Any) -> Step:
+        writes = list(filter(None, [self._note_write(args[0])]))
+        if masked_copies.is_stored(selection, args, len(self.tape.steps)):
+            self._selection = None
+        slots = list(map(self.slot, (args[0], selection.mask, selection.source)))
+        return Step(aten.index_put_.default, slots, {}, slots, (), True, writes)
+
+    def _before_sparse(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Step:
+        name, reads = op_tape.traits(operator).name, list[Slot]()
+        if not (_is_simple(operator) and all(each.device == self.device for each in filter(_is_sparse, args))):
+            raise Unfit(f"runs {name} on a sparse tensor")
+        if name in sparse_tensors.DERIVATIONS:
+            return Step(operator, (), {}, (), ())
+        if name not in sparse_tensors.PRODUCTS or sum(map(_is_sparse, args)) > 1:
+            raise Unfit(f"runs {name} on a sparse tensor")
+        for each in filter(_is_sparse, args):
+            if each._cdata in self._reachable:  # autograd may save it
+                self.slot(each)
+        templates = [self._matrices.operand(each) if _is_sparse(each) else self._template(each, reads) for each in args]
+        return Step(operator, templates, kwargs, reads, ())
 
     def _note_write(self, tensor: Any) -> tuple[Slot, Any] | None:
         slot = self.slot(tensor)
@@ -264,14 +299,21 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             if result is not None:
                 return result
         is_here = first.device == self.device if first is not None else tape.on_host.isdisjoint(step.reads)
+        if name in sparse_tensors.DERIVATIONS and _is_sparse(args[0]) and not step.reads:
+            self._matrices.derive(args[0], result)
+            return result
         if _may_refuse(operator):
             given = dict(zip(op_tape.traits(operator).arguments, args), **kwargs)
             if operator.namespace != "aten":
                 self.can_undo = False
                 raise Unfit(f"runs {name}, which is not one of PyTorch's own operators")
             if _is_sized_by_values(operator, given):
+                if name == "index" and is_here and self._selection is None:
+                    self._selection = masked_copies.selection(args, result, len(tape.steps))
+                    if self._selection:
+                        return result
                 raise Unfit(f"runs {name}, which gives a size that depends on values")
-        if first is not None and not process_state.is_ordinary(first):
+        if first is not None and not (process_state.is_ordinary(first) or name in _MAKE_SPARSE_GRADIENTS):
             raise Unfit(f"runs {name}, which makes a tensor that is not plain")
         slots = [self._add(each, step.reads) if isinstance(each, _Tensor) else None for each in results]
         step = Step(*step[:4], slots, step.has_effects or first is None, step.outside_writes)
@@ -334,9 +376,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         elif isinstance(value, complex):
             raise Unfit("reads a complex number")
         else:
-            earlier, tape.mismatch = tape.mismatch, tape.new_slot()
-            expected = assumed_reads.bits(value, args[0].dtype)
-            tape.steps.append(op_tape.step(assumed_reads.differs, [earlier, slot, expected], tape.mismatch))
+            assumed_reads.assume(tape, slot, value, args[0].dtype)
         return value
 
     def _equal(self, step: Step, args: Any, value: bool) -> Any:
@@ -357,6 +397,12 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         (self.tape.steps if is_here else self.tape.host_steps).append(op_tape.step(torch.clone, [constant], slot))
         self.tape.on_host.update([] if is_here else [slot])
         self.outside.update({slot: tensor} if wraps else {})
+        return tensor
+
+    def _masked_copy(self, step: Step, args: Any, tensor: Any) -> Any:
+        if type(step.args[1]) is not Slot:
+            return PASS
+        self.tape.steps.append(step._replace(operator=masked_copies.copy_where, results=[step.reads[0]]))
         return tensor
 
     def _set(self, step: Step, args: Any, tensor: Any) -> Any:
@@ -392,6 +438,7 @@ _SPECIAL: dict[str, Callable[[Recorder, Step, Any, Any], Any]] = {
     "equal": Recorder._equal,
     "lift_fresh": Recorder._lift,
     "set_": Recorder._set,
+    "index_put_": Recorder._masked_copy,
     "as_strided": Recorder._as_strided,
 }
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import warnings
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ import torch
 from ..purity import call_tracer
 from ..purity.arguments import Arguments
 from ..torchutil import process_state, torch_settings
+from ..torchutil.layout_keys import LayoutKeys
 from ..torchutil.process_state import PASS, Unfit
 from . import autocast_casts, builder, learning, variants
 from .context import MISSED, Context
@@ -39,7 +39,7 @@ MIN_BACKWARD_PASSES = 6  # to see whether the program differentiates twice
 class Region:
     def __init__(self, context: Context, name: str, staged: Collection[int]) -> None:
         self.context, self.name, self._staged = context, name, staged
-        self.states = States()
+        self.states, self._layouts = States(), LayoutKeys()
         self.seen: Reads | None = None
         self.group: tuple[Any, ...] = ()  # its function, its model's class and its mode
         self.refusal = ""  # why it is not replayed, for now or for good
@@ -51,7 +51,7 @@ class Region:
         self._visits: collections.Counter[int] = collections.Counter()
         self._repeats: dict[int, list[int]] = {}  # for each outline: kinds of call, and those that came again
         self.idle_variants: set[str] = set()  # variants that change nothing here
-        self._grad_calls = self._replays_before = 0
+        self.eager_calls = self._calls = self._grad_calls = self._replays_before = 0
 
     def refuse(self, reason: str, is_final: bool = True) -> None:
         self.refusal, self.setbacks = reason, self.setbacks + 1
@@ -140,8 +140,8 @@ class Region:
         state.idle_sweeps = 0
         shared = arguments.places.keys() & state.snapshot.containers
         aliases = frozenset((address, arguments.places[address]) for address in shared) if shared else None
-        settings = torch_settings.of_calls(), autocast_casts.is_nested(), tuple(warnings.filters)
-        return (tuple(arguments.outline), aliases, settings, names), tuple(arguments.layouts)
+        settings = torch_settings.of_calls(), autocast_casts.is_nested(), torch_settings.warning_filters()
+        return (tuple(arguments.outline), aliases, settings, names), self._layouts.of(arguments.tensors)
 
     def _run_ahead(self, arguments: Arguments, names: frozenset[str]) -> Any:
         """Starts a harmless graph first, and compares the snapshot while the GPU is busy. PASS if that is not on."""
@@ -175,7 +175,7 @@ class Region:
     def _count_call(self) -> None:
         if self.context.calls is not None:
             self.context.calls.append(id(self))
-        self._window[0] += 1
+        self._window[0], self._calls = self._window[0] + 1, self._calls + 1
         is_long = self.eager_s > LONG_CALL_S * self._window[0] > LONG_CALL_S * MAX_LONG_CALLS
         if is_long and not self.replays and not self.context.gate.is_timing:
             raise LastingUnfit("keeps getting new kinds of input")
@@ -190,7 +190,8 @@ class Region:
         gate.hopes()
         if gate.is_timing and gate is self.context.graphs:
             return False
-        credit_s = MAX_INVESTMENT_S if gate.is_kept else min(MAX_INVESTMENT_S, 1 + 2 * self.eager_s)
+        worth_s = self.eager_s / max(self.eager_calls, 1) * self._calls  # what its calls would have taken as written
+        credit_s = MAX_INVESTMENT_S if gate.is_kept else min(MAX_INVESTMENT_S, 1 + 2 * worth_s)
         return gate.can_invest(credit_s) and Reads.can_follow()
 
     def _is_worth_a_plan(self, state: State, key: tuple[Any, ...], arguments: Arguments) -> bool:

@@ -25,7 +25,7 @@ IDLE_SWEEPS = 20  # after which a state may no longer keep a model alive
 
 
 class _Snapshot(Snapshot):
-    compares_host_tensors = False  # the tape reads them anew at each replay
+    is_for_a_tape = True
 
 
 class State:
@@ -42,7 +42,7 @@ class State:
                 raise
             self.snapshot = take()
         self.seen, self._others, self._root = seen, others, root is not None and weakref.ref(root, on_death)
-        self.reachable = {each._cdata: each for each in self.snapshot.tensors}
+        self.reachable = {each._cdata: each for each in (*self.snapshot.tensors, *self.snapshot.sparse)}
         self.plans: dict[Hashable, Plan | None] = {}  # None for a kind of call that is unfit
         self.mirrors: dict[object, Mirrors] = {}
         self.signatures: set[int] = set()  # of the tapes that have been checked

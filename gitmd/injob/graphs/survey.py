@@ -7,7 +7,6 @@ import collections
 import ctypes
 import gc
 import inspect
-import math
 import sys
 import time
 import types
@@ -24,11 +23,12 @@ from .context import Context
 
 MIN_CALL_S = 80e-6  # while profiled
 MIN_EVENTS, MAX_EVENTS = 40_000, 250_000
-MAX_S = 1.0
+MAX_S = 2.0
 MAX_REPEATS, LONG_CALL_S = 8, 1e-3
 MIN_ACTIVITY = 200  # tensors made between two polls
+NEW_PACE = 3  # times as many as before a survey
 FIRST_PAUSE_S, RELAXED_PAUSE_S, LAST_PAUSE_S = 1.0, 10.0, 300.0
-STEADY_PAUSE_S = 20.0
+STEADY_PAUSE_S = 60.0
 MAX_RESTARTS = 24
 SPARE_FRAMES = 200  # for good, so that gitm's own frames never take a deeply recursive program over its limit
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -73,11 +73,19 @@ def _function_of(frame: types.FrameType) -> types.FunctionType | None:
     return next((each for each in candidates if type(each) is types.FunctionType and each.__code__ is code), None)
 
 
+def _models(frame: types.FrameType) -> tuple[int, ...]:
+    """The addresses of the modules among a call's variables, which tell one layer's call from the next one's."""
+    values = [part for each in frame.f_locals.values() for part in (each if type(each) is tuple else (each,))]
+    owners = (each.__self__ if type(each) is types.MethodType else each for each in values)
+    return tuple(id(each) for each in owners if issubclass(type(each), torch.nn.Module))
+
+
 class Schedule:
     """Surveys come while the program keeps the GPU's allocator busy, and ever more rarely."""
 
     def __init__(self) -> None:
         self._activity = self._quiet_polls = self._restarts = 0
+        self._pace = 0  # of the activity before the last survey, for as long as nothing is replayed
         self._due_at, self._pause_s = 0.0, FIRST_PAUSE_S
 
     def hurry(self) -> None:
@@ -92,24 +100,27 @@ class Schedule:
     def relax(self, now: float) -> None:
         """Something is being replayed."""
         self._pause_s = max(self._pause_s, RELAXED_PAUSE_S)
-        self._due_at = now + self._pause_s
+        self._due_at, self._pace = now + self._pause_s, 0
 
     def is_due(self, now: float, activity: int, must_wait: bool) -> bool:
         earlier, self._activity = self._activity, activity
         if activity - earlier < MIN_ACTIVITY:
             self._quiet_polls += 1
             return False
-        if self._quiet_polls > 1:  # the program is in a new phase
+        if self._quiet_polls > 1 or activity - earlier > NEW_PACE * self._pace > 0:  # the program is in a new phase
+            self._pace = 0
             self.hurry()
         self._quiet_polls = 0
         if must_wait or now < self._due_at:
             return False
         self._due_at, self._pause_s = now + self._pause_s, min(3 * self._pause_s, LAST_PAUSE_S)
+        self._pace = activity - earlier
         return True
 
 
 class Survey:
-    """Reports its functions when it ends, so that an outer one is tried before those that it calls."""
+    """Lasts for a whole round of the program's loop, wherever in it it begins. It reports its functions when it ends,
+    so that an outer one is tried before those that it calls."""
 
     def __init__(self, found: Callable[[types.FunctionType], None], context: Context) -> None:
         self._found, self._context, self._limit = found, context, 0
@@ -117,12 +128,13 @@ class Survey:
         self._finished: types.FrameType | None = None
         self._functions: weakref.WeakSet[types.FunctionType] = weakref.WeakSet()
         self._codes: set[int] = set()
+        self._outermost: set[object] | None = set()  # the calls from the oldest frame met, until one has come again
         self._started, self._events, self._enough, self._tensor_calls = 0.0, 0, 0.0, 0
 
     def start(self) -> None:
         if sys.getprofile() is None and sys.gettrace() is None:
             self._stack, self._started, self._events, self._tensor_calls = [], time.perf_counter(), 0, 0
-            self._enough, self._context.calls = MIN_EVENTS, []
+            self._enough, self._context.calls, self._outermost = MIN_EVENTS, [], set()
             if sys.getrecursionlimit() != self._limit:
                 self._limit = sys.getrecursionlimit() + SPARE_FRAMES
                 sys.setrecursionlimit(self._limit)
@@ -159,14 +171,20 @@ class Survey:
             self._tensor_calls += type(detail.__self__) in _TENSORS or str(detail.__module__).startswith("torch")
         elif event == "return":
             now, self._tensor_calls = time.perf_counter(), self._tensor_calls + (type(detail) in _TENSORS)
-            started, tensor_calls, replays = self._stack.pop() if self._stack else (math.inf, 0, 0)
+            if not self._stack:  # it is older than the survey, and may be the outermost region of all
+                self._outermost = set()
+            started, tensor_calls, replays = self._stack.pop() if self._stack else (self._started, 0, 0)
             if now - started >= MIN_CALL_S and self._tensor_calls > tensor_calls and not State.is_inside:
                 is_fit = _may_be_a_region(frame.f_code, frame.f_globals) and torch._C._current_graph_task_id() < 0
                 self._finished = frame if is_fit and not self._is_a_loop(replays) else None
                 is_long_method = now - started >= LONG_CALL_S and frame.f_code.co_varnames[:1] == ("self",)
                 if is_fit and is_long_method and self._context.calls is not None:
                     self._context.calls.append(hash((id(frame.f_code), id(frame.f_locals.get("self")))))
-            is_over = self._events > self._enough or now - self._started > MAX_S or State.has_left
+                if not self._stack and self._outermost is not None:
+                    call = id(frame.f_code), frame.f_back and frame.f_back.f_lasti, _models(frame)
+                    self._outermost = None if call in self._outermost else {*self._outermost, call}
+            has_seen_all = self._events > self._enough and self._outermost is None
+            is_over = has_seen_all or now - self._started > MAX_S or State.has_left
             if is_over and self._finished is None:
                 self._guarded(self.stop)
 

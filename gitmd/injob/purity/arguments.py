@@ -6,12 +6,11 @@ import collections
 import functools
 import gc
 import types
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence, Set
 from typing import Any
 
 import torch
 
-from ..torchutil import tensor_compare
 from ..torchutil.process_state import Unfit
 from ..torchutil.value_kinds import code_of, has_hidden_parts, is_library, kind_of
 from . import call_tracer, snapshot
@@ -20,6 +19,7 @@ from .watched import MISSING
 MAX_OBJECTS = 5000
 MAX_ITEMS = 2000  # of one container
 ATOMS = frozenset({type(None), bool, int, str, bytes, range, torch.dtype, torch.device, torch.Size, type(...)})
+_TENSORS = torch.Tensor, torch.nn.Parameter
 _AGAIN, _COUNTER, _PINNED = "again", "counter", "pinned"
 
 
@@ -35,7 +35,7 @@ def is_model(value: Any) -> bool:
 class Arguments:
     """Takes values apart, as far as the names that the call uses can reach.
 
-    Two calls with equal `outline` and `layouts` differ at most in the elements of their `tensors`, and in counters.
+    Two calls with an equal `outline` differ at most in their `tensors`, and in counters.
     What lives long is `pinned`: the outline has only its address, and a snapshot must watch it.
     """
 
@@ -43,7 +43,6 @@ class Arguments:
         """`staged` are the places of the arguments that are only ever made into tensors."""
         self._seen, self._names, self._counters = seen, seen.names, seen.counters
         self.outline: list[Any] = [len(args), *kwargs]
-        self.layouts: list[Any] = []
         self.tensors: list[Any] = []
         self.objects: list[Any] = []  # all that has an identity, tensors included
         self.places: dict[int, int] = {}  # of these objects, by address
@@ -54,13 +53,12 @@ class Arguments:
         self.fixed: list[Callable[[], object]] = []  # what these return must not be changed by the call
         self._parts: list[Any] = []  # kept, so that their addresses in `fixed` are not used again
         self.has_floats = False
-        for place, value in enumerate(args):
-            if place in staged and kind_of(type(value)) == "array" and _can_wrap(value):
-                value = torch.from_numpy(value)
-                self.outline.append("array")
-            self._visit(value)
-        for value in kwargs.values():
-            self._visit(value)
+        values = [*args, *kwargs.values()]
+        for place in staged:
+            if place < len(args) and kind_of(type(args[place])) == "array" and _can_wrap(args[place]):
+                values[place] = torch.from_numpy(args[place])
+                self.outline += "array", place
+        self._visit(values)
 
     def add_variables(self, variables: snapshot.Variables) -> None:
         for table, keys in variables.entries.values():
@@ -69,37 +67,40 @@ class Arguments:
                 if id(table) in variables.whole:
                     self.outline.append(hash(tuple(dict.keys(table))))  # their order can be seen
                     counters = set()
-                self._entries(table, [(key, dict.get(table, key, MISSING)) for key in keys], counters)
-        for each in variables.lists.values():
-            self._visit(each)
+                self._entries(table, [key for key in keys if dict.__contains__(table, key)], counters)
+        if variables.lists:
+            self._visit(variables.lists.values())
 
     def add_closure(self, function: Any) -> None:
         """Of the function that is called. No argument or global need lead to it."""
         for cell in function.__closure__ or ():
             self._pin(cell)
 
-    def _visit(self, value: Any) -> None:
-        cls: type = type(value)
-        if cls in ATOMS:
-            self.outline += cls, value
-        elif id(value) in self.places:
-            self.outline += _AGAIN, self.places[id(value)]
-        else:
-            self.outline.append(cls)
-            _visitor(cls)(self, value)
+    def _visit(self, values: Iterable[Any]) -> None:
+        """This runs before every replay, so the commonest values take no call."""
+        outline, places, objects = self.outline, self.places, self.objects
+        for value in values:
+            cls: type = type(value)
+            if cls in ATOMS:
+                outline += cls, value
+            elif id(value) in places:
+                outline += _AGAIN, places[id(value)]
+            elif cls in _TENSORS and value.layout is torch.strided:
+                outline.append(cls)
+                places[id(value)] = len(objects)
+                objects.append(value)
+                self.tensors.append(value)
+                if value.__dict__:
+                    self._attributes(value)
+            else:
+                outline.append(cls)
+                _visitor(cls)(self, value)
 
     def _enter(self, value: Any) -> None:
         self.places[id(value)] = len(self.objects)
         self.objects.append(value)
         if len(self.objects) > MAX_OBJECTS:
             raise Unfit("takes too large a structure")
-
-    def _tensor(self, tensor: Any) -> None:
-        self._enter(tensor)
-        self.tensors.append(tensor)
-        self.layouts.append(tensor_compare.call_key(tensor))
-        if tensor.__dict__:
-            self._attributes(tensor)
 
     def _number(self, number: Any) -> None:
         self.has_floats = True
@@ -117,8 +118,7 @@ class Arguments:
         if len(items) > MAX_ITEMS:
             raise Unfit("takes too large a structure")
         self.outline.append(len(items))
-        for item in items:
-            self._visit(item)
+        self._visit(items)
 
     def _tuple(self, value: Any) -> None:
         self._enter(value)
@@ -136,23 +136,22 @@ class Arguments:
         self.containers.append(value)
         self._items([part for item in items_of(value) for part in item])
 
-    def _entries(self, table: dict[Any, Any], entries: list[tuple[Any, Any]], counters: Collection[str]) -> None:
+    def _entries(self, table: dict[Any, Any], keys: list[Any], counters: Set[str]) -> None:
         self.tables.append(table)
-        outline = self.outline
-        outline.append(len(entries))
-        for name, value in entries:
-            if name in counters and type(value) is int:
-                outline += name, _COUNTER
-            else:
-                outline.append(name)
-                outline.append(MISSING) if value is MISSING else self._visit(value)
+        values = [dict.__getitem__(table, key) for key in keys]
+        self.outline.append(tuple(keys))
+        if counters and not counters.isdisjoint(keys):
+            counted = [key for key, value in zip(keys, values) if key in counters and type(value) is int]
+            self.outline += _COUNTER, tuple(counted)
+            values = [value for key, value in zip(keys, values) if key not in counted]
+        self._visit(values)
 
     def _attributes(self, owner: Any) -> None:
         table, names = object.__getattribute__(owner, "__dict__"), self._names
         if self._seen.is_open(type(owner)):
-            self._entries(table, list(table.items()), ())
+            self._entries(table, list(dict.keys(table)), set())
         else:
-            self._entries(table, [item for item in table.items() if item[0] in names], self._counters)
+            self._entries(table, [key for key in dict.keys(table) if key in names], self._counters)
 
     def _object(self, value: Any) -> None:
         cls: type = type(value)
@@ -215,7 +214,7 @@ def _can_wrap(array: Any) -> bool:
 @functools.lru_cache(4096)
 def _visitor(cls: type) -> Callable[[Arguments, Any], None]:
     special: dict[type, Callable[[Arguments, Any], None]] = {
-        **dict.fromkeys((torch.Tensor, torch.nn.Parameter), Arguments._tensor),
+        **dict.fromkeys(_TENSORS, Arguments._pin),  # a sparse one
         **dict.fromkeys((float, complex), Arguments._number),
         **dict.fromkeys((dict, collections.OrderedDict), Arguments._dict),
         tuple: Arguments._tuple,

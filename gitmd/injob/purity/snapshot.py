@@ -20,7 +20,7 @@ from typing import Any
 
 import torch
 
-from ..torchutil import process_state
+from ..torchutil import process_state, tensor_compare
 from ..torchutil.process_state import Unfit
 from ..torchutil.value_kinds import CONTAINERS, code_of, has_hidden_parts, is_library, is_native, kind_of, original_code
 from . import call_tracer
@@ -83,6 +83,9 @@ def _registrations() -> object:
 
 
 def contents(array: Any) -> object:
+    """Of a sparse tensor, only where they lie: the tape compares them."""
+    if isinstance(array, torch.Tensor) and array.is_sparse:
+        return tensor_compare.whereabouts([array]), array._version, array.requires_grad
     if isinstance(array, torch.Tensor):
         array = array.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8).numpy()
     return array.dtype, array.shape, array.strides, array.tobytes()
@@ -98,7 +101,7 @@ class Snapshot:
     It holds no reference to `root` itself, unless that `is_cyclic`. Raises Unfit on anything that it cannot watch.
     """
 
-    compares_host_tensors = True
+    is_for_a_tape = False  # which compares the elements of sparse tensors, and reads those on the host anew
 
     def __init__(
         self, root: Any, seen: call_tracer.Reads, others: Sequence[Any] = (), variables: Variables | None = None
@@ -117,6 +120,7 @@ class Snapshot:
         self._arrays: list[Any] = []
         self._referents: list[Any] = []  # of weak references
         self.tensors: list[Any] = []
+        self.sparse: list[Any] = []
         if root is not None:
             self._pending += [type(root), *self._attributes(root)]
         if isinstance(root, torch.nn.Module):
@@ -388,10 +392,15 @@ class Snapshot:
         self._arrays.append(array)
 
     def _tensor(self, tensor: Any) -> None:
+        if type(tensor) is torch.Tensor and tensor.is_sparse and self.is_for_a_tape:
+            self.sparse.append(tensor)
+            self._arrays.append(tensor)
+            self._pending += self._attributes(tensor)
+            return
         if not process_state.is_ordinary(tensor):
             raise Unfit(f"holds a {type(tensor).__name__} that is not plain")
         self.tensors.append(tensor)
-        if self.compares_host_tensors and tensor.device.type not in (process_state.DEVICE, "meta"):
+        if not self.is_for_a_tape and tensor.device.type not in (process_state.DEVICE, "meta"):
             self._array(tensor)
         self._pending += self._attributes(tensor)
 

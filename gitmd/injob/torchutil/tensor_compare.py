@@ -99,13 +99,27 @@ def worst(*deviations: float | None) -> float | None:
     return max((each for each in deviations if each is not None), default=None)
 
 
+def whereabouts(tensors: Sequence[Tensor]) -> list[object]:
+    """All that a graph relies on when it reads these tensors where they lie."""
+    return [
+        (each.shape, each.is_coalesced(), each._nnz(), whereabouts([each._indices(), each._values()]))
+        if each.is_sparse
+        else (each.data_ptr(), each.stride())
+        for each in tensors
+    ]
+
+
+def alignment_mask(tensor: Tensor) -> int:
+    """The bits of its address that matter. They can change only how floats are summed."""
+    is_float = tensor.dtype.is_floating_point or tensor.dtype.is_complex
+    is_summed = is_float and (not tensor.is_cpu or process_state.DEVICE == "cpu") and tensor.numel() > 1
+    return (ALIGNMENT - 1) * bool(is_summed)
+
+
 def call_key(tensor: Tensor) -> tuple[Any, ...]:
     """All that a kernel's choice or autograd may depend on. Raises for a tensor that has no strides or no memory."""
     dtype, device, address = tensor.dtype, tensor.get_device(), tensor.data_ptr()
-    alignment = address % ALIGNMENT if address else -1
-    if alignment > 0:  # which can change only how floats are summed
-        is_summed = (dtype.is_floating_point or dtype.is_complex) and (device >= 0 or process_state.DEVICE == "cpu")
-        alignment *= is_summed and tensor.numel() > 1
+    alignment = (address % ALIGNMENT and address & alignment_mask(tensor)) if address else -1
     flags = tensor.requires_grad and 1 + tensor.is_leaf, tensor.is_inference(), tensor.is_neg(), tensor.is_conj()
     return device, dtype, tensor.shape, tensor.stride(), alignment, flags
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import operator
+import warnings
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -22,10 +24,12 @@ _KERNELS = (
     lambda: tuple(_C._get_sdp_priority_order()),
 )
 _CALLS = (
+    *_KERNELS,
     *(torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.is_autocast_cache_enabled),
     *(functools.partial(each, DEVICE) for each in (torch.is_autocast_enabled, torch.get_autocast_dtype)),
     *(torch.get_num_threads, _C._get_warnAlways),
 )
+_last_filters: list[Any] = [None, None]
 _call = getattr(operator, "call", lambda function: function())
 
 
@@ -35,4 +39,11 @@ def of_kernels() -> tuple[Any, ...]:
 
 
 def of_calls() -> tuple[Any, ...]:
-    return tuple(map(_call, _KERNELS + _CALLS))
+    return tuple(map(_call, _CALLS))
+
+
+def warning_filters() -> Hashable:
+    """Their patterns are slow to hash, so the last answer is kept."""
+    if warnings.filters != _last_filters[0]:
+        _last_filters[:] = list(warnings.filters), frozenset([tuple(warnings.filters)])
+    return _last_filters[1]  # type: ignore[no-any-return]
