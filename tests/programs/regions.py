@@ -807,6 +807,8 @@ def replays_masked_copy():
         mask, rows, y = x > best, x[:, 0] > 0, work(x)
         best[mask] = x[mask]
         y[rows] = x[rows]
+        top = x == x.max()
+        y[top] = x[top]
         return y
 
     best = torch.full((4, 8), -0.0, device=DEVICE)

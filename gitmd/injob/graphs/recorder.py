@@ -160,12 +160,17 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         return slot
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if id(operator) in _SIMPLE and not (self.rewrite or self.tape.on_host or self._takes_sparse or self.is_traced):
+        is_usual = not (self.rewrite or self.tape.on_host or self._takes_sparse or self._selection)
+        if is_usual and id(operator) in _SIMPLE and not self.is_traced:
             return self._do_simple(operator, args, kwargs or {})
         self._suspend()
         try:
-            if _is_simple(operator) and not (self.rewrite or self.tape.on_host or self._takes_sparse):
+            if is_usual and _is_simple(operator):
                 return self._do_simple(operator, args, kwargs or {})
+            if self._selection and operator is aten.view.default and args[0]._cdata == self._selection.result._cdata:
+                # PyTorch reshapes a selection of one row before it stores it.
+                self._selection = self._selection._replace(result=self._run(operator, args, {}))
+                return self._selection.result
             if op_tape.traits(operator).is_composite:
                 _C._push_on_torch_dispatch_stack(self)
                 try:
