@@ -21,7 +21,7 @@ from .scheduler import GRACE_S, Turns
 BLOCK_S = 0.1
 WARMING_S = 0.3
 STEADY_S = 0.5
-MAX_UNSETTLED_SHARE = 0.15
+MAX_UNSETTLED_SHARE = 0.25
 MAX_WARMING = 120  # iterations
 MAX_LOSS_S = 1.0  # and one block, over all of a lever's pairs
 ABSENCE_S = 0.5
@@ -155,14 +155,15 @@ class LiveGate:
         if self.was_on and not had_turn:
             self._link.mark(BEGAN, self.lever)
             self._ranks.announce(self.lever, None)
-        if not (self.was_on and had_turn):
+        now = self._clock()
+        span_s = now - visits[0][1] if visits else 0.0
+        if not (self.was_on and had_turn) or self._unsettled_s > MAX_UNSETTLED_SHARE * max(span_s, self._steady_s):
             visits.clear()
-        self._unsettled_s *= bool(visits)
-        visits.append((iteration.place(), now := self._clock()))
-        if (span_s := now - visits[0][1]) > self._steady_s:
-            if self._unsettled_s > MAX_UNSETTLED_SHARE * span_s:
-                visits.clear()
-            elif found := iteration.boundary(visits, self._steady_s >= 4 * STEADY_S):
+        if not visits:
+            self._unsettled_s, self._steady_s = 0.0, STEADY_S
+        visits.append((iteration.place(), now))
+        if now - visits[0][1] > self._steady_s:
+            if found := iteration.boundary(visits, self._steady_s >= 4 * STEADY_S):
                 self._landmark, self._visits = found, None
             else:
                 self._steady_s *= 2

@@ -103,9 +103,7 @@ class Plan:
         outputs = list(self._outputs.roots)
         bound, resident = self._mirror_casts(), self._keep_saved(recording, outputs) if self.autograd else []
         tape, outputs[: len(self._outputs.shown)] = recording.recorder.tape, self._outputs.shown
-        has_effects = (
-            self.autograd or self._casts or self.writes.is_any or tape.host_steps or op_tape.is_random(tape.steps)
-        )
+        has_effects = self.autograd or self._casts or self.writes.is_any or tape.host_steps
         if self._is_slow_to_guard and not has_effects:
             self.can_run_ahead = assumed_reads.make_harmless(tape, recording.recorder.integers)
         with variants.switches(self.names):
@@ -172,9 +170,13 @@ class Plan:
         `can_run_ahead` may be given the rest of its guards to `confirm` while the GPU is busy."""
         inputs, backward = arguments.tensors, self.backward
         if backward is None or self.autograd is None:
-            computed = self.compute(inputs)
-            is_good = computed is not None and (confirm is None or confirm())
-            return (self.effects.repeat(arguments, computed[0]),) if computed and is_good else None
+            position = self._context.card.random_position() if confirm else None
+            if (computed := self.compute(inputs)) is None:
+                return None
+            if confirm and not confirm():
+                self._context.card.rewind(position)
+                return None
+            return (self.effects.repeat(arguments, computed[0]),)
         self._refuse_hooks()
         if backward.obstacle or self._context.differentiates_twice:
             raise LastingUnfit(backward.obstacle or "is differentiated twice")

@@ -127,7 +127,7 @@ class GraphedTape:
             ]
         if any(each.device != card.device for each in self.examples):
             raise Unfit("gives a result on another device")
-        self._has_effects = bool(self.is_random or self.written or self._host_steps)
+        self._has_effects = bool(self.written or self._host_steps)  # other than on the card's random stream
 
     def run(self, inputs: Sequence[Tensor], other: Pool | None = None) -> list[Tensor] | None:
         """None if an assumed value did not hold; all is then as it was. `other` is a pool that the graph reads."""
@@ -155,7 +155,7 @@ class GraphedTape:
         fresh = self._results.allocate() if self._has_effects else None
         if self.pool.is_lost or (self._other is not None and self._other.is_lost):
             raise Lost
-        position = self._card.random_position() if self._flag is not None and self.is_random else None
+        position = self._card.random_position() if self.is_random else None
         self._mover.copy(self._statics, sources)
         self._graphs[0].replay()
         if len(self._graphs) > 1:
@@ -165,6 +165,7 @@ class GraphedTape:
         if fresh is None:
             fresh = self._results.allocate()
             if self.pool.is_lost:
+                self._rewind(position)
                 raise Lost
         fresh = self._results.fill(fresh)
         if self._flag is not None and len(self._graphs) == 1 and self._has_missed(position):
@@ -181,9 +182,12 @@ class GraphedTape:
             return False
         for part, copy in reversed(self._backups):
             part.copy_(copy)
+        self._rewind(position)
+        return True
+
+    def _rewind(self, position: object) -> None:
         if position is not None:
             self._card.rewind(position)
-        return True
 
     def recompute(self, position: object) -> list[Tensor]:
         """The storages of the resident values, as the last run left them. Weights and buffers stay as they are."""

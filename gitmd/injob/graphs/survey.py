@@ -20,10 +20,12 @@ from ..torchutil import process_state
 from ..torchutil.process_state import State
 from ..torchutil.value_kinds import TRAMPOLINES, is_library
 from .context import Context
+from .recording import Reads
 
 MIN_CALL_S = 80e-6  # while profiled
 MIN_EVENTS, MAX_EVENTS = 40_000, 250_000
 MAX_S = 2.0
+MAX_CALLS = 2 * Reads.max_calls  # in one call; following does not count them all
 MAX_REPEATS, LONG_CALL_S = 8, 1e-3
 MIN_ACTIVITY = 200  # tensors made between two polls
 NEW_PACE = 3  # times as many as before a survey
@@ -34,6 +36,7 @@ SPARE_FRAMES = 200  # for good, so that gitm's own frames never take a deeply re
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _OWN_PARTS = ("torch.nn.modules.", "torch.distributions.", "torch.utils._contextlib", "torch.amp.autocast_mode")
 _CALLERS = ("_enter", "__call__")  # which run a copy of a function that has a trampoline
+_BACKWARD = "_engine_run_backward"
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -124,10 +127,11 @@ class Survey:
 
     def __init__(self, found: Callable[[types.FunctionType], None], context: Context) -> None:
         self._found, self._context, self._limit = found, context, 0
-        self._stack: list[tuple[float, int, int]] = []  # for each call: its start, and the counts until then
+        self._stack: list[tuple[float, int, int, int]] = []  # for each call: its start, and the counts until then
         self._finished: types.FrameType | None = None
         self._functions: weakref.WeakSet[types.FunctionType] = weakref.WeakSet()
         self._codes: set[int] = set()
+        self._calls = 0  # of Python functions. A backward pass counts as more than a region may make.
         self._outermost: set[object] | None = set()  # the calls from the oldest frame met, until one has come again
         self._started, self._events, self._enough, self._tensor_calls = 0.0, 0, 0.0, 0
 
@@ -166,17 +170,19 @@ class Survey:
             self._functions.clear()
             self._guarded(self.stop)
         elif event == "call":
-            self._stack.append((time.perf_counter(), self._tensor_calls, len(self._context.calls or ())))
+            self._calls += MAX_CALLS if frame.f_code.co_name == _BACKWARD else 1
+            self._stack.append((time.perf_counter(), self._tensor_calls, len(self._context.calls or ()), self._calls))
         elif event == "c_call":
             self._tensor_calls += type(detail.__self__) in _TENSORS or str(detail.__module__).startswith("torch")
         elif event == "return":
             now, self._tensor_calls = time.perf_counter(), self._tensor_calls + (type(detail) in _TENSORS)
-            if not self._stack:  # it is older than the survey, and may be the outermost region of all
+            if is_older := not self._stack:  # than the survey, which then waits to see such a call whole
                 self._outermost = set()
-            started, tensor_calls, replays = self._stack.pop() if self._stack else (self._started, 0, 0)
+            started, tensor_calls, replays, calls = self._stack.pop() if self._stack else (self._started, 0, 0, 0)
             if now - started >= MIN_CALL_S and self._tensor_calls > tensor_calls and not State.is_inside:
                 is_fit = _may_be_a_region(frame.f_code, frame.f_globals) and torch._C._current_graph_task_id() < 0
-                self._finished = frame if is_fit and not self._is_a_loop(replays) else None
+                is_too_much = is_older or self._calls - calls >= MAX_CALLS or self._is_a_loop(replays)
+                self._finished = frame if is_fit and not is_too_much else None
                 is_long_method = now - started >= LONG_CALL_S and frame.f_code.co_varnames[:1] == ("self",)
                 if is_fit and is_long_method and self._context.calls is not None:
                     self._context.calls.append(hash((id(frame.f_code), id(frame.f_locals.get("self")))))
