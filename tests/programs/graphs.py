@@ -222,7 +222,8 @@ def gathers_and_is_told_its_sizes():
     def then(self, x, y):
         best = y.argmax(1)
         twice = y.repeat_interleave(torch.full_like(best, 2), 0, output_size=16)
-        return twice[best % 16] * nn.functional.one_hot(best, 32)
+        with_ends = torch.cat([best, best.new_tensor([0, 31])])  # on a CPU, `one_hot` reads the least and the greatest
+        return twice[best % 16] * nn.functional.one_hot(with_ends, 32)[:-2]
 
     with torch.inference_mode():
         infer(fresh(then))

@@ -817,6 +817,51 @@ def replays_masked_copy():
 
 
 @case
+def replays_selection_of_a_steady_size():
+    def replays_selection_of_a_steady_size(x, weight, keep):
+        y = work(x @ weight)
+        z = y.new_zeros(4, 8)
+        z[keep] = y[keep].sin()
+        return z[:, keep.repeat(2)] + y[keep.nonzero()[:, 0]].sum() + y[keep[:, None] & (y == y)].mean()
+
+    weight = torch.randn(8, 8, device=DEVICE, requires_grad=True)
+    for step in range(3 * STEPS):
+        keep = torch.randperm(4, device=DEVICE) < {20: 1, 22: 0, 24: 4}.get(step, 2)
+        result = replays_selection_of_a_steady_size(fresh_batch(), weight, keep)
+        result.sum().backward()
+        see(result, weight.grad)
+
+
+@case
+def replays_parts_of_one_tensor():
+    def replays_parts_of_one_tensor(x, weight):
+        mean, spread = work(x @ weight).chunk(2, dim=1)
+        return mean + torch.randn_like(mean) * spread.exp() * mean, mean, spread
+
+    weight = torch.randn(8, 8, device=DEVICE, requires_grad=True)
+    for step in range(2 * STEPS):
+        drawn, mean, spread = replays_parts_of_one_tensor(fresh_batch(), weight)
+        if step == 2 * LATE:
+            try:
+                spread.mul_(2)
+            except RuntimeError as error:
+                see("multiple views" in str(error))
+        (drawn.sum() + (mean * mean - spread.exp() + spread).sum()).backward()
+        see(drawn, mean, spread, spread.data_ptr() - mean.data_ptr(), weight.grad)
+
+
+@case
+def replays_reshaped_slices():
+    def replays_reshaped_slices(x, weight):
+        return (x @ weight).t()[:4].reshape(2, 2, 4).sin().cos()
+
+    weight = torch.randn(8, 8, device=DEVICE, requires_grad=True)
+    for _ in range(STEPS):
+        replays_reshaped_slices(fresh_batch(), weight).sum().backward()
+        see(weight.grad)
+
+
+@case
 def looks_at_what_a_mask_selects():
     class Counting:
         def __setitem__(self, mask, values):

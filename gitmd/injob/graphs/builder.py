@@ -167,8 +167,10 @@ class Check:
 
 
 def _names(nodes: Sequence[stages.Node]) -> collections.Counter[str]:
-    """A cast may be autocast's own, which one call makes and another finds."""
-    return collections.Counter(name for node in nodes if not (name := type(node).__name__).startswith("ToCopy"))
+    """A cast may be autocast's own, which one call makes and another finds. A recorded `reshape` goes by way of `view`,
+    whose node does the same."""
+    names = (type(node).__name__.replace("ReshapeAlias", "View") for node in nodes)
+    return collections.Counter(name for name in names if not name.startswith("ToCopy"))
 
 
 def describe(error: Exception) -> Unfit:

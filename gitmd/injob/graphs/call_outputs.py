@@ -16,6 +16,13 @@ from .op_tape import Slot
 from .recorder import Recorder
 
 
+def _is_a_part(tensor: Tensor) -> bool:
+    """As `chunk`, `split` and `unbind` make. Autograd lets no program change one in place, so its siblings keep their
+    nodes. It says the same of the views that an autograd function gives."""
+    made_by = tensor._is_view() and torch._C._autograd._get_creation_meta(tensor)
+    return bool(made_by == torch._C._autograd.CreationMeta.MULTI_OUTPUT_NODE)
+
+
 class Outputs:
     """`roots` are the results that a graph must give. An output is one, or a view of one or of an older tensor."""
 
@@ -26,6 +33,8 @@ class Outputs:
         self._sources: list[tuple[Any, Any]] = []  # an input's place or a weight, or a root's place; and the geometry
         self._older: list[Any] = []
         tape, tracked, places = recorder.tape, collections.Counter[Slot](), dict[Slot, int]()
+        self._parts: set[int] = set()  # the places of outputs that must stay views
+        parts = collections.Counter[Slot]()
         sharing = collections.Counter(map(torch._C._storage_address, tensors))
         for tensor in tensors:
             if (slot := recorder.known_slot(tensor)) is None or slot in recorder.outside:
@@ -35,7 +44,10 @@ class Outputs:
             root = recorder.placements[slot].root
             base = recorder.placements[root]
             tracked[root] += tensor.requires_grad
-            if tracked[root] > (root not in recorder.outside) or base.dtype is not tensor.dtype:
+            if tensor.requires_grad and root not in recorder.outside and _is_a_part(tensor):
+                self._parts.add(len(self._sources))
+                parts[root] += 1
+            if tracked[root] > max(parts[root], root not in recorder.outside) or base.dtype is not tensor.dtype:
                 raise Unfit("returns views that need gradients, or are of another type")
             geometry = None if slot == root else (tensor.shape, tensor.stride(), tensor.storage_offset() - base.offset)
             if root in recorder.outside and recorder.outside[root].requires_grad and not torch.is_grad_enabled():
@@ -58,11 +70,15 @@ class Outputs:
         self._is_plain = self._sources == [(place, None) for place in range(len(self.roots))]
 
     def make(self, roots: list[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Views are detached, so that autograd takes them for tensors of their own."""
+        """Other views than parts are detached, so that autograd takes them for tensors of their own."""
         if self._is_plain:
             return list(roots)
         bases = [*roots, *(inputs[each].detach() if type(each) is int else each for each in reversed(self._older))]
-        return [
-            bases[place] if geometry is None else op_tape.relative_view(bases[place], *geometry).detach()
+        made = [
+            bases[place] if geometry is None else op_tape.relative_view(bases[place], *geometry)
             for place, geometry in self._sources
+        ]
+        return [
+            each if geometry is None or index in self._parts else each.detach()
+            for index, (each, (_, geometry)) in enumerate(zip(made, self._sources))
         ]

@@ -13,13 +13,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..purity import call_tracer
 from ..torchutil import process_state, tensor_compare
 from ..torchutil.process_state import PASS, Unfit
-from . import assumed_reads, masked_copies, op_tape, sparse_tensors
+from . import assumed_reads, masks, op_tape, sparse_tensors
 from .op_tape import Slot, Slots, Step, Tape
+from .sparse_tensors import is_sparse
 
 aten, _C = torch.ops.aten, torch._C
 _Tensor, _storage_of, _WeakRef = torch.Tensor, _C._storage_address, _C._WeakTensorRef
 _SHAPE_QUESTIONS = ("_fused_sdp_choice", "is_same_size", "_use_cudnn_ctc_loss", "_has_same_storage_numel")
-_INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 _MAKE_SPARSE_GRADIENTS = ("_embedding_bag_backward", "_sparse_coo_tensor_with_dims_and_tensors")
 _CONVERSIONS = ("__float__", "__int__", "__index__", "__bool__", "__complex__")
 _TENSORS, _NUMBERS = {_Tensor, torch.nn.Parameter}, {int, float, bool, type(None)}
@@ -37,17 +37,14 @@ class Placement(NamedTuple):
     dtype: Any
 
 
-def _is_sparse(value: Any) -> bool:
-    return isinstance(value, _Tensor) and bool(value.is_sparse)
-
-
 def _may_be_sized_by_values(operator: Any) -> bool:
     return torch.Tag.dynamic_output_shape in operator.tags or operator is aten._unique.default
 
 
-def _is_sized_by_values(operator: Any, given: dict[str, Any]) -> bool:
+def _is_sized_by_values(operator: Any, given: dict[str, Any], device: Any) -> bool:
     if operator is aten.index.Tensor:
-        return any(each is not None and each.dtype in (torch.bool, torch.uint8) for each in given["indices"])
+        others = (each for each in given["indices"] if each is not None and not masks.is_mask(each, device))
+        return any(each.dtype in (torch.bool, torch.uint8) for each in others)
     return given.get("output_size") is None and _may_be_sized_by_values(operator)
 
 
@@ -71,9 +68,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self._slots: dict[int, Slot] = {}
         self._anchors: list[Any] = []  # weak references, which keep addresses from being used again, and no memory
         self._arrays = {each.data_ptr(): each for each in inputs if not each.untyped_storage().resizable()}
-        self._matrices = sparse_tensors.Matrices(self.tape, reachable.values())
-        self._takes_sparse = bool(self._matrices)
-        self._selection: masked_copies.Selection | None = None  # that has yet to be stored
+        self._matrices = sparse_tensors.Matrices(self.tape, reachable.values(), device)
+        self._takes_sparse, self._masks = bool(self._matrices), masks.Masks(self)
         self._suspend, self._resume = call_tracer.pauses()
         self.is_traced = True  # line by line, which would slow the recorder's own code down
         self._usual_keys = _dispatch_keys(example := torch.empty(0, device=device))
@@ -95,8 +91,6 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             yield
         finally:
             self.stop()
-            if self._selection:
-                self.refuse(masked_copies.OBSTACLE)
             for name, method in own.items():
                 setattr(_Tensor, name, method) if method else delattr(_Tensor, name)
 
@@ -160,17 +154,13 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         return slot
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_usual = not (self.rewrite or self.tape.on_host or self._takes_sparse or self._selection)
+        is_usual = not (self.rewrite or self.tape.on_host or self._takes_sparse)
         if is_usual and id(operator) in _SIMPLE and not self.is_traced:
             return self._do_simple(operator, args, kwargs or {})
         self._suspend()
         try:
             if is_usual and _is_simple(operator):
                 return self._do_simple(operator, args, kwargs or {})
-            if self._selection and operator is aten.view.default and args[0]._cdata == self._selection.result._cdata:
-                # PyTorch reshapes a selection of one row before it stores it.
-                self._selection = self._selection._replace(result=self._run(operator, args, {}))
-                return self._selection.result
             if op_tape.traits(operator).is_composite:
                 _C._push_on_torch_dispatch_stack(self)
                 try:
@@ -239,44 +229,25 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             self.can_undo = False
         return value
 
-    def _before(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Step:
+    def _before(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Step | None:
         traits, reads = op_tape.traits(operator), list[Slot]()
         if operator is aten.lift_fresh.default:
             return Step(operator, (), {}, (), ())
-        if self._takes_sparse and any(map(_is_sparse, args)):
-            return self._before_sparse(operator, args, kwargs)
+        if self._takes_sparse and any(map(is_sparse, args)):
+            for each in filter(is_sparse, args):
+                if each._cdata in self._reachable:  # autograd may save it
+                    self.slot(each)
+            return self._matrices.step(operator, args, kwargs, self._template)
         given = dict(zip(traits.arguments, args), **kwargs) if traits.written else {}
         if given.get("dropout_state") is not None and self.known_slot(state := given["dropout_state"]) is None:
             self.tape.externals[self._add_outside(state)] = state  # cuDNN's, which PyTorch keeps out of sight
-        if self._selection and operator is aten.index_put_.default:
-            return self._before_masked_copy(self._selection, args)
         is_training = given.get("training", True) or "running_mean" not in traits.written
         targets = [each for name in traits.written for each in op_tape.flat(given.get(name)) if torch.is_tensor(each)]
         writes = [found for each in targets if is_training and (found := self._note_write(each))]
         templates = [self._template(each, reads) for each in args]
         keywords = {name: self._template(each, reads) for name, each in kwargs.items()} if kwargs else kwargs
-        return Step(operator, templates, keywords, reads, (), bool(targets and is_training) or traits.is_random, writes)
-
-    def _before_masked_copy(self, selection: masked_copies.Selection, args: Any) -> Step:
-        writes = list(filter(None, [self._note_write(args[0])]))
-        if masked_copies.is_stored(selection, args, len(self.tape.steps)):
-            self._selection = None
-        slots = list(map(self.slot, (args[0], selection.mask, selection.source)))
-        return Step(aten.index_put_.default, slots, {}, slots, (), True, writes)
-
-    def _before_sparse(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Step:
-        name, reads = op_tape.traits(operator).name, list[Slot]()
-        if not (_is_simple(operator) and all(each.device == self.device for each in filter(_is_sparse, args))):
-            raise Unfit(f"runs {name} on a sparse tensor")
-        if name in sparse_tensors.DERIVATIONS:
-            return Step(operator, (), {}, (), ())
-        if name not in sparse_tensors.PRODUCTS or sum(map(_is_sparse, args)) > 1:
-            raise Unfit(f"runs {name} on a sparse tensor")
-        for each in filter(_is_sparse, args):
-            if each._cdata in self._reachable:  # autograd may save it
-                self.slot(each)
-        templates = [self._matrices.operand(each) if _is_sparse(each) else self._template(each, reads) for each in args]
-        return Step(operator, templates, kwargs, reads, ())
+        step = Step(operator, templates, keywords, reads, (), bool(targets and is_training) or traits.is_random, writes)
+        return self._masks.without_masks(step, args) if traits.name in masks.INDEXING and not kwargs else step
 
     def _note_write(self, tensor: Any) -> tuple[Slot, Any] | None:
         slot = self.slot(tensor)
@@ -304,19 +275,14 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             if result is not None:
                 return result
         is_here = first.device == self.device if first is not None else tape.on_host.isdisjoint(step.reads)
-        if name in sparse_tensors.DERIVATIONS and _is_sparse(args[0]) and not step.reads:
-            self._matrices.derive(args[0], result)
-            return result
+        if name in sparse_tensors.DERIVATIONS and is_sparse(args[0]) and not step.reads:
+            return self._matrices.derive(args[0], result)
         if _may_refuse(operator):
             given = dict(zip(op_tape.traits(operator).arguments, args), **kwargs)
             if operator.namespace != "aten":
                 self.can_undo = False
                 raise Unfit(f"runs {name}, which is not one of PyTorch's own operators")
-            if _is_sized_by_values(operator, given):
-                if name == "index" and is_here and self._selection is None:
-                    self._selection = masked_copies.selection(args, result, len(tape.steps))
-                    if self._selection:
-                        return result
+            if _is_sized_by_values(operator, given, self.device):
                 raise Unfit(f"runs {name}, which gives a size that depends on values")
         if first is not None and not (process_state.is_ordinary(first) or name in _MAKE_SPARSE_GRADIENTS):
             raise Unfit(f"runs {name}, which makes a tensor that is not plain")
@@ -344,13 +310,13 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if name == "_to_copy":
             tape.steps.append(op_tape.step(torch.clone, [self._stage(step)], step.results[0]))  # type: ignore[arg-type]
             return
-        is_masked = name in _INDEXING and any(each is not None and each.dtype is torch.bool for each in args[1])
+        is_masked = name in masks.INDEXING and any(each is not None and each.dtype is torch.bool for each in args[1])
 
         def replace(template: Any, value: Any) -> Any:
             if type(template) is Slots:
                 return Slots(map(replace, template, value))
             if type(template) is Slot and template in tape.on_host:
-                if name == "copy_" or (name in _INDEXING and not is_masked):
+                if name == "copy_" or (name in masks.INDEXING and not is_masked):
                     dtype = args[0].dtype if name == "copy_" else value.dtype
                     template = self._stage(op_tape.step(_Tensor.to, [template, self.device, dtype], template))
                     self.integers.update([template] if dtype in _INTEGERS else [])
@@ -404,10 +370,10 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self.outside.update({slot: tensor} if wraps else {})
         return tensor
 
-    def _masked_copy(self, step: Step, args: Any, tensor: Any) -> Any:
-        if type(step.args[1]) is not Slot:
+    def _nonzero(self, step: Step, args: Any, tensor: Any) -> Any:
+        if step.operator is not aten.nonzero.default or step.reads[0] in self.tape.on_host or not args[0].dim():
             return PASS
-        self.tape.steps.append(step._replace(operator=masked_copies.copy_where, results=[step.reads[0]]))
+        self._masks.add_nonzero(step.reads[0], tensor, self._add(tensor))
         return tensor
 
     def _set(self, step: Step, args: Any, tensor: Any) -> Any:
@@ -443,7 +409,7 @@ _SPECIAL: dict[str, Callable[[Recorder, Step, Any, Any], Any]] = {
     "equal": Recorder._equal,
     "lift_fresh": Recorder._lift,
     "set_": Recorder._set,
-    "index_put_": Recorder._masked_copy,
+    "nonzero": Recorder._nonzero,
     "as_strided": Recorder._as_strided,
 }
 
@@ -456,7 +422,9 @@ def _may_refuse(operator: Any) -> bool:
 @functools.cache
 def _is_simple(operator: Any) -> bool:
     traits, results = op_tape.traits(operator), [str(each.type) for each in operator._schema.returns]
-    is_special = traits.written or traits.is_random or traits.is_composite or traits.name in _SPECIAL
+    is_special = (
+        traits.written or traits.is_random or traits.is_composite or traits.name in (*_SPECIAL, *masks.INDEXING)
+    )
     if results == ["Tensor"] and not (is_special or _may_refuse(operator)):
         _SIMPLE.add(id(operator))
     return id(operator) in _SIMPLE

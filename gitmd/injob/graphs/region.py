@@ -29,7 +29,7 @@ EARLY_KINDS = 8  # that get a plan when they first come
 MAX_VISITED = 8192
 MAX_NOVEL, MAX_NOVEL_WHOLE_NUMBERS = 5, 400  # calls in a row with values that never came before
 WINDOW_CALLS, MIN_HIT_SHARE = 1000, 0.2
-MIN_READS, MAX_MISS_SHARE = 24, 0.35
+SPARE_MISSES, MAX_MISS_SHARE = 4, 0.3
 LONG_CALL_S, MAX_LONG_CALLS = 0.25, 8  # that run as written before its first replay, while those inside it must wait
 MAX_INVESTMENT_S = 20.0
 REPAID_REPLAYS = 50
@@ -249,6 +249,6 @@ class Region:
         plan.misses, self.misses = plan.misses + 1, self.misses + 1
         if plan.misses > plan.hits + 2:  # it has assumed the rarer values
             del state.plans[key]
-        if self.misses + self.replays >= MIN_READS and self.misses > MAX_MISS_SHARE * (self.misses + self.replays):
+        if self.misses > MAX_MISS_SHARE * (self.misses + self.replays) + SPARE_MISSES:
             raise LastingUnfit("reads values that vary")
         return MISSED

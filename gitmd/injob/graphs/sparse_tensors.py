@@ -16,11 +16,15 @@ from ..torchutil import tensor_compare
 from ..torchutil.process_state import Unfit
 from ..torchutil.tensor_compare import Tensor
 from . import assumed_reads, op_tape
-from .op_tape import Slot, Tape
+from .op_tape import Slot, Step, Tape
 
 MAX_BYTES = 256 << 20
 PRODUCTS = frozenset({"mm", "addmm", "_sparse_addmm"})
 DERIVATIONS = frozenset({"t", "transpose", "detach", "_coalesce"})  # their results depend on the matrix alone
+
+
+def is_sparse(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and bool(value.is_sparse)
 
 
 def parts(tensors: Iterable[Tensor]) -> list[Tensor]:
@@ -36,8 +40,8 @@ def _are_same(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> Tensor:
 class Matrices:
     """The sparse tensors that a call can reach, and those that it has derived from them."""
 
-    def __init__(self, tape: Tape, reachable: Iterable[Tensor]) -> None:
-        self._tape = tape
+    def __init__(self, tape: Tape, reachable: Iterable[Tensor], device: Any) -> None:
+        self._tape, self._device = tape, device
         self._origins = {each._cdata: (each, each) for each in reachable if each.is_sparse}  # itself, and its origin
         self._sorted: dict[int, Tensor] = {}
         self._compared: set[int] = set()
@@ -50,10 +54,21 @@ class Matrices:
             raise Unfit("uses a sparse tensor that is new at each call, or needs gradients")
         return self._origins[matrix._cdata][1]
 
-    def derive(self, matrix: Tensor, result: Tensor) -> None:
-        self._origins[result._cdata] = result, self._origin(matrix)
+    def step(self, operator: Any, args: Any, kwargs: dict[str, Any], template: Callable[..., Any]) -> Step:
+        """For an operator with a sparse operand. `template` puts another operand on the tape."""
+        traits, reads, (matrix, *others) = op_tape.traits(operator), list[Slot](), filter(is_sparse, args)
+        if others or traits.written or matrix.device != self._device or traits.name not in PRODUCTS | DERIVATIONS:
+            raise Unfit(f"runs {traits.name} on a sparse tensor")
+        if traits.name in DERIVATIONS:
+            return Step(operator, (), {}, (), ())
+        templates = [self._operand(each) if each is matrix else template(each, reads) for each in args]
+        return Step(operator, templates, kwargs, reads, ())
 
-    def operand(self, matrix: Tensor) -> Tensor:
+    def derive(self, matrix: Tensor, result: Tensor) -> Tensor:
+        self._origins[result._cdata] = result, self._origin(matrix)
+        return result
+
+    def _operand(self, matrix: Tensor) -> Tensor:
         """What the tape multiplies by instead."""
         origin, tape = self._origin(matrix), self._tape
         if origin._cdata not in self._compared:
