@@ -184,6 +184,7 @@ def forget(lever):
     """What one program has shown of itself does not count against the next in the same process."""
     lever._context.differentiates_twice = False
     lever._failures.clear()
+    lever._list_indices.start()
     lever._survey.start()
 
 

@@ -851,6 +851,22 @@ def replays_parts_of_one_tensor():
 
 
 @case
+def indexes_by_lists_between_replays():
+    weight, rows = torch.randn(8, 8, device=DEVICE, requires_grad=True), [0, -1]
+    for step in range(STEPS):
+        y = work(fresh_batch() @ weight)
+        chosen = y[:, [-1]], y[rows], y[rows, [step % 8]], y[[True, False] * 2], y[[]], y[None, [[0], [1]]], y[1, rows]
+        rows[0] = step % 4
+        sum(each.sum() for each in chosen).backward()
+        see(*chosen, weight.grad)
+        for key in ([1 << 70], [0.5, None], (rows, rows, rows)):
+            try:
+                see(y[key,] if type(key) is list else y[key])
+            except (IndexError, RuntimeError, TypeError, ValueError) as error:
+                see(type(error), str(error))
+
+
+@case
 def replays_reshaped_slices():
     def replays_reshaped_slices(x, weight):
         return (x @ weight).t()[:4].reshape(2, 2, 4).sin().cos()
