@@ -95,6 +95,9 @@ class Card:
 
     has_room = release_shared = is_current
 
+    def holds_pinned_memory(self):
+        return False
+
     def random_position(self):
         return torch.get_rng_state()
 

@@ -867,6 +867,15 @@ def indexes_by_lists_between_replays():
 
 
 @case
+def relies_on_a_list_index_to_wait_for_a_copy():
+    square = torch.randn(2048 if DEVICE == "cuda" else 8, 8, device=DEVICE)
+    for step in range(STEPS):
+        y = work(fresh_batch())
+        late = sum((square @ square.T + step).square().mean() for _ in range(50)).to("cpu", non_blocking=True)
+        see(y[:, [0]].shape, float(late))
+
+
+@case
 def replays_reshaped_slices():
     def replays_reshaped_slices(x, weight):
         return (x @ weight).t()[:4].reshape(2, 2, 4).sin().cos()

@@ -54,6 +54,8 @@ class ListIndices:
             return PASS
         if torch._C._has_torch_function(parts) or not all(_is_short_list(p) for p in parts if type(p) is list):
             return PASS
+        if context.card.holds_pinned_memory():  # the program may rely on the wait without knowing it
+            return PASS
         try:
             sent = [_sent(part, tensor.device) if type(part) is list else part for part in parts]
         except (OverflowError, RuntimeError, ValueError):  # PyTorch's own code says why
