@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-import traceback
-import types
 from collections.abc import Mapping, Sequence
 
 import torch
 
-from ..torchutil.process_state import Unfit, is_gitm
+from ..torchutil.process_state import Unfit
 from ..torchutil.tensor_compare import Tensor
-from ..torchutil.value_kinds import is_library
-from . import stages
+from . import second_order, stages
 from .backward import Backward, Call
 from .stages import Edge, Node
 
-_SECOND_ORDER = {"create_graph", "hessian", "hvp", "vhp"}
+may_differentiate_twice = second_order.is_foreseen
 
 
 def _is_distributed() -> bool:
@@ -102,17 +98,3 @@ class Autograd:
         if edge not in self._placeholders:
             self._placeholders[edge] = backward.placeholder(edge)
         return self._placeholders[edge].detach()
-
-
-def may_differentiate_twice() -> bool:
-    """Whether the running script, or a function on the stack, spells a way to second derivatives. A step that takes
-    them through a replay could round its sums differently."""
-    frames = (frame for frame, _ in traceback.walk_stack(None) if not is_gitm(frame.f_globals))
-    return any(_spells_it(frame.f_code) for frame in frames if not is_library(frame.f_globals.get("__name__")))
-
-
-@functools.lru_cache(1024)
-def _spells_it(code: types.CodeType) -> bool:
-    keywords = [name for each in code.co_consts if type(each) is tuple for name in each if type(name) is str]
-    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
-    return not _SECOND_ORDER.isdisjoint((*code.co_names, *keywords)) or any(map(_spells_it, inner))

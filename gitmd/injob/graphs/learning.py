@@ -11,7 +11,7 @@ import torch
 from ..purity.arguments import Arguments
 from ..torchutil import process_state, tensor_compare
 from ..torchutil.process_state import PASS, Unfit
-from . import builder, known_path, recording
+from . import builder, known_path, recording, unseen_casts
 from .context import MISSED
 from .graphed_call import LastingUnfit, Plan
 from .graphed_tape import Lost
@@ -101,6 +101,7 @@ def _plan(
     context, recorded, moved, is_undone = region.context, first, None, False
     newest = next((gate for gate in reversed(context.on) if gate.lever in names), None)
     try:
+        first.note_casts()
         if first.error:
             raise Unfit("raises an exception")
         plan = builder.plan_of(context, state, first)
@@ -138,12 +139,15 @@ def checked(
     """Runs the plan unseen, and then the program's code, whose result it returns."""
     context, is_new = region.context, state.plans.pop(key, None) is None
     with process_state.undisturbed(), context.gate.one_off():
+        first_node = torch._C._autograd._get_sequence_nr()
         try:
             with process_state.unheard():
                 check = builder.Check(context, state, plan, arguments)
         except Exception as error:
             region.fail(builder.describe(error))
             return MISSED
+        finally:
+            unseen_casts.renumber((cast for each in state.mirrors.values() for cast in each.casts or ()), first_node)
         result = run()
         try:  # the program has its result, whatever comes now
             with process_state.unheard():

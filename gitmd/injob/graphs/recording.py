@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from ..purity import call_tracer
+from ..purity import addresses, call_tracer
 from ..purity.arguments import Arguments
 from ..purity.effects import Before
 from ..torchutil import process_state, torch_settings
 from ..torchutil.tensor_compare import Tensor
-from . import known_path, variants
+from . import known_path, unseen_casts, variants
 from .capture_pool import Card
 from .random_streams import RandomStreams
 from .recorder import Recorder
@@ -23,6 +23,7 @@ from .saved_values import Saver
 
 _autograd, _OPERATORS = torch._C._autograd, vars(torch._ops)
 OFF_THE_PATH = "runs new lines"
+_MODE_STACK = {"_len_torch_dispatch_stack", "_get_dispatch_stack_at", "_pop_torch_dispatch_stack"}
 CHECKPOINT = "_checkpoint_without_reentrant_generator"
 
 
@@ -120,7 +121,7 @@ class Recording:
         path: known_path.Path | None = None,
     ) -> None:
         """With a `path`, the call is only checked against that."""
-        self._known, self._hooks = known, contextlib.ExitStack()
+        self._card, self._known, self._hooks = card, known, contextlib.ExitStack()
         self.before, self.seen, self.saver = Before(arguments), KnownReads(known, path) if path else Reads(), Saver()
         self.path = known_path.Path() if path is None and known_path.can_watch() else None  # as it is learnt
         self.recorder = Recorder(card.device, arguments.tensors, reachable)
@@ -130,11 +131,15 @@ class Recording:
         self.redraws = False  # a checkpoint's recomputation would draw other random numbers
         self._settings = torch_settings.of_calls()
         self._streams = RandomStreams(card)
+        self._casts: list[Tensor] = []
 
     def run(self, call: Callable[[], Any], names: frozenset[str] = frozenset()) -> None:
         """`names` are the variants to record."""
+        arguments = self.before.arguments
+        if addresses.may_be_read_unseen(arguments, self._known):
+            self.recorder.refuse(addresses.OBSTACLE)
         try:
-            with self._hooks:
+            with self._hooks, addresses.watching(arguments, self.recorder.refuse):
                 if torch.is_grad_enabled():
                     self._hooks.enter_context(
                         torch.autograd.graph.saved_tensors_hooks(self.saver.pack, self.saver.unpack)
@@ -151,7 +156,9 @@ class Recording:
             self.error = error
 
     def _stop(self) -> None:
-        if "dispatch" not in str(self.seen.obstacle):  # else the call is at work on the stack of modes
+        """The recorder stays while a function that looks at the stack of modes is under way, and may have counted it."""
+        frames = (frame for frame, _ in traceback.walk_stack(None) if not process_state.is_gitm(frame.f_globals))
+        if all(_MODE_STACK.isdisjoint(frame.f_code.co_names) for frame in frames):
             self.recorder.stop()
         top = _autograd._top_saved_tensors_default_hooks(True)
         if top is None or top[0] == self.saver.pack:
@@ -187,7 +194,12 @@ class Recording:
             and self.before.can_restore()
         )
 
+    def note_casts(self) -> None:
+        """Before a plan takes them off the tape."""
+        self._casts = unseen_casts.made_in(self._card, self.recorder)
+
     def undo(self) -> None:
+        unseen_casts.renumber(self._casts, self.saver.first_node)
         self.before.restore()
         self.recorder.undo_writes()
         self._streams.restore()

@@ -170,6 +170,7 @@ class Reads:
             if type(name) is str and id(sys._getframe(1).f_code) in self._tracers:
                 self._open(owner) if name == "__dict__" else self.computed.add(name)
                 self.computed.update(["data ="] if name == "data" and original.__name__ == "setattr" else ())
+                self.computed.update([spelling.ADDRESS_METHODS[name]] if name in spelling.ADDRESS_METHODS else ())
             else:
                 self.reads_any_name |= id(sys._getframe(1).f_code) in self._tracers
             return original(owner, name, *more)

@@ -15,9 +15,12 @@ _NAMING = frozenset((*dis.hasname, *dis.hasconst))
 _FILLERS = {"CACHE", "PRECALL", "EXTENDED_ARG", "NOP", "PUSH_NULL", "NOT_TAKEN"}
 _SEARCHING = {"attrgetter", "methodcaller", "getattr_static", "__reduce_ex__", "__reduce__", "f_locals", "f_globals"}
 _SEARCHING |= {"__getstate__"}
-_WITH_EFFECTS = ("print", "open", "exec", "eval", "id")
-UNFOLLOWABLE = frozenset({"modules[]", *(f"{name} as a value" for name in _WITH_EFFECTS)})
-"""Stand among a line's names where it finds a module by a computed name, or lets code in C call such a built-in."""
+_WITH_EFFECTS = ("print", "open", "exec", "eval", "id", "hash")
+ADDRESS_METHODS = {name: f"{name}()" for name in ("__hash__", "__repr__")}  # those of `object` show no call
+UNFOLLOWABLE = frozenset({"modules[]", *(f"{name} as a value" for name in _WITH_EFFECTS), *ADDRESS_METHODS.values()})
+"""Stand among a line's names where it finds a module by a computed name, lets code in C call such a built-in, or calls
+a method that may give an address."""
+_FORMATTERS = {"str", "repr", "ascii", "format", "format_map", "__str__", "__format__"}
 _ATTRIBUTE_METHODS = {"__getattribute__", "__getattr__", "__setattr__", "__delattr__"}
 _CONVERTERS = {"from_numpy", "as_tensor", "tensor", "Tensor", "FloatTensor", "LongTensor"}
 
@@ -96,6 +99,8 @@ def lines(code: types.CodeType) -> dict[int | None, Line]:
         is_modules = name == "modules" and instructions[index - 1].argval in ("sys", "_sys")
         if is_modules and _is_computed_key(instructions[index - 2], instructions[index + 1 : index + 3]):
             line.names.add("modules[]")
+        if kind in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR") and name in ADDRESS_METHODS:
+            line.names.update([ADDRESS_METHODS[name]] * (name != "__hash__" or code.co_name != name))
         if kind == "STORE_ATTR" and name == "data":
             line.names.add("data =")
         if kind.endswith(("_GLOBAL", "_NAME", "_GLOBALS")):
@@ -108,6 +113,21 @@ def lines(code: types.CodeType) -> dict[int | None, Line]:
 @functools.lru_cache(8192)
 def opening_lines(code: types.CodeType) -> dict[int | None, set[str]]:
     return {number: line.opens for number, line in lines(code).items() if line.opens}
+
+
+@functools.lru_cache(8192)
+def formatting_lines(code: types.CodeType) -> set[int | None]:
+    """Those that may turn a value into text, other than for an error or a test of its type."""
+    found, raising, numbered = set(), set(), _instructions(code)
+    for (number, each), (_, after) in zip(numbered, numbered[1:]):
+        is_named = each.opcode in dis.hasname and each.argval in _FORMATTERS
+        is_type = each.argval == "str" and "isinstance" in lines(code)[number].names and after.opname == "CALL"
+        is_template = each.opname == "LOAD_CONST" and type(each.argval) is str and re.search("%[sra]", each.argval)
+        if each.opname.startswith("FORMAT_") or (is_named and not is_type) or is_template:
+            found.add(number)
+        if after.opname == "RAISE_VARARGS":
+            raising.add(number)
+    return found - raising
 
 
 def converted_parameters(code: types.CodeType) -> set[int]:

@@ -1,0 +1,46 @@
+"""Notices a call that reads an argument's address from its text. Arguments are compared by content, not by address."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ..torchutil.value_kinds import is_library, is_native, kind_of
+from . import spelling
+from .arguments import Arguments
+from .call_tracer import Reads
+
+OBSTACLE = "may read the address of an argument"
+_STOCK: Any = object.__repr__
+
+
+@contextlib.contextmanager
+def watching(arguments: Arguments, on_read: Callable[[str], object]) -> Iterator[None]:
+    """For instances of classes written in Python, which all kinds of formatting ask for their `__repr__`."""
+
+    def text(value: object) -> Any:
+        if id(value) in arguments.places:
+            on_read(OBSTACLE)
+        return _STOCK(value)
+
+    classes = [cls for cls in set(arguments.classes) if cls.__repr__ is _STOCK and not is_native(cls)]
+    with contextlib.ExitStack() as undo:
+        for cls in classes:
+            is_own = "__repr__" in vars(cls)
+            type.__setattr__(cls, "__repr__", text)
+            undo.callback(_put_back, cls, text, is_own)
+        yield
+
+
+def _put_back(cls: type, ours: object, is_own: bool) -> None:
+    if vars(cls).get("__repr__") is ours:
+        type.__setattr__(cls, "__repr__", _STOCK) if is_own else type.__delattr__(cls, "__repr__")
+
+
+def may_be_read_unseen(arguments: Arguments, seen: Reads) -> bool:
+    """For a closure or a bare `object()`, whose class cannot be watched: whether the call makes any text."""
+    if not any(type(each) is object or kind_of(type(each)) == "function" for each in arguments.objects):
+        return False
+    own = ((code, lines) for code, (table, lines) in seen.codes.items() if not is_library(table.get("__name__")))
+    return any(not lines.isdisjoint(spelling.formatting_lines(code)) for code, lines in own)
