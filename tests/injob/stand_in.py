@@ -135,7 +135,7 @@ def stand_in_for_the_card():
     part("torchutil.tensor_compare").ALIGNMENT = 64  # all that the host's allocator keeps
     capture_pool = part("graphs.capture_pool")
     capture_pool.Card, capture_pool.activity = Card, int
-    torch._C._cuda_emptyCache = empty_cache
+    torch._C._cuda_emptyCache = counts.lose_memory = empty_cache
     torch.cuda.empty_cache = lambda: torch._C._cuda_emptyCache()
     for lever in levers():
         patch = part("gate.patch").Patch(torch._C, "_cuda_emptyCache", lever._context.gates, lever._empty_cache)

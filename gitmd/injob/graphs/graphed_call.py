@@ -13,7 +13,7 @@ from ..purity.arguments import Arguments
 from ..purity.effects import Effects
 from ..torchutil.process_state import Unfit
 from ..torchutil.tensor_compare import Tensor
-from . import assumed_reads, autocast_casts, call_autograd, copies, op_tape, variants
+from . import assumed_reads, autocast_casts, call_autograd, copies, op_tape, unseen_casts, variants
 from .autocast_casts import Mirrors
 from .backward import Backward, Call
 from .call_autograd import Autograd
@@ -180,7 +180,13 @@ class Plan:
             raise LastingUnfit(backward.obstacle or "is differentiated twice")
         first_node = torch._C._autograd._get_sequence_nr()
         position = self._context.card.random_position() if self.graph.resident else None
-        if (computed := self.compute(inputs)) is None:
+        computed = None
+        try:
+            computed = self.compute(inputs)
+        finally:
+            if computed is None and self._mirrors:  # the program's code will run
+                unseen_casts.renumber(self._mirrors.casts or (), first_node)
+        if computed is None:
             return None
         outputs, results, casts = computed
         packed = results.pop() if self._is_packed else None

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..purity import call_tracer
 from ..torchutil import process_state, tensor_compare
 from ..torchutil.process_state import PASS, Unfit
-from . import assumed_reads, op_tape
+from . import assumed_reads, inner_operators, op_tape
 from .op_tape import Slot, Slots, Step, Tape
 
 aten, _C = torch.ops.aten, torch._C
@@ -159,9 +159,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             if op_tape.traits(operator).is_composite:
                 _C._push_on_torch_dispatch_stack(self)
                 try:
-                    with _C._SetExcludeDispatchKeyGuard(
-                        _C.DispatchKey.ADInplaceOrView, False
-                    ):  # so that views are views
+                    with inner_operators.as_dispatched(operator):
                         return operator._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **(kwargs or {}))
                 finally:
                     _C._pop_torch_dispatch_stack(None)
@@ -195,6 +193,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     def _run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         try:
+            if id(operator) in inner_operators.FUSED_LAYERS:
+                return inner_operators.run_fused(operator, args, kwargs)
             return operator._op(*args, **kwargs)
         except Exception:
             self.refuse("catches an operator's error")  # which the next call may not get
