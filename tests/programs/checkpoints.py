@@ -12,7 +12,7 @@ import sys
 import weakref
 
 import torch
-from torch import nn
+from torch import distributed, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -190,6 +190,48 @@ def kept_held_alias(wrap):
         loss.backward()
 
     train(wrap, backward=backward)
+
+
+def writes_late(wrap, prepare, write):
+    """`prepare` gets a bias before the first step, and `write` gets its result between the passes of a late one."""
+    held = []
+
+    def forward(blocks, x):
+        held.extend([] if held else [prepare(blocks[0].first.bias)])
+        return wrap(blocks[1], wrap(blocks[0], x))
+
+    train(wrap, forward=forward, between=lambda block, x: write(held[0]))
+
+
+def into_a_flat_buffer(bias):
+    flat = torch.zeros(2 * WIDTH, device=DEVICE)
+    bias.data = flat[WIDTH:]
+    return flat
+
+
+def fused_step(bias):
+    bias.grad = torch.ones_like(bias)
+    torch.optim.SGD([bias], 0.5, fused=True).step()
+
+
+def through_dlpack(bias):
+    return torch.from_dlpack(bias.detach())
+
+
+def gathered_into(bias):
+    if not distributed.is_initialized():
+        distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    distributed.all_to_all_single(bias, bias + 1)
+
+
+for name, prepare, write in (
+    ("kept_flat_buffer", into_a_flat_buffer, lambda flat: flat.add_(1)),
+    ("kept_held_export", through_dlpack, lambda twin: twin.add_(1)),
+    ("kept_late_export", lambda bias: bias, lambda bias: through_dlpack(bias).add_(1)),
+    ("kept_fused_step", lambda bias: bias, fused_step),
+    *[("kept_collective", lambda bias: bias, gathered_into)] * (DEVICE == "cpu"),
+):
+    CASES[name] = functools.partial(writes_late, prepare=prepare, write=write)
 
 
 @case

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ..purity import addresses
 from ..purity.arguments import Arguments
 from ..torchutil import process_state, tensor_compare
 from ..torchutil.process_state import PASS, Unfit
@@ -15,7 +16,6 @@ from . import builder, known_path, recording, unseen_casts
 from .context import MISSED
 from .graphed_call import LastingUnfit, Plan
 from .graphed_tape import Lost
-from .recomputation import HAS_EFFECTS, EffectWatch
 from .recording import Reads, Recording
 from .state import State
 
@@ -25,22 +25,18 @@ if TYPE_CHECKING:
 MAX_READS_IN_A_CALL = 30
 
 
-def follow(
-    region: Region, run: builder.Run, state: State | None, key: Hashable = None, effects: EffectWatch | None = None
-) -> Any:
+def follow(region: Region, run: builder.Run, state: State | None, key: Hashable = None) -> Any:
     seen, started = Reads(), time.perf_counter()
     with region.context.gate.one_off() as stop_charging, recording.observing(seen, stop_charging):
         result = run()
     region.first_s = region.first_s or time.perf_counter() - started
-    _learn(region, seen, state, key, effects)
+    _learn(region, seen, state, key)
     return result
 
 
-def _learn(region: Region, seen: Reads, state: State | None, key: Hashable, effects: EffectWatch | None = None) -> None:
+def _learn(region: Region, seen: Reads, state: State | None, key: Hashable) -> None:
     """From a call that stands as the program's own."""
     try:
-        if not seen.obstacle and effects and effects.has_seen_any():
-            seen.obstacle = HAS_EFFECTS
         if seen.obstacle:
             if state:
                 state.plans[key] = None
@@ -67,6 +63,7 @@ def build(
     with context.gate.one_off():
         try:
             is_cheap = not (names or torch.is_grad_enabled()) and known_path.can_watch()
+            is_cheap = is_cheap and not addresses.has_unwatched(arguments)
             first = Recording(context.card, arguments, state.reachable, state.seen, state.path if is_cheap else None)
         except Unfit as unfit:
             region.fail(unfit)
@@ -101,7 +98,7 @@ def _plan(
     context, recorded, moved, is_undone = region.context, first, None, False
     newest = next((gate for gate in reversed(context.on) if gate.lever in names), None)
     try:
-        first.note_casts()
+        first.prepare()
         if first.error:
             raise Unfit("raises an exception")
         plan = builder.plan_of(context, state, first)
@@ -110,6 +107,8 @@ def _plan(
             plan.capture(first)
             state.plans[key] = plan
             return True, None, None
+        if plan.skips_recomputation and signature not in state.signatures:
+            first.checkpoints.check_recomputation(state.reachable)
         first.undo()
         is_undone = True
         if newest:

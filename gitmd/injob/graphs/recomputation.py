@@ -1,129 +1,155 @@
-"""A checkpoint recomputes its function with the state of the backward pass, while a replay has saved that of the
-forward pass. Where the program has changed it in between, the real checkpoints are set up after all."""
+"""A checkpoint recomputes its function with the state and the weights of the backward pass, while a replay has saved
+what those of the forward pass gave. Where the program has changed them, the real checkpoints are set up after all."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch.optim.optimizer import _global_optimizer_pre_hooks as _step_hooks
 
 from ..purity.arguments import Arguments
+from ..purity.call_tracer import Reads
 from ..purity.effects import Before
 from ..purity.snapshot import Snapshot
-from ..torchutil import process_state, tensor_compare
+from ..torchutil import hidden_writes, process_state, shared_storages, torch_settings
+from ..torchutil.process_state import Unfit
+from ..torchutil.shared_storages import key
 from ..torchutil.tensor_compare import Tensor
+from . import checkpoint_hooks
 from .capture_pool import Card
+from .checkpoint_hooks import Checkpoint, Hooks, Likeness
 from .random_streams import RandomStreams
+from .recorder import Recorder
 
 HAS_EFFECTS = "has effects that a checkpoint's recomputation would repeat"
+MAX_RERUNS = 8  # and one in four replays
+MAX_SEARCHES = 2048
+_NOWHERE: Hooks = (lambda _: None, lambda _: None)
 
 
-@contextlib.contextmanager
-def _noting(found: list[Callable[[], Tensor]]) -> Iterator[None]:
-    """Meanwhile, adds a function for each value that a checkpoint drops, which has PyTorch recompute it."""
+class Outline(NamedTuple):
+    """Of the checkpoints in a recorded call."""
 
-    def hooks_of(frame: Any) -> Any:
-        hooks = original(frame)
-        pack, unpack = hooks.pack_hook, hooks.unpack_hook
-
-        def note(tensor: Tensor) -> Any:
-            found.append(functools.partial(unpack, holder := pack(tensor)))
-            return holder
-
-        hooks.pack_hook = note
-        return hooks
-
-    module: Any = sys.modules["torch.utils.checkpoint"]
-    original, module._checkpoint_hook = module._checkpoint_hook, hooks_of
-    try:
-        yield
-    finally:
-        module._checkpoint_hook = original
+    seen: Reads
+    dropped: list[list[Likeness]]  # by each of them
+    values_read: list[Any]
+    settings: tuple[Any, ...]
 
 
-class EffectWatch:
-    """Made before a call with real checkpoints. A recorded call has none, and may have to stand as the program's own,
-    so one whose recomputation would show must never be recorded."""
+class _History:
+    """Of the replays with checkpoints under one snapshot."""
 
-    def __init__(self, snapshot: Snapshot, arguments: Arguments) -> None:
-        self._before = Before(arguments)
-        self._tensors = [each for each in (*arguments.tensors, *snapshot.tensors) if not each.is_inference()]
-        self._versions = [each._version for each in self._tensors]
-        # Batch norm changes its statistics without moving their versions.
-        self._vectors = [each for each in self._tensors if each.ndim == 1 and not each.requires_grad]
-        self._copies = [each.clone() for each in self._vectors]
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._storages = frozenset(map(key, snapshot.tensors))
+        self._aliased: dict[int, bool] = {}  # by how many tensors use each storage
+        self.replays = self.reruns = 0
 
-    def has_seen_any(self) -> bool:
-        return not (
-            self._before.can_restore()
-            and Before(self._before.arguments).is_like(self._before)
-            and [each._version for each in self._tensors] == self._versions
-            and tensor_compare.are_all_identical(self._vectors, self._copies)
-        )
+    def has_aliases(self) -> bool:
+        """gitm's own tensors use the storages too, so the process is searched when their number has changed."""
+        if hidden_writes.is_exported(self._storages):
+            return True
+        if not (suspects := hidden_writes.suspects(self._storages)):
+            return False
+        uses = hash(tuple(map(torch._C._storage_Use_Count, sorted(suspects))))
+        if uses not in self._aliased and len(self._aliased) < MAX_SEARCHES:
+            self._aliased[uses] = not suspects.isdisjoint(shared_storages.find()[0])
+        return self._aliased.get(uses, True)
+
+
+_histories: weakref.WeakKeyDictionary[Snapshot, _History] = weakref.WeakKeyDictionary()
 
 
 class Recomputation:
-    """Of one replayed call, which has no effects. `values` has the checkpoints' values, once they are needed."""
+    """Of one replayed call, which has no effects. `values` has each checkpoint's values, once they are needed."""
 
     def __init__(self, card: Card, snapshot: Snapshot, arguments: Arguments, run: Callable[[], Any]) -> None:
-        """Before the replay."""
+        """Before the replay. Raises Unfit if that should not be."""
+        self._history = history = _histories.get(snapshot) or _histories.setdefault(snapshot, _History(snapshot))
+        if not hidden_writes.start("graphs") or history.has_aliases():
+            raise Unfit("has a checkpoint, and weights that can be changed through an alias")
+        if history.reruns > MAX_RERUNS + history.replays // 4:
+            raise Unfit("has a checkpoint whose state keeps changing between the two passes")
+        history.replays += 1
         self._card, self._snapshot, self._before, self._run = card, snapshot, Before(arguments), run
         self._streams = RandomStreams(card)
         device = card.device.type
         self._autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
-        self.values: list[Callable[[], Tensor]] | None = None
+        self._inputs = [each for each in arguments.tensors if not each.is_inference()]
+        self._versions = [each._version for each in self._inputs]
+        self.values: list[list[Callable[[], Tensor]]] | None = None
+        self.check: Callable[[], Callable[[], None] | None] = lambda: None  # a weak reference to what tests the call
 
-    def has_other_state(self) -> bool:
-        return not (self._snapshot.are_entries_same() and Before(self._before.arguments).is_like(self._before))
+    def storages(self) -> Iterator[int]:
+        return map(key, self._inputs)
 
-    def set_up_checkpoints(self) -> None:
-        """Makes the call again, unseen, in the state that it had."""
+    def has_other_state(self, outline: Outline) -> bool:
+        return not (
+            self._snapshot.are_entries_same()
+            and Before(self._before.arguments).is_like(self._before)
+            and [each._version for each in self._inputs] == self._versions
+            and torch_settings.of_kernels() == outline.settings
+        )
+
+    def set_up_checkpoints(self, outline: Outline, inputs: Sequence[Tensor]) -> None:
+        """Makes the call again, unseen, on the path that it took. The weights may have changed, so the tensors that it
+        gives its checkpoints then get the values of `inputs`."""
+        self._history.reruns += 1
         now, streams = Before(self._before.arguments), RandomStreams(self._card)
-        found: list[Callable[[], Tensor]] = []
-        with process_state.undisturbed(), self._snapshot.as_it_was(), _noting(found):
-            try:
-                self._before.restore()
-                self._streams.restore()
-                with torch.enable_grad(), torch.autocast(*self._autocast):
-                    self._run()
-            finally:
-                now.restore()
-                streams.restore()
-        self.values = found
+        recorder, found = Recorder(self._card.device, self._before.arguments.tensors, {}), list[Checkpoint]()
+        recorder.forced_reads = list(outline.values_read)
+
+        def inside(checkpoint: Checkpoint) -> contextlib.AbstractContextManager[Hooks]:
+            found.append(checkpoint)
+            return contextlib.nullcontext((lambda _: None, _NOWHERE[1]))
+
+        with contextlib.ExitStack() as undo:
+            for each in (process_state.undisturbed(), process_state.unheard(), self._snapshot.as_it_was()):
+                undo.enter_context(each)
+            undo.callback(streams.restore)
+            undo.callback(now.restore)
+            self._before.restore()
+            self._streams.restore()
+            with (
+                torch.inference_mode(False),
+                torch.enable_grad(),
+                torch.autocast(*self._autocast),
+                torch.autograd.graph.saved_tensors_hooks(*_NOWHERE),
+                checkpoint_hooks.in_front(_NOWHERE[0], inside, recorder.refuse),
+                recorder.recording(),
+            ):
+                self._run()
+            tensors = checkpoint_hooks.tensors_of(found, outline.seen)
+        for tensor, value in zip(tensors, inputs):
+            slot = recorder.known_slot(tensor)
+            if value is not None and slot is not None and recorder.placements[slot].root not in recorder.outside:
+                torch._C.TensorBase.data.__set__(tensor, value)
+        self.values = [
+            [functools.partial(checkpoint.unpack, checkpoint.pack(each)) for each in dropped]
+            for checkpoint, dropped in zip(found, outline.dropped)
+        ]
 
 
 class Awaiting:
-    """The calls whose backward pass is still to come. Optimizers are hooked only while there may be one."""
+    """The calls with checkpoints whose backward pass is still to come."""
 
     def __init__(self) -> None:
         self._calls: weakref.WeakSet[Recomputation] = weakref.WeakSet()
 
     def add(self, call: Recomputation) -> None:
         self._calls.add(call)
-        _step_hooks[id(self)] = self._before_step  # a handle would move a counter that models read
-
-    def _without_checkpoints(self) -> list[Recomputation]:
-        return [call for call in self._calls if call.values is None]
-
-    def _before_step(self, *_: object) -> None:
-        """Afterwards, the checkpoints' inputs could no longer be computed."""
-        try:
-            for call in self._without_checkpoints():
-                call.set_up_checkpoints()
-        except Exception as error:
-            if process_state.is_from_a_handler(error):
-                raise
 
     def before_backward(self) -> None:
-        for call in filter(Recomputation.has_other_state, self._without_checkpoints()):
-            call.set_up_checkpoints()
+        """On the main thread, whose own variables the calls have read."""
+        for call in list(self._calls) if self._calls else ():
+            if check := call.check():
+                check()
 
     def after_backward(self) -> None:
-        if id(self) in _step_hooks and not self._without_checkpoints():
-            del _step_hooks[id(self)]
+        hidden_writes.after_backward()
+
+    def close(self) -> None:
+        hidden_writes.stop("graphs")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -14,17 +13,19 @@ from ..purity import addresses, call_tracer
 from ..purity.arguments import Arguments
 from ..purity.effects import Before
 from ..torchutil import process_state, torch_settings
+from ..torchutil.process_state import Unfit
 from ..torchutil.tensor_compare import Tensor
 from . import known_path, unseen_casts, variants
 from .capture_pool import Card
+from .checkpoint_hooks import GENERATOR
 from .random_streams import RandomStreams
+from .recorded_checkpoints import RecordedCheckpoints
 from .recorder import Recorder
 from .saved_values import Saver
 
 _autograd, _OPERATORS = torch._C._autograd, vars(torch._ops)
 OFF_THE_PATH = "runs new lines"
 _MODE_STACK = {"_len_torch_dispatch_stack", "_get_dispatch_stack_at", "_pop_torch_dispatch_stack"}
-CHECKPOINT = "_checkpoint_without_reentrant_generator"
 
 
 class Reads(call_tracer.Reads):
@@ -39,7 +40,7 @@ class Reads(call_tracer.Reads):
             if _is_below(frame, self._skipped):
                 return None
             self._skipped = None
-        if self.entered and frame.f_back.f_code.co_name == CHECKPOINT:
+        if self.entered and frame.f_back.f_code.co_name == GENERATOR:
             self._skipped = frame
             return None
         return call_tracer.Reads._on_call(self, frame, event, detail)
@@ -122,13 +123,14 @@ class Recording:
     ) -> None:
         """With a `path`, the call is only checked against that."""
         self._card, self._known, self._hooks = card, known, contextlib.ExitStack()
-        self.before, self.seen, self.saver = Before(arguments), KnownReads(known, path) if path else Reads(), Saver()
+        self.before, self.seen = Before(arguments), KnownReads(known, path) if path else Reads()
+        self.saver = Saver(list(reachable.values()))
         self.path = known_path.Path() if path is None and known_path.can_watch() else None  # as it is learnt
         self.recorder = Recorder(card.device, arguments.tensors, reachable)
         self.recorder.is_traced = path is None
         self.result: Any = None
         self.error: Exception | None = None
-        self.redraws = False  # a checkpoint's recomputation would draw other random numbers
+        self.checkpoints = RecordedCheckpoints(self.recorder, self.saver)
         self._settings = torch_settings.of_calls()
         self._streams = RandomStreams(card)
         self._casts: list[Tensor] = []
@@ -139,13 +141,14 @@ class Recording:
         if addresses.may_be_read_unseen(arguments, self._known):
             self.recorder.refuse(addresses.OBSTACLE)
         try:
-            with self._hooks, addresses.watching(arguments, self.recorder.refuse):
+            with self._hooks:
+                self._hooks.enter_context(addresses.watching(arguments, self.recorder.refuse))
                 if torch.is_grad_enabled():
                     self._hooks.enter_context(
                         torch.autograd.graph.saved_tensors_hooks(self.saver.pack, self.saver.unpack)
                     )
                 if self._known.has_checkpoint:
-                    self._hooks.enter_context(self._keeping_activations())
+                    self._hooks.enter_context(self.checkpoints.recording())
                 with self.recorder.recording(), variants.recording(names, self.recorder) as self.fusion:
                     with (
                         self.path.learning() if self.path else contextlib.nullcontext(),
@@ -154,9 +157,19 @@ class Recording:
                         self.result = call()
         except Exception as error:
             self.error = error
+        if names and not self.error:
+            self._prepare_variant()
+
+    def _prepare_variant(self) -> None:
+        try:
+            self.checkpoints.save_inputs(self._known)
+            if self.saver.outline and self.fusion.count:
+                raise Unfit("has its attention inside a checkpoint, whose recomputation would save other values")
+        except Unfit as unfit:
+            self.recorder.refuse(str(unfit))
 
     def _stop(self) -> None:
-        """The recorder stays while a function that looks at the stack of modes is under way, and may have counted it."""
+        """The recorder stays while a function that may have counted it on the stack of modes is under way."""
         frames = (frame for frame, _ in traceback.walk_stack(None) if not process_state.is_gitm(frame.f_globals))
         if all(_MODE_STACK.isdisjoint(frame.f_code.co_names) for frame in frames):
             self.recorder.stop()
@@ -164,25 +177,9 @@ class Recording:
         if top is None or top[0] == self.saver.pack:
             self._hooks.close()
 
-    @contextlib.contextmanager
-    def _keeping_activations(self) -> Iterator[None]:
-        def nothing(function: Any, preserves_draws: bool = True, context: Any = None, *_: Any, **__: Any) -> Any:
-            self.redraws |= not preserves_draws
-            if context is not module.noop_context_fn:
-                self.recorder.refuse("gives a checkpoint a context")
-            if self.saver.checkpoints:
-                self.recorder.refuse("has one checkpoint inside another")
-            self.saver.checkpoints += 1
-            yield
-            self.saver.checkpoints -= 1
-
-        module: Any = sys.modules["torch.utils.checkpoint"]
-        original = getattr(module, CHECKPOINT)
-        setattr(module, CHECKPOINT, nothing)
-        try:
-            yield
-        finally:
-            setattr(module, CHECKPOINT, original)
+    @property
+    def redraws(self) -> bool:
+        return self.checkpoints.redraws
 
     def can_undo(self) -> bool:
         """If also the snapshot still holds."""
@@ -194,9 +191,10 @@ class Recording:
             and self.before.can_restore()
         )
 
-    def note_casts(self) -> None:
-        """Before a plan takes them off the tape."""
+    def prepare(self) -> None:
+        """For a plan, which takes the casts off the tape."""
         self._casts = unseen_casts.made_in(self._card, self.recorder)
+        self.checkpoints.save_inputs(self._known)
 
     def undo(self) -> None:
         unseen_casts.renumber(self._casts, self.saver.first_node)
@@ -206,7 +204,7 @@ class Recording:
 
     def finish(self) -> Any:
         """Lets the call stand as the program's own."""
-        self.saver.break_cycles()
+        self.saver.let_stand()
         if error := self.error:
             self.error = None
             process_state.as_program(_throw, error)

@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-import itertools
+import _thread
+import functools
 import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn
 
 import torch
 
-from ..torchutil import released_memory
+from ..torchutil import hidden_writes, process_state, released_memory
 from ..torchutil.process_state import Unfit
+from ..torchutil.shared_storages import key
 from ..torchutil.tensor_compare import Tensor
 from . import op_tape
 from .graphed_tape import GraphedTape
 from .op_tape import Slot
-from .recomputation import Recomputation
+from .recomputation import Outline, Recomputation
 from .recorder import Recorder
 
 INTERNAL, GIVEN, HELD, CONSTANT = range(4)
 """A value lies in the graph's memory, in an input or output of the call, in a weight or buffer, or on the host."""
-_version = operator.attrgetter("_version")
+_C, _version = torch._C, operator.attrgetter("_version")
 
 
 class Saved:
@@ -32,7 +34,9 @@ class Saved:
     bit: int
     geometry: tuple[Any, ...] | None = None  # None: it is that tensor itself, even if its `.data` has been swapped
     is_versioned = was_on_host = False
-    dropped: int | None = None  # its number among the values that checkpoints would not keep
+    dropped: tuple[int, int] | None = None  # the checkpoint that would not keep it, and its number there
+    recompute: Callable[[], Tensor] | None = None  # by that checkpoint, in the recorded call itself
+    checked_by: list[int] | None = None  # for what checkpoints begin from: those that test its version
     origin = ""  # as PyTorch's errors name it
 
     def __init__(self, tensor: Tensor) -> None:
@@ -72,21 +76,23 @@ def raise_freed() -> NoReturn:
 class Saver:
     """The hooks of a recorded call. Until `source` is set, its nodes behave as any others."""
 
-    def __init__(self) -> None:
+    def __init__(self, reachable: Sequence[Tensor]) -> None:
+        self.reachable = reachable
         self.source: Callable[[Saved], Tensor] | None = None
         self._saved: list[weakref.ref[Saved]] = []
         self.first_node = torch._C._autograd._get_sequence_nr()
-        self.checkpoints, self._dropped = 0, itertools.count()  # those that the call is inside of
+        self.outline: Outline | None = None
+        self.checkpoint_inputs: list[Saved | None] = []
 
     def pack(self, tensor: Tensor) -> Saved:
         self._saved.append(weakref.ref(saved := Saved(tensor)))
-        if self.checkpoints:
-            saved.dropped = next(self._dropped)
         return saved
 
     def unpack(self, saved: Saved) -> Tensor:
         if self.source:
             return self.source(saved)
+        if saved.recompute:
+            return saved.recompute()
         if not saved.tensor.is_inference() and saved.tensor._version != saved.version:
             raise_changed(saved, saved.tensor, saved.tensor._version, saved.version)
         return saved.tensor
@@ -97,6 +103,13 @@ class Saver:
     def check_versions(self) -> None:
         if any(saved.tensor._version != saved.version for saved in self.alive()):
             raise Unfit("changes a tensor that its backward pass needs")
+
+    def let_stand(self) -> None:
+        """The call is the program's own, so its checkpoints drop their values."""
+        self.checkpoint_inputs = []
+        for saved in self.alive():
+            saved.tensor = None if saved.recompute else saved.tensor
+        self.break_cycles()
 
     def break_cycles(self) -> None:
         """A node that saves its own result would otherwise never be freed. An older tensor stays itself."""
@@ -117,6 +130,10 @@ class Layout:
         self.held: list[Tensor] = []
         self.masks: dict[tuple[int, int], int] = {}  # the bits of the values that lie in each
         self.uses_host = False
+        self.outline, self.checkpoint_inputs = saver.outline, saver.checkpoint_inputs
+        self.undropped: set[int] = set()  # the internal places that are needed even if the checkpoints recompute
+        self.dropped_bits = 0
+        self.has_seen_changes = False  # to the weights, between the two passes
         self._places: dict[object, int] = {}
         self._visible, self._outputs = {slot: place for place, slot in enumerate(visible)}, set(outputs)
         everything = saver.alive()
@@ -126,8 +143,17 @@ class Layout:
         for number, (reference, slot, tensor) in enumerate(each for each in found if each[0]() is not None):
             self._place(recorder, reference(), slot, tensor, 1 << number)  # type: ignore[arg-type]
         self.offsets = released_memory.packed_offsets(self.sizes)
-        self.all_bits = sum(self.masks.values())
-        self.internal_bits = sum(bits for (kind, _), bits in self.masks.items() if kind == INTERNAL)
+        self.all_bits = functools.reduce(operator.or_, self.masks.values(), 0)
+        internal = (bits for (kind, _), bits in self.masks.items() if kind == INTERNAL)
+        self.internal_bits = functools.reduce(operator.or_, internal, 0)
+        self._note_weights(recorder, saver.reachable)
+
+    def _note_weights(self, recorder: Recorder, reachable: Sequence[Tensor]) -> None:
+        """`storages` are of all that the call may read and does not change, and `unheld` is what it does not save."""
+        written = {key(part) for part, _ in recorder.written.values()}
+        read = [each for each in reachable if key(each) not in written and not each.is_inference()]
+        held = {key(each) for each in self.held}
+        self.storages, self.unheld = frozenset(map(key, read)), [each for each in read if key(each) not in held]
 
     def _note_versions(self, everything: list[Saved], owners: list[Tensor]) -> None:
         """One that was taken through `.data` has a version of its own."""
@@ -136,16 +162,20 @@ class Layout:
         before = [saved.tensor._version for saved in everything]
         torch._C._increment_version(owners)
         for saved, was in zip(everything, before):
-            saved.is_versioned = saved.tensor._version != was
+            saved.is_versioned = saved.tensor._version != was and saved.checked_by != []
         torch._C._autograd._unsafe_set_version_counter(tuple(owners), versions)
 
     def _take(self, recorder: Recorder, saved: Saved) -> tuple[Slot, Tensor]:
         slot, tensor, saved.tensor = recorder.slot(saved.tensor), saved.detached(), None
+        saved.recompute = None
         return slot, tensor
 
     def _place(self, recorder: Recorder, saved: Saved, slot: Slot, tensor: Tensor, bit: int) -> None:
         root, start = recorder.placements[slot].root, 0
         is_itself = root == slot and root not in self._outputs
+        self.dropped_bits |= bit if saved.dropped else 0
+        if saved.checked_by is not None:  # these come last, and are needed for as long as any dropped value is
+            bit = self.dropped_bits
         if slot in recorder.tape.on_host:
             saved.kind, saved.tensor, saved.bit, self.uses_host = CONSTANT, tensor.clone(), bit, True
             saved.place = 0
@@ -167,6 +197,7 @@ class Layout:
         else:
             saved.kind, saved.place, is_itself = INTERNAL, self._number(root, self.internal, root), False
             self.sizes += [tensor.untyped_storage().nbytes()] * (len(self.internal) - len(self.sizes))
+            self.undropped.update([] if saved.dropped else [saved.place])
             saved.was_on_host = tensor.is_cpu and recorder.device.type != "cpu"  # as the seeds of attention kernels
         saved.bit = bit
         saved.geometry = None if is_itself else (tensor.shape, tensor.stride(), tensor.storage_offset() - start)
@@ -179,6 +210,11 @@ class Layout:
         return self._places[key]
 
 
+def _is_in_order() -> bool:
+    """Whether work that is queued now runs after a replay's, and before the next one's."""
+    return _thread.get_ident() == process_state.MAIN and not process_state.stream()
+
+
 class Values:
     """What one replay has saved. It is either `packed` in one buffer, or resident in the graph's own memory."""
 
@@ -187,35 +223,87 @@ class Values:
         self.given = [visible[place] if is_itself else visible[place].detach() for place, is_itself in layout.given]
         self._versions = self._current_versions()
         self.is_resident, self.freed = packed is None and bool(layout.internal), 0
-        self._copies: list[Tensor] | None = None
-        self.recomputation: Recomputation | None = None
+        self._copies: dict[int, Tensor] = {}
+        self._recomputation: Recomputation | None = None
+        self._is_stale = False  # its checkpoints would recompute something else
+        self._unheld_versions: int | None = None
+        if self.is_resident or layout.outline:
+            self._watch_weights()
+
+    def _watch_weights(self) -> None:
+        """Lost values, and a checkpoint's inputs, cannot be computed again once the weights have changed."""
+        self._unheld_versions = sum(map(_version, self.layout.unheld))
+        if not hidden_writes.start("graphs") or self.layout.has_seen_changes:
+            self._copy(self.layout.undropped)
+        hidden_writes.listen(self)
+
+    @property
+    def recomputation(self) -> Recomputation | None:
+        return self._recomputation
+
+    @recomputation.setter
+    def recomputation(self, recomputation: Recomputation) -> None:
+        if self.layout.outline:
+            self._recomputation, recomputation.check = recomputation, weakref.WeakMethod(self._check_state)
+
+    def before_write(self, storages: Collection[int] | None) -> None:
+        is_read = storages is None or not self.layout.storages.isdisjoint(storages)
+        if recomputation := self._recomputation:
+            own = (*recomputation.storages(), *(key(each) for each in self.given if each is not None))
+            self._is_stale |= is_read or any(each in storages for each in own)  # type: ignore[operator]
+        if is_read and self.is_resident and _is_in_order():
+            try:
+                with _C._DisableTorchDispatch(), _C.DisableTorchFunction():
+                    self._copy(self.layout.undropped)
+            except Exception as error:  # the values are still in the graph's memory
+                if not process_state.is_ours(error):
+                    raise
 
     def _current_versions(self) -> list[int | None]:
         return [*(None if each is None else each._version for each in self.given), *map(_version, self.layout.held)]
 
+    def _has_other_weights(self) -> bool:
+        """Among those that it has not saved."""
+        return self._unheld_versions not in (None, sum(map(_version, self.layout.unheld)))
+
     def is_unchanged(self) -> bool:
-        is_recomputed = self.recomputation is not None and self.recomputation.values is not None
-        return not is_recomputed and self._current_versions() == self._versions
+        is_stale = self._recomputation is not None and (self._is_stale or self._has_other_weights())
+        return not is_stale and self._current_versions() == self._versions
+
+    def _check_state(self) -> None:
+        if (recomputation := self._recomputation) and recomputation.values is None and self.layout.outline:
+            self._is_stale = self._is_stale or recomputation.has_other_state(self.layout.outline)
+            if self._is_stale:
+                self._set_up_checkpoints()
+
+    def _set_up_checkpoints(self) -> None:
+        layout, recomputation = self.layout, self._recomputation
+        if recomputation and recomputation.values is None and layout.outline and layout.dropped_bits & ~self.freed:
+            self._copy(layout.undropped)
+            inputs = [saved and self._tensor(saved) for saved in layout.checkpoint_inputs]
+            recomputation.set_up_checkpoints(layout.outline, inputs)
 
     def _needed(self) -> list[int]:
         return [place for place in range(len(self.layout.internal)) if self.layout.masks[INTERNAL, place] & ~self.freed]
 
     def copy_out(self) -> None:
         """Before the graph's memory is used again, or is read by anything but a graph."""
-        if self._copies is None and self.is_resident and (needed := self._needed()):
-            sources = [self.graph.resident[place] for place in needed]
+        self._is_stale = self._recomputation is not None and not self.is_unchanged()
+        self._copy(self.layout.undropped if self._is_stale else range(len(self.layout.internal)))
+
+    def _copy(self, places: Collection[int]) -> None:
+        if self.is_resident and (missing := [p for p in self._needed() if p in places and p not in self._copies]):
+            sources = [self.graph.resident[place] for place in missing]
             with torch.inference_mode(False):
                 fresh = list(map(torch.empty_like, sources))
                 if self.graph.pool.is_lost:
                     del fresh
-                    self._copies = self.graph.recompute(self._position)
-                    return
-                torch._foreach_copy_(fresh, sources)
-            found = dict(zip(needed, fresh))
-            self._copies = [found.get(place) for place in range(len(self.layout.internal))]
+                    fresh = list(map(self.graph.recompute(self._position).__getitem__, missing))
+                else:
+                    torch._foreach_copy_(fresh, sources)
+            self._copies.update(zip(missing, fresh))
 
     def copy_in(self) -> None:
-        assert self._copies is not None
         needed = self._needed()
         torch._foreach_copy_(
             [self.graph.resident[place] for place in needed], [self._copies[place] for place in needed]
@@ -224,7 +312,6 @@ class Values:
 
     def storage(self, place: int) -> Tensor:
         if self.packed is None:
-            assert self._copies is not None
             return self._copies[place]
         return self.packed[self.layout.offsets[place] :][: self.layout.sizes[place]]
 
@@ -232,28 +319,46 @@ class Values:
         """Raises what PyTorch would. The values must have been copied out."""
         if saved.bit & self.freed:
             raise_freed()
-        if saved.dropped is not None and self.recomputation and self.recomputation.values:
-            return self.recomputation.values[saved.dropped]()
+        if saved.dropped and self._is_stale and self._recomputation:
+            self._set_up_checkpoints()
+            number, place = saved.dropped
+            for each in self.layout.checkpoint_inputs:
+                if each and number in (each.checked_by or ()):
+                    self._checked(each)
+            return self._recomputation.values[number][place]()  # type: ignore[index]
+        return self._checked(saved)
+
+    def _base(self, saved: Saved) -> Tensor:
+        if saved.kind != INTERNAL:
+            return (self.given if saved.kind == GIVEN else self.layout.held)[saved.place]
+        raw = self.storage(saved.place)
+        return raw[: len(raw) - len(raw) % saved.dtype.itemsize].view(saved.dtype)
+
+    def _tensor(self, saved: Saved) -> Tensor:
         if saved.kind == CONSTANT:
             return saved.tensor
-        if saved.kind == INTERNAL:
-            raw = self.storage(saved.place)
-            base = raw[: len(raw) - len(raw) % saved.dtype.itemsize].view(saved.dtype)
-        else:
-            base = (self.given if saved.kind == GIVEN else self.layout.held)[saved.place]
-            expected = self._versions[saved.place + (saved.kind == HELD) * len(self.given)]
-        tensor = base if saved.geometry is None else op_tape.relative_view(base, *saved.geometry)
-        if saved.kind != INTERNAL and saved.is_versioned and base._version != expected:
-            raise_changed(saved, tensor, base._version, expected or 0)
+        base = self._base(saved)
+        return base if saved.geometry is None else op_tape.relative_view(base, *saved.geometry)
+
+    def _checked(self, saved: Saved) -> Tensor:
+        tensor = self._tensor(saved)
+        if saved.kind in (GIVEN, HELD) and saved.is_versioned:
+            now = self._base(saved)._version
+            if now != (expected := self._versions[saved.place + (saved.kind == HELD) * len(self.given)]):
+                raise_changed(saved, tensor, now, expected or 0)
         return tensor
 
     def free(self, bits: int) -> None:
+        if self.is_resident and not (self.freed or self.layout.has_seen_changes):
+            self.layout.has_seen_changes = self._is_stale or self._has_other_weights()
         self.freed |= bits
         masks = self.layout.masks
         for place in range(len(self.given)):
             if not masks[GIVEN, place] & ~self.freed:
                 self.given[place] = self._versions[place] = None
         if not self.layout.internal_bits & ~self.freed:
-            self.packed = self._copies = None
-            self.recomputation = self.recomputation if self.layout.all_bits & ~self.freed else None
-            self.is_resident = False
+            self.packed, self._copies, self.is_resident = None, {}, False
+        if not self.layout.dropped_bits & ~self.freed:
+            self._recomputation = None
+        if self._unheld_versions is not None and not (self.is_resident or self._recomputation):
+            hidden_writes.forget(self)

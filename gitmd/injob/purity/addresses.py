@@ -6,10 +6,9 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..torchutil.value_kinds import is_library, is_native, kind_of
-from . import spelling
+from ..torchutil.value_kinds import is_native, kind_of
 from .arguments import Arguments
-from .call_tracer import Reads
+from .call_tracer import SHOWS_ADDRESS, Reads
 
 OBSTACLE = "may read the address of an argument"
 _STOCK: Any = object.__repr__
@@ -38,9 +37,10 @@ def _put_back(cls: type, ours: object, is_own: bool) -> None:
         type.__setattr__(cls, "__repr__", _STOCK) if is_own else type.__delattr__(cls, "__repr__")
 
 
+def has_unwatched(arguments: Arguments) -> bool:
+    """A closure or a bare `object()`, whose class cannot be changed. Only following shows what is done with those."""
+    return any(type(each) is object or kind_of(type(each)) == "function" for each in arguments.objects)
+
+
 def may_be_read_unseen(arguments: Arguments, seen: Reads) -> bool:
-    """For a closure or a bare `object()`, whose class cannot be watched: whether the call makes any text."""
-    if not any(type(each) is object or kind_of(type(each)) == "function" for each in arguments.objects):
-        return False
-    own = ((code, lines) for code, (table, lines) in seen.codes.items() if not is_library(table.get("__name__")))
-    return any(not lines.isdisjoint(spelling.formatting_lines(code)) for code, lines in own)
+    return SHOWS_ADDRESS in seen.computed and has_unwatched(arguments)

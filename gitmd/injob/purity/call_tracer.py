@@ -7,6 +7,7 @@ import collections
 import contextlib
 import ctypes
 import functools
+import gc
 import pickle
 import random
 import sys
@@ -17,11 +18,12 @@ from typing import Any
 import torch
 
 from ..torchutil import process_state
-from ..torchutil.value_kinds import TRAMPOLINES, is_library
+from ..torchutil.value_kinds import TRAMPOLINES, has_hidden_parts, is_library, kind_of
 from . import spelling
 
 MAX_CALLS = 300_000
 TOO_LONG = "runs too much Python to follow"
+SHOWS_ADDRESS = "text of a function or a bare object"  # stands among the computed names
 
 _PURE_MODULES = {"math", "cmath", "_operator", "_functools", "_abc", "_collections", "_bisect", "_sre", "_weakref"}
 _PURE_OWNERS = (
@@ -58,6 +60,7 @@ _MODULE = vars(torch.nn.modules.module)  # its attribute methods look up only th
 _MACHINERY = ("contextlib", "torch._library.simple_registry")  # the second runs only while operators are recorded
 _UNFOLLOWED: dict[int, types.CodeType] = {}
 _SPARE_FRAMES = 50
+_MAX_FORMATTED = 1000  # objects
 
 
 def title(function: Any) -> str:
@@ -103,6 +106,24 @@ def _imported(name: str, package: str) -> Iterator[dict[str, Any]]:
     for full in {name.partition(".")[0], *(".".join(filter(None, (*parts[:n], name))) for n in range(len(parts) + 1))}:
         if isinstance(module := sys.modules.get(full), types.ModuleType):
             yield vars(module)
+
+
+def _may_show_address(frame: Any, names: set[str]) -> bool:
+    """Whether these names lead from the frame's variables to a closure or an `object()`."""
+    variables = frame.f_locals
+    pending, visited = [variables[name] for name in names if name in variables], set()
+    while pending and len(visited) < _MAX_FORMATTED:
+        cls: type = type(value := pending.pop())
+        if cls is object or (cls is types.FunctionType and "<" in value.__qualname__):
+            return True
+        if id(value) not in visited and kind_of(cls) == "object":
+            visited.add(id(value))
+            if has_hidden_parts(cls) or issubclass(cls, dict) or cls is types.SimpleNamespace:
+                pending += gc.get_referents(value)
+            elif cls.__dictoffset__:
+                table = object.__getattribute__(value, "__dict__")
+                pending += [table[name] for name in names if name in table]
+    return bool(pending)
 
 
 def _streams() -> object:
@@ -203,7 +224,8 @@ class Reads:
         if not is_pure(function):
             self._give_up(f"calls {title(function)}")
         elif key[2] == "builtins" and key[1] in ("id", "hash"):
-            if not is_library(frame.f_globals.get("__name__")) and frame.f_code.co_name != f"__{key[1]}__":
+            is_own = not is_library(frame.f_globals.get("__name__")) and frame.f_code.co_name != f"__{key[1]}__"
+            if is_own or frame.f_code.co_name in ("__repr__", "__str__"):
                 self._give_up(f"calls {key[1]}")
         elif isinstance(function.__self__, str) and key[1] in ("format", "format_map"):
             self.computed.update(spelling.fields(function.__self__))
@@ -251,10 +273,13 @@ class Reads:
                     self._open(frame.f_locals[name])
                 else:
                     self.reads_any_name = True
+            if event == "line" and frame.f_lineno in formats and _may_show_address(frame, formats[frame.f_lineno]):
+                self.computed.add(SHOWS_ADDRESS)
             return on_opening_line
 
         opens = spelling.opening_lines(code)
-        return on_opening_line if opens and table is not _MODULE else on_line
+        formats = {} if is_library(table.get("__name__")) else spelling.formatting_lines(code)
+        return on_opening_line if (opens or formats) and table is not _MODULE else on_line
 
     def _lines(self, code: types.CodeType) -> Iterator[spelling.Line]:
         table = spelling.lines(code)

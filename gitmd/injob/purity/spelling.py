@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 ANYTHING = "?"
 _NAMING = frozenset((*dis.hasname, *dis.hasconst))
+_VARIABLES = frozenset((*dis.hasname, *dis.haslocal, *dis.hasfree))
 _FILLERS = {"CACHE", "PRECALL", "EXTENDED_ARG", "NOP", "PUSH_NULL", "NOT_TAKEN"}
 _SEARCHING = {"attrgetter", "methodcaller", "getattr_static", "__reduce_ex__", "__reduce__", "f_locals", "f_globals"}
 _SEARCHING |= {"__getstate__"}
@@ -116,18 +117,18 @@ def opening_lines(code: types.CodeType) -> dict[int | None, set[str]]:
 
 
 @functools.lru_cache(8192)
-def formatting_lines(code: types.CodeType) -> set[int | None]:
-    """Those that may turn a value into text, other than for an error or a test of its type."""
-    found, raising, numbered = set(), set(), _instructions(code)
-    for (number, each), (_, after) in zip(numbered, numbered[1:]):
+def formatting_lines(code: types.CodeType) -> dict[int | None, set[str]]:
+    """Those that may turn a value into text, each with the variables and attributes that it spells."""
+    found: set[int | None] = set()
+    spelt = collections.defaultdict(set)
+    for number, each in _instructions(code):
         is_named = each.opcode in dis.hasname and each.argval in _FORMATTERS
-        is_type = each.argval == "str" and "isinstance" in lines(code)[number].names and after.opname == "CALL"
         is_template = each.opname == "LOAD_CONST" and type(each.argval) is str and re.search("%[sra]", each.argval)
-        if each.opname.startswith("FORMAT_") or (is_named and not is_type) or is_template:
+        if each.opname.startswith("FORMAT_") or is_named or is_template:
             found.add(number)
-        if after.opname == "RAISE_VARARGS":
-            raising.add(number)
-    return found - raising
+        if each.opcode in _VARIABLES:
+            spelt[number].update(each.argval if type(each.argval) is tuple else [each.argval])
+    return {number: spelt[number] for number in found}
 
 
 def converted_parameters(code: types.CodeType) -> set[int]:

@@ -15,10 +15,9 @@ from ...gate.lever import LeverProtocol
 from ...gate.live_gate import LiveGate
 from ...gate.patch import Patch
 from ...purity.call_tracer import Reads
-from ...torchutil import process_state
+from ...torchutil import hidden_writes, process_state
 from ...torchutil.process_state import PASS, State, Unfit
 from . import non_reentrant, reentrant, watch
-from .aliases import Aliases
 from .call import Call
 from .proof import Path, Proof
 from .rehearsal import RandomState
@@ -64,7 +63,7 @@ class _Function:
 
 class Lever(LeverProtocol):
     def __init__(self, gate: LiveGate) -> None:
-        self._gate, self._outcomes, self._aliases = gate, Outcomes(gate), Aliases()
+        self._gate, self._outcomes = gate, Outcomes(gate)
         self._proofs: dict[Any, Proof] = {}
         self._step, self._is_on, self._has_stepped = 0, False, True
         self._stepped_at, self._idle_s = time.monotonic(), IDLE_S
@@ -83,17 +82,19 @@ class Lever(LeverProtocol):
 
     def close(self) -> None:
         self._proofs = {}
-        self._aliases.stop()
+        hidden_writes.stop(self._gate.lever)
 
-    def _backward(self, *_: Any, **__: Any) -> Any:
+    def _backward(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._has_stepped = True
-        return PASS
+        result = process_state.as_program(original, *args, **kwargs)
+        hidden_writes.after_backward()
+        return result
 
     def _begin_step(self) -> None:
         """The gate's iteration is a step, from the first checkpointed call after a backward pass."""
         self._has_stepped, self._stepped_at = False, time.monotonic()
         self._outcomes.report()
-        self._is_on = self._gate.is_on(1) and self._aliases.start()
+        self._is_on = self._gate.is_on(1) and hidden_writes.start(self._gate.lever)
         if self._is_on:
             self._step += 1
             self._room.begin_step()
@@ -158,7 +159,7 @@ class Lever(LeverProtocol):
             return PASS
 
         store, seen = Store(self._outcomes, keeps), None if known else Reads()
-        watches = [watch.Watch(call, each, self._aliases, settings) for each in ([known] if known else proof.paths)]
+        watches = [watch.Watch(call, each, settings) for each in ([known] if known else proof.paths)]
         random = RandomState(self._room.memory.device)
         nested = (
             reentrant.Forward(call, store, known.cached_casts[call.layouts] if known else ()) if is_reentrant else None
@@ -184,7 +185,7 @@ class Lever(LeverProtocol):
     def _may_keep(self, proof: Proof, known: Path | None, is_reentrant: bool) -> bool:
         """A call of a new size is followed, and kept at once if it turns out to take a known path."""
         paths = [known] if known else [] if is_reentrant else [each for each in proof.paths if each.layouts]
-        if not paths or any(self._aliases.may_be_held(each.storages) for each in paths):
+        if not paths or any(each.may_have_aliases() for each in paths):
             return False
         if not (has_room := self._room.admits(proof.saved_bytes)):
             self._gate.lacks_memory()

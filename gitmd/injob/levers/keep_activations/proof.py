@@ -8,11 +8,14 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from ...purity.call_tracer import Reads
 from ...purity.snapshot import Snapshot
+from ...torchutil import hidden_writes
 from ...torchutil.process_state import Unfit
+from ...torchutil.shared_storages import key
 from . import rehearsal
-from .aliases import key
 from .call import Call
 
 MAX_PATHS = 4
@@ -21,6 +24,7 @@ BACKOFF = 4
 FORGIVING_CALLS = 16  # kept ones, that make up for one failure
 _HIDDEN_EFFECTS = {"data", "print"}  # which another size could switch on within a line that is already known
 _GRADIENT_MODE = {"is_grad_enabled", "requires_grad", "grad_fn", "is_autocast_cache_enabled"}
+_SOLE_USE = 2  # a tensor, and its storage's Python object
 _numbers = itertools.count()
 
 
@@ -44,15 +48,23 @@ class Path:
         self.seen, self.number = seen, next(_numbers)
         self._snapshots = [Snapshot(root, seen) for root in _roots(call.objects) or [object()]]
         self.tensors = list({id(each): each for part in self._snapshots for each in part.tensors}.values())
-        self.storages = {key(each): each for each in self.tensors}
+        self.storages = frozenset(map(key, self.tensors))
         self.layouts: set[Any] = set()  # of the inputs with which it was seen to have no effect
         self.cached_casts: dict[Any, list[Any]] = {}  # by layouts, for a reentrant checkpoint
         self.needs_rehearsal = True  # for each new layout
+        hidden_writes.find_older_aliases()  # now, while the gate is not timing
         if any(each.is_inference() for each in self.tensors):
             raise Unfit("holds a tensor that has no version")
 
     def holds(self) -> bool:
         return all(each.holds() for each in self._snapshots)
+
+    def may_have_aliases(self) -> bool:
+        """Whether the program may have a tensor that shares memory with one of these, but not its version."""
+        suspects = hidden_writes.suspects(self.storages)
+        storages = (each.untyped_storage() for each in self.tensors if key(each) in suspects) if suspects else ()
+        is_shared = any(torch._C._storage_Use_Count(each._cdata) > _SOLE_USE for each in storages)
+        return is_shared or hidden_writes.is_exported(self.storages)
 
     def rehearse(self, call: Call, device: Any, is_reentrant: bool) -> int:
         """Returns the bytes that the call saves."""

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from ...torchutil import process_state, tensor_compare
 from ...torchutil.process_state import Unfit
-from .aliases import key
+from ...torchutil.shared_storages import key
 from .call import Call
 
 _STATISTICS = ("running_mean", "running_var")  # which schemas do not mark as written

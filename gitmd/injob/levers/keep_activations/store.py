@@ -10,7 +10,7 @@ import torch
 
 from ...gate.live_gate import LiveGate
 from ...torchutil import process_state, tensor_compare
-from .aliases import key
+from ...torchutil.shared_storages import key
 from .room import Parcel, Room
 from .watch import Watch, stamps
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
 
-from ...torchutil import process_state, torch_settings
-from .aliases import Aliases, key
+from ...torchutil import hidden_writes, process_state, torch_settings
+from ...torchutil.shared_storages import key
 from .call import Call
 from .proof import Path
 
@@ -37,12 +37,20 @@ def stamps(tensors: list[Any]) -> list[int]:
 class Watch:
     """Made before the forward pass, when the path is known to hold."""
 
-    def __init__(self, call: Call, path: Path, aliases: Aliases, current_settings: tuple[Any, ...]) -> None:
-        self.call, self.path, self._aliases, self._settings = call, path, aliases, current_settings
+    def __init__(self, call: Call, path: Path, current_settings: tuple[Any, ...]) -> None:
+        self.call, self.path, self._settings = call, path, current_settings
         self.outside = {*path.storages, *map(key, call.tensors)}  # storages that are older than the call
-        self._stamps, self._clock = self._current(), aliases.clock
+        self._stamps = self._current()
+        self._written: set[int] | None = set()  # storages, or None for any
         self._keys = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
         self._stream = process_state.stream()
+        hidden_writes.listen(self)
+
+    def before_write(self, storages: Collection[int] | None) -> None:
+        if storages is None:
+            self._written = None
+        elif (written := self._written) is not None:
+            written.update(storages)
 
     def _current(self) -> list[int]:
         return [*stamps(self.call.tensors), *map(_version, self.path.tensors)]
@@ -64,6 +72,7 @@ class Watch:
         return (
             process_state.is_plain()
             and process_state.stream() == self._stream
-            and not self._aliases.were_taken((*self.outside, *kept), self._clock)
+            and self._written is not None
+            and self._written.isdisjoint((*self.outside, *kept))
             and self.is_unchanged()
         )

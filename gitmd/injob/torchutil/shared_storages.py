@@ -1,0 +1,45 @@
+"""Finds the storages that can be written to without moving the version of each tensor that lies in them."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import gc
+import itertools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+key: Callable[[Any], int] = torch._C._storage_address
+
+
+def _all_tensors() -> list[Any]:
+    """In one call into C. Another thread could not finish a tuple while the list of all objects held it."""
+    classes = {id(torch.Tensor), id(torch.nn.Parameter)}
+    objects, again = itertools.tee(itertools.chain.from_iterable(map(operator.call, [gc.get_objects])))
+    return list(itertools.compress(objects, map(classes.__contains__, map(id, map(type, again)))))
+
+
+def _share_a_version(tensors: list[Any]) -> bool:
+    before = [each._version for each in tensors]
+    torch._C._increment_version(tensors[:1])
+    moved = [each._version != was for each, was in zip(tensors, before)]
+    torch._C._autograd._unsafe_set_version_counter((tensors[0],), (before[0],))
+    return all(moved)
+
+
+def find() -> tuple[set[int], list[Any]]:
+    """Those under tensors with different versions, and a tensor for each whose memory another storage has too. It looks
+    at every object of the process."""
+    tensors, storages = collections.defaultdict(list), collections.defaultdict(set)
+    with torch._C.DisableTorchFunction():
+        for each in _all_tensors():
+            with contextlib.suppress(RuntimeError):  # it has no storage, or no version
+                if each.numel() and each._version >= 0:
+                    tensors[key(each)].append(each)
+                    storages[each.data_ptr() - each.storage_offset() * each.element_size()].add(key(each))
+        aliased = {storage for storage, group in tensors.items() if len(group) > 1 and not _share_a_version(group)}
+    twins = [each for address, group in storages.items() if address > 0 and len(group) > 1 for each in group]
+    return aliased, [tensors[each][0] for each in twins]

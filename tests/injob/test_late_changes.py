@@ -1,0 +1,39 @@
+"""Programs that change things between the two passes, or first do so in a recorded call, print the same."""
+
+import re
+
+import pytest
+
+from tests.injob.runtime import DEVICES, PROGRAMS
+from tests.support import ROOT
+
+
+def both(user, device, program, *args):
+    """What the program prints, and what `under.py` reports."""
+    command = PROGRAMS / program, device, *args
+    env = {"OMP_NUM_THREADS": "1"} | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
+    plain = user.start("python", *command, env=env)
+    under = user.start("python", ROOT / "tests/under.py", *command, env=env)
+    (out, err), (expected, plain_err) = under.communicate(), plain.communicate()
+    assert under.returncode == plain.returncode == 0, err + plain_err
+    assert out.splitlines() == expected.splitlines()
+    assert "\nended " not in err
+    return out, err
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_late_changes_have_their_usual_effect_after_a_replay(user, device):
+    out, err = both(user, device, "late_changes.py")
+    wanted = set(re.findall(r"^replays_\w+", out, re.MULTILINE))
+    assert wanted
+    assert set(re.findall(r"^replayed case (replays_\w+)", err, re.MULTILINE)) == wanted
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_imported_functions_second_derivatives_are_foreseen(user, device):
+    assert "backward graphs" not in both(user, device, "late_penalty.py", "slope_penalty")[1]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_second_derivatives_that_nothing_calls_for_do_not_stop_replays(user, device):
+    assert "backward graphs" in both(user, device, "late_penalty.py")[1]

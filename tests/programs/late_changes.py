@@ -1,0 +1,378 @@
+"""`late_changes.py DEVICE [CASE...]`: changes things between the two passes, or first does so in a recorded call.
+
+Each case prints a digest of all that it can observe. One whose name begins with `replays_` must be replayed.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import sys
+
+import torch
+import torch.utils.checkpoint
+from no_region import no_region
+from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
+
+DEVICE = sys.argv[1]
+STEPS, LATE, WIDTH = 14, 11, 8
+CASES, digest = {}, hashlib.sha256()
+checkpoint = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
+
+
+def case(function):
+    CASES[function.__name__] = function
+    return function
+
+
+@no_region
+def see(*values):
+    for value in values:
+        digest.update(repr(value.tolist() if torch.is_tensor(value) else value).encode())
+
+
+@no_region
+def batch(rows=4):
+    return torch.tensor(torch.randn(rows, WIDTH).tolist(), device=DEVICE)
+
+
+def work(x):
+    return x.sin().cos().tanh().exp().sqrt()
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.scale = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH), 1.0
+
+    def forward(self, x, shift=0):
+        return self.second(nn.functional.dropout(self.first(x).tanh() * self.scale, 0.25) + shift).sin() + x
+
+
+@no_region
+def model_of(forward):
+    """Of a class of its own, so that no case is judged by another."""
+    model = type("Model", (nn.ModuleList,), {"forward": forward})([Block(), Block()])
+    return model.to(DEVICE)
+
+
+@no_region
+def train(model, between=None, rows=4, before=None, late=(LATE,)):
+    """`between` acts between the two passes of the `late` steps, and `before` ahead of the first of them."""
+    for step in range(STEPS):
+        if before and step == late[0]:
+            before(model)
+        x = batch(rows)
+        y, hidden = model(x)
+        loss = y.float().square().sum()
+        if between and step in late:
+            with torch.no_grad():
+                between(model, x, hidden)
+        model.zero_grad()
+        try:
+            loss.backward()
+        except RuntimeError as error:
+            see(type(error).__name__, str(error)[:60])
+        else:
+            see(loss, *(each.grad for each in model.parameters()))
+
+
+def checkpointed(self, x):
+    hidden = checkpoint(self[0], x) * 2
+    shift = hidden.detach().cos() * self[0].first.bias.detach()
+    return checkpoint(functools.partial(self[1], shift=shift), hidden) + 1, hidden
+
+
+def unchecked(self, x):
+    hidden = self[0](x) * 2
+    return self[1](hidden) + 1, hidden
+
+
+@no_region
+def fused_step(model, *_):
+    """It moves no version."""
+    torch.optim.SGD(model.parameters(), 0.01, fused=True).step()
+
+
+def shrink(model):
+    for each in model.parameters():
+        each.data.mul_(0.9).sub_(0.01)
+
+
+@no_region
+def lose_memory():
+    """As the allocator does when it runs short, which nobody is told of."""
+    if DEVICE == "cuda":
+        with contextlib.suppress(torch.OutOfMemoryError):
+            torch.empty(1 << 40, dtype=torch.uint8, device=DEVICE)
+    else:
+        getattr(sys.modules.get("gitm_counts"), "lose_memory", int)()
+
+
+@no_region
+def changes(forward, change, rows, is_lost, **options):
+    def between(*args):
+        change(*args)
+        if is_lost:
+            lose_memory()
+
+    train(model_of(forward), no_region(between), rows, **options)
+
+
+ANNOUNCED = {
+    "data": lambda model, x, hidden: model[0].first.bias.data.add_(1),
+    "weight_data": lambda model, x, hidden: model[0].first.weight.data.mul_(2),
+    "swap": lambda model, x, hidden: setattr(model[0].first.bias, "data", model[0].first.bias + 1),
+    "fused_step": fused_step,
+}
+OTHERS = {
+    "weight": lambda model, x, hidden: model[0].second.weight.mul_(2),
+    "bias": lambda model, x, hidden: model[0].first.bias.add_(1),
+    "bias_and_attribute": lambda model, x, hidden: (model[0].first.bias.add_(1), setattr(model[1], "scale", 2.0)),
+    "input": lambda model, x, hidden: x.add_(1),
+    "input_data": lambda model, x, hidden: x.data.add_(1),
+    "output": lambda model, x, hidden: hidden.add_(1),
+    "output_data": lambda model, x, hidden: hidden.data.add_(1),
+}
+for name, change in (ANNOUNCED | OTHERS).items():
+    for rows in (2, 64):  # the saved values are copied out at once, or stay in the graph's memory
+        CASES[f"replays_checkpoints_{name}_{rows}"] = functools.partial(changes, checkpointed, change, rows, False)
+for name, change in ANNOUNCED.items():
+    for forward in (checkpointed, unchecked):
+        CASES[f"replays_lost_{forward.__name__}_{name}"] = functools.partial(changes, forward, change, 64, True)
+
+
+@case
+def replays_lost_after_a_change_has_been_seen():
+    steps = []
+
+    @no_region
+    def between(model, *_):
+        model[0].first.bias.add_(1)
+        if steps:
+            lose_memory()
+        steps.append(None)
+
+    train(model_of(unchecked), between, 64, late=(LATE - 1, LATE))
+
+
+@case
+def replays_a_function_that_changes_weights():
+    train(model := model_of(checkpointed), before=no_region(lambda _: None))
+    with torch.no_grad():
+        for _ in range(STEPS):
+            see(batch())
+            shrink(model)
+    train(model, no_region(lambda model, *_: shrink(model)))
+
+
+@case
+def replays_until_an_alias_is_held():
+    held = []
+    train(
+        model_of(checkpointed),
+        no_region(lambda *_: held[0].add_(1)),
+        before=no_region(lambda model: held.append(model[0].first.bias.data)),
+    )
+
+
+@case
+def weights_lie_in_a_flat_buffer():
+    model, flat = model_of(checkpointed), torch.zeros(2 * WIDTH, device=DEVICE)
+    model[0].first.bias.data, model[1].first.bias.data = flat[:WIDTH], flat[WIDTH:]
+    train(model, no_region(lambda *_: flat.add_(1)))
+
+
+@case
+def replays_checkpoints_whose_settings_change():
+    def forward(self, x):
+        return checkpoint(lambda x: self[0](x) * (torch.ones(WIDTH, device=DEVICE) / 3).sin().float(), x), x
+
+    train(model_of(forward), no_region(lambda *_: torch.set_default_dtype(torch.bfloat16)), late=(STEPS - 1,))
+    torch.set_default_dtype(torch.float32)
+
+
+@case
+def replays_checkpoints_after_a_read_that_would_now_differ():
+    def forward(self, x):
+        if self[0].first.bias.sum() < 5:
+            x = checkpoint(self[0], x)
+        return checkpoint(self[1], x), x
+
+    train(model_of(forward), no_region(lambda model, *_: model[0].first.bias.add_(1)), late=(STEPS - 1,))
+
+
+@case
+def checkpoint_closes_over_a_loop_variable():
+    def forward(self, x):
+        for block in self:
+            x = checkpoint(lambda x: block(x), x + self[0].first.bias)  # noqa: B023
+        return x, x
+
+    train(model_of(forward))
+
+
+@case
+def checkpoint_reads_state_that_the_call_puts_back():
+    def forward(self, x):
+        scale, self[0].scale = self[0].scale, 2.0
+        x = checkpoint(self[0], x)
+        self[0].scale = scale
+        return self[1](x), x
+
+    train(model_of(forward))
+
+
+@case
+def checkpoint_first_has_an_effect_in_a_recorded_call():
+    def counting(self, x, flag):
+        if flag.sum() > 0:
+            self.calls.append(None)
+        return self[0](x)
+
+    for first in range(1, 7):
+        model = model_of(lambda self, x, flag: checkpoint(counting, self, x, flag) + 1)
+        model.calls = []
+        for step in range(8):
+            model(batch(), torch.full((1,), float(step >= first), device=DEVICE)).sum().backward()
+        see(len(model.calls))
+
+
+@case
+def checkpoint_first_raises_in_a_recorded_call():
+    def failing(self, x, flag):
+        return self[0](x)[:, :1] @ x if flag.sum() > 0 else self[0](x)
+
+    for first in range(1, 6):
+        model = model_of(lambda self, x, flag: checkpoint(failing, self, x, flag) + 1)
+        for step in range(8):
+            with contextlib.suppress(RuntimeError):
+                model(batch(), torch.full((1,), float(step == first), device=DEVICE)).sum().backward()
+            see(model[0].first.bias.grad, torch._C._autograd._top_saved_tensors_default_hooks(True) is None)
+
+
+class Thing:
+    pass
+
+
+@no_region
+def tells_apart(describe, make=Thing):
+    known = make()
+    model = model_of(lambda self, x, thing: work(x) * (1 + (describe(thing) == self.known)))
+    model.known = describe(known)
+    with torch.no_grad():
+        for step in range(STEPS):
+            see(model(batch(), known if step < LATE else make()))
+
+
+for name, describe in {
+    "hash_method": lambda thing: thing.__hash__(),
+    "hash_by_name": lambda thing: getattr(thing, "__" + str.lower("HASH") + "__")(),
+    "hash_as_a_value": lambda thing: list(map(hash, [thing])),
+    "repr": lambda thing: repr(thing),
+    "str": lambda thing: str([thing]),
+    "format": lambda thing: f"{thing}",
+    "percent": lambda thing: "%s" % (thing,),  # noqa: UP031
+    "repr_method": lambda thing: object.__repr__(thing),
+}.items():
+    CASES[f"address_from_{name}"] = functools.partial(tells_apart, describe)
+CASES["address_of_a_closure"] = functools.partial(tells_apart, lambda thing: str(thing), lambda: lambda: None)
+CASES["address_of_a_bare_object"] = functools.partial(tells_apart, lambda thing: f"{thing!r}", object)
+
+
+@case
+def replays_text_without_an_address():
+    model = model_of(lambda self, x, thing: work(x) * len(f"layer{thing.number}"))
+    with torch.no_grad():
+        for _ in range(STEPS):
+            (thing := Thing()).number = 1
+            see(model(batch(), thing))
+
+
+@no_region
+def casts_inside(layer, mode):
+    """The layer runs first in a call that is being recorded."""
+    for first in range(5):
+        model = model_of(lambda self, x, flag: work(self.layer(x[None])[0] if flag.sum() > 0 else x))
+        model.layer = layer.to(DEVICE).eval()
+        for step in range(7):
+            with mode(), torch.autocast(DEVICE, torch.bfloat16):
+                see(model(batch(), torch.full((1,), float(step >= first), device=DEVICE)))
+
+
+for mode in (torch.no_grad, torch.inference_mode):
+    for name, make in {
+        "lstm": lambda: nn.LSTM(WIDTH, WIDTH),
+        "gru": lambda: nn.GRU(WIDTH, WIDTH),
+        "encoder": lambda: nn.TransformerEncoderLayer(WIDTH, 2, 16, batch_first=True),
+    }.items():
+        CASES[f"autocast_{name}_{mode.__name__}"] = lambda make=make, mode=mode: casts_inside(make(), mode)
+
+
+@case
+def replays_a_weight_that_is_used_with_and_without_its_cast():
+    def forward(self, x, flag):
+        with torch.autocast(DEVICE, enabled=False):
+            x = self[0].first(x)
+        return self[0].first(x).tanh() * (2 if flag.sum() > 0 else 3)
+
+    model = model_of(forward)
+    for step in range(STEPS):
+        loss = 0
+        for _ in range(3):
+            with torch.autocast(DEVICE, torch.bfloat16):
+                loss = loss + model(batch(), torch.full((1,), float(step == LATE), device=DEVICE)).float().sum()
+        see(*torch.autograd.grad(loss, list(model[0].first.parameters())))
+
+
+@case
+def sets_dispatch_modes_aside_in_a_recorded_call():
+    def forward(self, x, flag):
+        if flag.sum() > 0:
+            with _disable_current_modes():
+                x = x + 1
+        return work(x)
+
+    for first in range(1, 5):
+        model = model_of(forward)
+        with torch.no_grad():
+            for step in range(6):
+                see(model(batch(), torch.full((1,), float(step >= first), device=DEVICE)))
+        see(torch._C._len_torch_dispatch_stack())
+
+
+@case
+def conjugates_inside_an_operator():
+    def forward(self, x, flag):
+        pairs = torch.view_as_complex(x.view(4, -1, 2))
+        return work(torch.view_as_real(torch.linalg.vecdot(pairs, pairs.flip(0))) if flag.sum() > 0 else x)
+
+    for first in range(1, 5):
+        model = model_of(forward)
+        with torch.inference_mode():
+            for step in range(6):
+                see(model(batch(), torch.full((1,), float(step >= first), device=DEVICE)))
+
+
+def main():
+    global digest
+    counts = sys.modules.get("gitm_counts")
+    for name in sys.argv[2:] or CASES:
+        torch.manual_seed(0)
+        digest = hashlib.sha256()
+        before = counts and counts.next_program() and sum(map(counts.regions.get, models(counts)))
+        CASES[name]()
+        see(torch.rand(2), torch.rand(2, device=DEVICE))
+        os.write(1, f"{name} {digest.hexdigest()[:16]}\n".encode())
+        if counts and sum(map(counts.regions.get, models(counts))) > before:
+            print("replayed case", name, file=sys.stderr)
+
+
+def models(counts):
+    """The regions that are a case's whole model."""
+    return [name for name in counts.regions if name.endswith(("checkpointed", "unchecked", ">.forward", "<lambda>"))]
+
+
+if __name__ == "__main__":
+    main()
