@@ -11,6 +11,7 @@ import torch
 
 from ..purity.arguments import Arguments
 from ..purity.effects import Effects
+from ..torchutil import hidden_writes
 from ..torchutil.process_state import Unfit
 from ..torchutil.tensor_compare import Tensor
 from . import assumed_reads, autocast_casts, call_autograd, copies, op_tape, unseen_casts, variants
@@ -113,6 +114,7 @@ class Plan:
         reads_host = (self.autograd and self._layout.uses_host) or recording.seen.names & _READ_ON_THE_HOST
         if self.graph.varies_on_host and reads_host:
             raise Unfit("computes with values on the host")
+        self._written_storages = frozenset(map(hidden_writes.key, self.graph.written))
         self.pinned_bytes += self.graph.pinned_bytes
         self._context.pinning.add(self)
         self._casts, self._outputs.owners, self.effects.tensors = {}, {}, []
@@ -154,6 +156,10 @@ class Plan:
         casts = self._mirrors.refresh() if self._mirrors else list[Tensor]()
         if casts is None or (self.writes.is_any and self.writes.overlap(inputs)):
             return None
+        if self.writes.is_any:
+            hidden_writes.announce(self._written_storages)
+            for place in self.graph.changed_inputs:
+                hidden_writes.announce((hidden_writes.key(inputs[place]),))
         if self.backward:
             self.backward.vacate()
         if (results := self.graph.run(inputs)) is None:

@@ -56,6 +56,7 @@ class Lever(LeverProtocol):
 
     def close(self) -> None:
         self._is_closed = True
+        self._context.recomputations.close()
         with patch.no_compiling():
             for site in list(self._sites.values()):
                 site.uninstall()

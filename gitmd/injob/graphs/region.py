@@ -18,7 +18,7 @@ from . import autocast_casts, builder, learning, variants
 from .context import MISSED, Context
 from .graphed_call import LastingUnfit, Plan
 from .graphed_tape import Lost
-from .recomputation import EffectWatch, Recomputation
+from .recomputation import Recomputation
 from .recording import Reads
 from .state import State, States
 
@@ -132,8 +132,7 @@ class Region:
         if state.is_vetted:
             self._window[1] += 1
             return learning.build(self, state, key, arguments, run, names)
-        recomputes = self.seen.has_checkpoint and torch.is_grad_enabled()
-        return learning.follow(self, run, state, key, EffectWatch(state.snapshot, arguments) if recomputes else None)
+        return learning.follow(self, run, state, key)
 
     def _key(self, state: State, arguments: Arguments, names: frozenset[str]) -> tuple[Hashable, Hashable]:
         """Of a kind of call: all but the tensors' layouts, and then those."""
@@ -167,7 +166,7 @@ class Region:
                 arguments = self._arguments(original, args, kwargs)
             is_first = not any(each.is_vetted for each in self.states)
             state = self.states.add(arguments, self.seen, earlier)
-            state.is_vetted = (is_first or earlier is not None) and not self.seen.has_checkpoint
+            state.is_vetted = is_first or earlier is not None
             if earlier is None:
                 self.waste("reads state that keeps changing")
         return arguments, state
