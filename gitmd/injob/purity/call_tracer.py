@@ -111,7 +111,7 @@ def _imported(name: str, package: str) -> Iterator[dict[str, Any]]:
 def _may_show_address(frame: Any, names: set[str]) -> bool:
     """Whether these names lead from the frame's variables to a closure or an `object()`."""
     variables = frame.f_locals
-    pending, visited = [variables[name] for name in names if name in variables], set()
+    pending, visited = [variables[name] for name in names if name in variables], set[int]()
     while pending and len(visited) < _MAX_FORMATTED:
         cls: type = type(value := pending.pop())
         if cls is object or (cls is types.FunctionType and "<" in value.__qualname__):

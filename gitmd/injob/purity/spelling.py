@@ -120,7 +120,7 @@ def opening_lines(code: types.CodeType) -> dict[int | None, set[str]]:
 def formatting_lines(code: types.CodeType) -> dict[int | None, set[str]]:
     """Those that may turn a value into text, each with the variables and attributes that it spells."""
     found: set[int | None] = set()
-    spelt = collections.defaultdict(set)
+    spelt: dict[int | None, set[str]] = collections.defaultdict(set)
     for number, each in _instructions(code):
         is_named = each.opcode in dis.hasname and each.argval in _FORMATTERS
         is_template = each.opname == "LOAD_CONST" and type(each.argval) is str and re.search("%[sra]", each.argval)
