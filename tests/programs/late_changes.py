@@ -5,6 +5,7 @@ Each case prints a digest of all that it can observe. One whose name begins with
 
 import contextlib
 import functools
+import gc
 import hashlib
 import os
 import sys
@@ -250,6 +251,22 @@ def checkpoint_first_raises_in_a_recorded_call():
             with contextlib.suppress(RuntimeError):
                 model(batch(), torch.full((1,), float(step == first), device=DEVICE)).sum().backward()
             see(model[0].first.bias.grad, torch._C._autograd._top_saved_tensors_default_hooks(True) is None)
+
+
+@case
+def replays_checkpoints_and_keeps_none_alive():
+    train(model := model_of(checkpointed))
+    gc.collect()
+    see(sum(type(each).__name__ == "_CheckpointFrame" for each in gc.get_objects()), len(model))
+
+
+@case
+def replays_checkpoints_while_weights_are_averaged_through_data():
+    model, average = model_of(checkpointed), torch.zeros(WIDTH, device=DEVICE)
+    for _ in range(STEPS):
+        average.lerp_(model[0].first.bias.data, 0.5)
+        model(batch())[0].sum().backward()
+        see(average, model[0].first.bias.grad)
 
 
 class Thing:

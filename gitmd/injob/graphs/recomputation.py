@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..purity.arguments import Arguments
 from ..purity.call_tracer import Reads
@@ -45,6 +46,7 @@ class _History:
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._storages = frozenset(map(key, snapshot.tensors))
+        self._anchors = [StorageWeakRef(each.untyped_storage()) for each in snapshot.tensors]  # keys are addresses
         self._aliased: dict[int, bool] = {}  # by how many tensors use each storage
         self.replays = self.reruns = 0
 
@@ -104,7 +106,7 @@ class Recomputation:
 
         def inside(checkpoint: Checkpoint) -> contextlib.AbstractContextManager[Hooks]:
             found.append(checkpoint)
-            return contextlib.nullcontext((lambda _: None, _NOWHERE[1]))
+            return contextlib.nullcontext((lambda _: None, _NOWHERE[1]))  # not the outer hook, so that nesting shows
 
         with contextlib.ExitStack() as undo:
             for each in (process_state.undisturbed(), process_state.unheard(), self._snapshot.as_it_was()):

@@ -40,13 +40,13 @@ class RecordedCheckpoints:
     def _inside(self, checkpoint: Checkpoint) -> Iterator[Hooks]:
         saver, number, dropped, device = self._saver, len(self._found), list[Likeness](), self._recorder.device
 
+        theirs = [checkpoint.pack, checkpoint.unpack]  # only for now: nodes keep their hooks, and a plan its nodes
+
         def pack(tensor: Tensor) -> Saved:
             saved = saver.pack(tensor)
-            dropped.append(
-                likeness := Likeness(None if tensor.is_nested else tensor.shape, tensor.dtype, tensor.device)
-            )
-            holder = checkpoint.pack(tensor if tensor.is_nested else likeness)
-            saved.dropped, saved.recompute = (number, len(dropped) - 1), functools.partial(checkpoint.unpack, holder)
+            dropped.append(Likeness(None if tensor.is_nested else tensor.shape, tensor.dtype, tensor.device))
+            holder = theirs[0](tensor if tensor.is_nested else dropped[-1])
+            saved.dropped, saved.recompute = (number, len(dropped) - 1), functools.partial(theirs[1], holder)
             return saved
 
         # PyTorch puts back the random state of those cards only that a positional argument is on.
@@ -58,6 +58,7 @@ class RecordedCheckpoints:
         try:
             yield pack, saver.unpack
         finally:
+            theirs.clear()
             self._spans.append((start, position(self._recorder.tape)))
 
     def save_inputs(self, seen: Reads) -> None:

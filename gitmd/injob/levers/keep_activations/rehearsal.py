@@ -10,12 +10,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from ...graphs import op_tape
 from ...torchutil import process_state, tensor_compare
 from ...torchutil.process_state import Unfit
 from ...torchutil.shared_storages import key
 from .call import Call
 
-_STATISTICS = ("running_mean", "running_var")  # which schemas do not mark as written
 _EFFECTS = {"_print", "_pack_padded_sequence", "record_stream", "set_"}
 _FOR_BACKWARD = {"compute_log_sumexp"}  # arguments that only ask for a further result
 
@@ -84,7 +84,7 @@ class Rehearsal(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        named = {**dict(zip((each.name for each in operator._schema.arguments), args)), **kwargs}
+        named = dict(zip(op_tape.traits(operator).arguments, args), **kwargs)
         inputs = _tensors((args, kwargs))
         self._look_at(operator, named, inputs)
         result = operator(*args, **kwargs)
@@ -109,11 +109,11 @@ class Rehearsal(TorchDispatchMode):  # type: ignore[misc]
         for each in inputs:
             if each.device != self._device and (each.device.type != "cpu" or each.requires_grad):
                 self._refuse("uses several devices")
-        written = [each.name for each in operator._schema.arguments if each.alias_info and each.alias_info.is_write]
-        if any(named.get(each) is not None for each in _STATISTICS):
+        written = op_tape.traits(operator).written
+        if "running_mean" in written and named.get("running_mean") is not None:
             self.reads_statistics = True
-            if "no_training" not in name and "no_update" not in name and named.get("training", True):
-                written += _STATISTICS
+            if "no_training" in name or "no_update" in name or not named.get("training", True):
+                written = ()
         for each in _tensors([named.get(each) for each in written]):
             if not self.has_made(each):
                 self._refuse("writes to a buffer, a weight or its input")
