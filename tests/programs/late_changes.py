@@ -269,8 +269,32 @@ def replays_checkpoints_while_weights_are_averaged_through_data():
         see(average, model[0].first.bias.grad)
 
 
+@case
+def replays_checkpoints_whose_attribute_a_hook_changes():
+    model = model_of(checkpointed)
+    for step in range(STEPS):
+        model[0].scale = 1.0
+        y, _ = model(batch())
+        if step >= LATE:
+            y.register_hook(no_region(lambda _: setattr(model[0], "scale", 2.0)))
+        see(*torch.autograd.grad(y.sum(), list(model.parameters())))
+
+
 class Thing:
     pass
+
+
+class Box:
+    def __init__(self, item):
+        self.item = item
+
+    def get(self):
+        return self.item
+
+
+def text_of_result(thing):
+    box = Box(thing)
+    return str(box.get())
 
 
 @no_region
@@ -295,6 +319,7 @@ for name, describe in {
 }.items():
     CASES[f"address_from_{name}"] = functools.partial(tells_apart, describe)
 CASES["address_of_a_closure"] = functools.partial(tells_apart, lambda thing: str(thing), lambda: lambda: None)
+CASES["address_of_a_returned_closure"] = functools.partial(tells_apart, text_of_result, lambda: lambda: None)
 CASES["address_of_a_bare_object"] = functools.partial(tells_apart, lambda thing: f"{thing!r}", object)
 
 

@@ -3,11 +3,13 @@ what those of the forward pass gave. Where the program has changed them, the rea
 
 from __future__ import annotations
 
+import _thread
 import contextlib
+import contextvars
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -41,6 +43,10 @@ class Outline(NamedTuple):
     settings: tuple[Any, ...]
 
 
+class Owner(Protocol):
+    def set_up_if_stale(self) -> None: ...
+
+
 class _History:
     """Of the replays with checkpoints under one snapshot."""
 
@@ -49,6 +55,7 @@ class _History:
         self._anchors = [StorageWeakRef(each.untyped_storage()) for each in snapshot.tensors]  # keys are addresses
         self._aliased: dict[int, bool] = {}  # by how many tensors use each storage
         self.replays = self.reruns = 0
+        self.is_threaded = True  # the last backward pass ran on one of autograd's own threads
 
     def has_aliases(self) -> bool:
         """gitm's own tensors use the storages too, so the process is searched when their number has changed."""
@@ -83,14 +90,27 @@ class Recomputation:
         self._inputs = [each for each in arguments.tensors if not each.is_inference()]
         self._versions = [each._version for each in self._inputs]
         self.values: list[list[Callable[[], Tensor]]] | None = None
-        self.check: Callable[[], Callable[[], None] | None] = lambda: None  # a weak reference to what tests the call
+        self.owner: Callable[[], Owner | None] = lambda: None
+        self._context: contextvars.Context | None = None  # the main thread's, when the backward pass began
+
+    def before_backward(self) -> None:
+        """On the main thread, whose own variables the call has read. If the pass stays there, it looks for itself."""
+        self._context = contextvars.copy_context()
+        if self._history.is_threaded and (owner := self.owner()):
+            owner.set_up_if_stale()
+
+    def in_context(self, action: Callable[..., Any], *args: Any) -> Any:
+        if _thread.get_ident() == process_state.MAIN or self._context is None:
+            return action(*args)
+        return self._context.copy().run(action, *args)
 
     def storages(self) -> Iterator[int]:
         return map(key, self._inputs)
 
     def has_other_state(self, outline: Outline) -> bool:
+        self._history.is_threaded = _thread.get_ident() != process_state.MAIN
         return not (
-            self._snapshot.are_entries_same()
+            self.in_context(self._snapshot.are_entries_same)
             and Before(self._before.arguments).is_like(self._before)
             and [each._version for each in self._inputs] == self._versions
             and torch_settings.of_kernels() == outline.settings
@@ -145,10 +165,8 @@ class Awaiting:
         self._calls.add(call)
 
     def before_backward(self) -> None:
-        """On the main thread, whose own variables the calls have read."""
         for call in list(self._calls) if self._calls else ():
-            if check := call.check():
-                check()
+            call.before_backward()
 
     def after_backward(self) -> None:
         hidden_writes.after_backward()

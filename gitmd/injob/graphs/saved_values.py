@@ -244,7 +244,7 @@ class Values:
     @recomputation.setter
     def recomputation(self, recomputation: Recomputation) -> None:
         if self.layout.outline:
-            self._recomputation, recomputation.check = recomputation, weakref.WeakMethod(self._check_state)
+            self._recomputation, recomputation.owner = recomputation, weakref.ref(self)
 
     def before_write(self, storages: Collection[int] | None) -> None:
         is_read = storages is None or not self.layout.storages.isdisjoint(storages)
@@ -266,29 +266,37 @@ class Values:
         """Among those that it has not saved."""
         return self._unheld_versions not in (None, sum(map(_version, self.layout.unheld)))
 
-    def is_unchanged(self) -> bool:
-        is_stale = self._recomputation is not None and (self._is_stale or self._has_other_weights())
-        return not is_stale and self._current_versions() == self._versions
-
     def _check_state(self) -> None:
-        if (recomputation := self._recomputation) and recomputation.values is None and self.layout.outline:
-            self._is_stale = self._is_stale or recomputation.has_other_state(self.layout.outline)
+        if self._recomputation and self.layout.outline and not self._is_stale:
+            self._is_stale = self._has_other_weights() or self._recomputation.has_other_state(self.layout.outline)
+
+    def is_unchanged(self, used: int = -1) -> bool:
+        """In a backward pass, for the values with these bits. The program's hooks may have run since it began."""
+        if self._recomputation and used & self.layout.dropped_bits:
+            self._check_state()
             if self._is_stale:
-                self._set_up_checkpoints()
+                return False
+        return self._current_versions() == self._versions
+
+    def set_up_if_stale(self) -> None:
+        self._check_state()
+        if self._is_stale:
+            self._set_up_checkpoints()
 
     def _set_up_checkpoints(self) -> None:
         layout, recomputation = self.layout, self._recomputation
         if recomputation and recomputation.values is None and layout.outline and layout.dropped_bits & ~self.freed:
             self._copy(layout.undropped)
             inputs = [saved and self._tensor(saved) for saved in layout.checkpoint_inputs]
-            recomputation.set_up_checkpoints(layout.outline, inputs)
+            recomputation.in_context(recomputation.set_up_checkpoints, layout.outline, inputs)
 
     def _needed(self) -> list[int]:
         return [place for place in range(len(self.layout.internal)) if self.layout.masks[INTERNAL, place] & ~self.freed]
 
     def copy_out(self) -> None:
         """Before the graph's memory is used again, or is read by anything but a graph."""
-        self._is_stale = self._recomputation is not None and not self.is_unchanged()
+        if self._recomputation and _C._current_graph_task_id() >= 0 and not self.is_unchanged():
+            self._is_stale = True
         self._copy(self.layout.undropped if self._is_stale else range(len(self.layout.internal)))
 
     def _copy(self, places: Collection[int]) -> None:
@@ -304,7 +312,7 @@ class Values:
             self._copies.update(zip(missing, fresh))
 
     def copy_in(self) -> None:
-        needed = self._needed()
+        needed = [place for place in self._needed() if place in self._copies]  # the others will be recomputed
         torch._foreach_copy_(
             [self.graph.resident[place] for place in needed], [self._copies[place] for place in needed]
         )

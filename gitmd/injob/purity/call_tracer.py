@@ -108,10 +108,9 @@ def _imported(name: str, package: str) -> Iterator[dict[str, Any]]:
             yield vars(module)
 
 
-def _may_show_address(frame: Any, names: set[str]) -> bool:
-    """Whether these names lead from the frame's variables to a closure or an `object()`."""
-    variables = frame.f_locals
-    pending, visited = [variables[name] for name in names if name in variables], set[int]()
+def _may_show_address(pending: list[Any], names: set[str]) -> bool:
+    """Whether containers and attributes with these names lead from the values to a closure or an `object()`."""
+    visited: set[int] = set()
     while pending and len(visited) < _MAX_FORMATTED:
         cls: type = type(value := pending.pop())
         if cls is object or (cls is types.FunctionType and "<" in value.__qualname__):
@@ -158,6 +157,7 @@ class Reads:
         self.on_obstacle: Callable[[], object] = int
         self._calls = 0
         self._tracers: dict[int, tuple[Any, ...]] = {}  # by the address of their code, which hashes slowly
+        self._formats: dict[int, dict[int | None, set[str]]] = {}  # the same codes' lines that make text
         self._pure: set[object] = set()
         self._undo = contextlib.ExitStack()
 
@@ -183,6 +183,7 @@ class Reads:
                 sys.setprofile(profiler)
             self._undo.close()
             self._tracers.clear()
+            self._formats.clear()
         if _streams() != streams:
             self.obstacle = self.obstacle or "draws from Python's or NumPy's global random numbers"
 
@@ -216,7 +217,15 @@ class Reads:
         self._undo.close()
         self.on_obstacle()
 
+    def _note_formatted(self, values: list[Any], names: set[str]) -> None:
+        if _may_show_address(values, names):
+            self.computed.add(SHOWS_ADDRESS)
+
     def _on_native(self, frame: Any, event: str, function: Any) -> None:
+        """For a return, `function` is the value."""
+        formats = self._formats.get(id(frame.f_back.f_code)) if event == "return" and frame.f_back else None
+        if formats and (names := formats.get(frame.f_back.f_lineno)):
+            self._note_formatted([function], names)
         if event != "c_call" or id(frame.f_code) not in self._tracers:
             return
         if (key := (type(function.__self__), function.__name__, function.__module__)) in self._pure:
@@ -273,12 +282,14 @@ class Reads:
                     self._open(frame.f_locals[name])
                 else:
                     self.reads_any_name = True
-            if event == "line" and frame.f_lineno in formats and _may_show_address(frame, formats[frame.f_lineno]):
-                self.computed.add(SHOWS_ADDRESS)
+            if event == "line" and (names := formats.get(frame.f_lineno)):
+                variables = frame.f_locals
+                self._note_formatted([variables[name] for name in names if name in variables], names)
             return on_opening_line
 
         opens = spelling.opening_lines(code)
         formats = {} if is_library(table.get("__name__")) else spelling.formatting_lines(code)
+        self._formats[id(code)] = formats
         return on_opening_line if (opens or formats) and table is not _MODULE else on_line
 
     def _lines(self, code: types.CodeType) -> Iterator[spelling.Line]:

@@ -126,7 +126,7 @@ def formatting_lines(code: types.CodeType) -> dict[int | None, set[str]]:
         is_template = each.opname == "LOAD_CONST" and type(each.argval) is str and re.search("%[sra]", each.argval)
         if each.opname.startswith("FORMAT_") or is_named or is_template:
             found.add(number)
-        if each.opcode in _VARIABLES:
+        if each.opcode in _VARIABLES or type(each.argval) is str:
             spelt[number].update(each.argval if type(each.argval) is tuple else [each.argval])
     return {number: spelt[number] for number in found}
 
