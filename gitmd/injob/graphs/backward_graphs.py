@@ -72,7 +72,7 @@ class BackwardGraph:
     def fits(self, values: Values) -> bool:
         return (
             not self.used & values.freed
-            and values.is_unchanged()
+            and values.is_unchanged(self.used)
             and self._given_keys(values) == self._keys
             and _whereabouts(values.layout.held) == self._held
         )
