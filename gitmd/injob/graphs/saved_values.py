@@ -119,6 +119,11 @@ class Saver:
                 saved.tensor = saved.detached()
 
 
+def _storage(tensor: Tensor) -> int:
+    """A tensor that has none stands for itself."""
+    return key(tensor) if _C._has_storage(tensor) else id(tensor)
+
+
 class Layout:
     """Sorts the saved values of a recorded call by where they lie."""
 
@@ -150,10 +155,10 @@ class Layout:
 
     def _note_weights(self, recorder: Recorder, reachable: Sequence[Tensor]) -> None:
         """`storages` are of all that the call may read and does not change, and `unheld` is what it does not save."""
-        written = {key(part) for part, _ in recorder.written.values()}
-        read = [each for each in reachable if key(each) not in written and not each.is_inference()]
-        held = {key(each) for each in self.held}
-        self.storages, self.unheld = frozenset(map(key, read)), [each for each in read if key(each) not in held]
+        written = {_storage(part) for part, _ in recorder.written.values()}
+        read = {_storage(each) for each in reachable if not each.is_inference()} - written
+        unheld = read - set(map(_storage, self.held))
+        self.storages, self.unheld = frozenset(read), [each for each in reachable if _storage(each) in unheld]
 
     def _note_versions(self, everything: list[Saved], owners: list[Tensor]) -> None:
         """One that was taken through `.data` has a version of its own."""
@@ -249,7 +254,7 @@ class Values:
     def before_write(self, storages: Collection[int] | None) -> None:
         is_read = storages is None or not self.layout.storages.isdisjoint(storages)
         if recomputation := self._recomputation:
-            own = (*recomputation.storages(), *(key(each) for each in self.given if each is not None))
+            own = (*recomputation.storages(), *(_storage(each) for each in self.given if each is not None))
             self._is_stale |= is_read or any(each in storages for each in own)  # type: ignore[operator]
         if is_read and self.is_resident and _is_in_order():
             try:

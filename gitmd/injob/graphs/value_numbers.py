@@ -57,12 +57,17 @@ class _Walk:
         for place, slot in enumerate(step.results):
             if slot is not None:
                 self._made.setdefault(slot, (number, place))
-        if op_tape.is_operator(step) and step.has_effects:
-            traits = op_tape.traits(step.operator)
-            given = dict(zip(traits.arguments, step.args), **step.kwargs)
-            for slot in op_tape.flat([given.get(name) for name in traits.written]):
-                if type(slot) is Slot:
-                    self._writes[self._root(slot)] = number
+        for slot in _targets(step) if step.has_effects else ():
+            self._writes[self._root(slot)] = number
+
+
+def _targets(step: Step) -> list[Slot]:
+    """What it changes in place. A function of gitm's returns that."""
+    if not op_tape.is_operator(step):
+        return [slot for slot in step.reads if slot in step.results]
+    traits = op_tape.traits(step.operator)
+    given = dict(zip(traits.arguments, step.args), **step.kwargs)
+    return [each for each in op_tape.flat([given.get(name) for name in traits.written]) if type(each) is Slot]
 
 
 class Numbering:
