@@ -11,9 +11,10 @@ import torch
 
 from ..purity.arguments import Arguments
 from ..purity.effects import Effects
+from ..torchutil import hidden_writes
 from ..torchutil.process_state import Unfit
 from ..torchutil.tensor_compare import Tensor
-from . import assumed_reads, autocast_casts, call_autograd, copies, op_tape, variants
+from . import assumed_reads, autocast_casts, call_autograd, copies, op_tape, unseen_casts, variants
 from .autocast_casts import Mirrors
 from .backward import Backward, Call
 from .call_autograd import Autograd
@@ -111,6 +112,7 @@ class Plan:
         reads_host = (self.autograd and self._layout.uses_host) or recording.seen.names & _READ_ON_THE_HOST
         if self.graph.varies_on_host and reads_host:
             raise Unfit("computes with values on the host")
+        self._written_storages = frozenset(map(hidden_writes.key, self.graph.written))
         self.pinned_bytes += self.graph.pinned_bytes
         self._context.pinning.add(self)
         self._casts, self._outputs.owners, self.effects.tensors = {}, {}, []
@@ -152,6 +154,10 @@ class Plan:
         casts = self._mirrors.refresh() if self._mirrors else list[Tensor]()
         if casts is None or (self.writes.is_any and self.writes.overlap(inputs)):
             return None
+        if self.writes.is_any:
+            hidden_writes.announce(self._written_storages)
+            for place in self.graph.changed_inputs:
+                hidden_writes.announce((hidden_writes.key(inputs[place]),))
         if self.backward:
             self.backward.vacate()
         if (results := self.graph.run(inputs)) is None:
@@ -182,7 +188,13 @@ class Plan:
             raise LastingUnfit(backward.obstacle or "is differentiated twice")
         first_node = torch._C._autograd._get_sequence_nr()
         position = self._context.card.random_position() if self.graph.resident else None
-        if (computed := self.compute(inputs)) is None:
+        computed = None
+        try:
+            computed = self.compute(inputs)
+        finally:
+            if computed is None and self._mirrors:  # the program's code will run
+                unseen_casts.renumber(self._mirrors.casts or (), first_node)
+        if computed is None:
             return None
         outputs, results, casts = computed
         packed = results.pop() if self._is_packed else None

@@ -63,6 +63,7 @@ class Lever(LeverProtocol):
     def close(self) -> None:
         self._is_closed = True
         atexit.unregister(self._judge_surveys)
+        self._context.recomputations.close()
         with patch.no_compiling():
             self._list_indices.stop()
             for site in list(self._sites.values()):

@@ -7,6 +7,7 @@ import collections
 import contextlib
 import ctypes
 import functools
+import gc
 import pickle
 import random
 import sys
@@ -17,11 +18,12 @@ from typing import Any
 import torch
 
 from ..torchutil import process_state
-from ..torchutil.value_kinds import TRAMPOLINES, is_library
+from ..torchutil.value_kinds import TRAMPOLINES, has_hidden_parts, is_library, kind_of
 from . import spelling
 
 MAX_CALLS = 300_000
 TOO_LONG = "runs too much Python to follow"
+SHOWS_ADDRESS = "text of a function or a bare object"  # stands among the computed names
 
 _PURE_MODULES = {"math", "cmath", "_operator", "_functools", "_abc", "_collections", "_bisect", "_sre", "_weakref"}
 _PURE_OWNERS = (
@@ -58,6 +60,7 @@ _MODULE = vars(torch.nn.modules.module)  # its attribute methods look up only th
 _MACHINERY = ("contextlib", "torch._library.simple_registry")  # the second runs only while operators are recorded
 _UNFOLLOWED: dict[int, types.CodeType] = {}
 _SPARE_FRAMES = 50
+_MAX_FORMATTED = 1000  # objects
 
 
 def title(function: Any) -> str:
@@ -105,6 +108,23 @@ def _imported(name: str, package: str) -> Iterator[dict[str, Any]]:
             yield vars(module)
 
 
+def _may_show_address(pending: list[Any], names: set[str]) -> bool:
+    """Whether containers and attributes with these names lead from the values to a closure or an `object()`."""
+    visited: set[int] = set()
+    while pending and len(visited) < _MAX_FORMATTED:
+        cls: type = type(value := pending.pop())
+        if cls is object or (cls is types.FunctionType and "<" in value.__qualname__):
+            return True
+        if id(value) not in visited and kind_of(cls) == "object":
+            visited.add(id(value))
+            if has_hidden_parts(cls) or issubclass(cls, dict) or cls is types.SimpleNamespace:
+                pending += gc.get_referents(value)
+            elif cls.__dictoffset__:
+                table = object.__getattribute__(value, "__dict__")
+                pending += [table[name] for name in names if name in table]
+    return bool(pending)
+
+
 def _streams() -> object:
     """Python's and NumPy's global random numbers. No call to NumPy's is seen, and a module may come as an argument."""
     numpys = getattr(sys.modules.get("numpy.random"), "get_state", None)
@@ -137,6 +157,7 @@ class Reads:
         self.on_obstacle: Callable[[], object] = int
         self._calls = 0
         self._tracers: dict[int, tuple[Any, ...]] = {}  # by the address of their code, which hashes slowly
+        self._formats: dict[int, dict[int | None, set[str]]] = {}  # the same codes' lines that make text
         self._pure: set[object] = set()
         self._undo = contextlib.ExitStack()
 
@@ -162,6 +183,7 @@ class Reads:
                 sys.setprofile(profiler)
             self._undo.close()
             self._tracers.clear()
+            self._formats.clear()
         if _streams() != streams:
             self.obstacle = self.obstacle or "draws from Python's or NumPy's global random numbers"
 
@@ -170,6 +192,7 @@ class Reads:
             if type(name) is str and id(sys._getframe(1).f_code) in self._tracers:
                 self._open(owner) if name == "__dict__" else self.computed.add(name)
                 self.computed.update(["data ="] if name == "data" and original.__name__ == "setattr" else ())
+                self.computed.update([spelling.ADDRESS_METHODS[name]] if name in spelling.ADDRESS_METHODS else ())
             else:
                 self.reads_any_name |= id(sys._getframe(1).f_code) in self._tracers
             return original(owner, name, *more)
@@ -194,7 +217,15 @@ class Reads:
         self._undo.close()
         self.on_obstacle()
 
+    def _note_formatted(self, values: list[Any], names: set[str]) -> None:
+        if _may_show_address(values, names):
+            self.computed.add(SHOWS_ADDRESS)
+
     def _on_native(self, frame: Any, event: str, function: Any) -> None:
+        """For a return, `function` is the value."""
+        formats = self._formats.get(id(frame.f_back.f_code)) if event == "return" and frame.f_back else None
+        if formats and (names := formats.get(frame.f_back.f_lineno)):
+            self._note_formatted([function], names)
         if event != "c_call" or id(frame.f_code) not in self._tracers:
             return
         if (key := (type(function.__self__), function.__name__, function.__module__)) in self._pure:
@@ -202,7 +233,8 @@ class Reads:
         if not is_pure(function):
             self._give_up(f"calls {title(function)}")
         elif key[2] == "builtins" and key[1] in ("id", "hash"):
-            if not is_library(frame.f_globals.get("__name__")) and frame.f_code.co_name != f"__{key[1]}__":
+            is_own = not is_library(frame.f_globals.get("__name__")) and frame.f_code.co_name != f"__{key[1]}__"
+            if is_own or frame.f_code.co_name in ("__repr__", "__str__"):
                 self._give_up(f"calls {key[1]}")
         elif isinstance(function.__self__, str) and key[1] in ("format", "format_map"):
             self.computed.update(spelling.fields(function.__self__))
@@ -250,10 +282,15 @@ class Reads:
                     self._open(frame.f_locals[name])
                 else:
                     self.reads_any_name = True
+            if event == "line" and (names := formats.get(frame.f_lineno)):
+                variables = frame.f_locals
+                self._note_formatted([variables[name] for name in names if name in variables], names)
             return on_opening_line
 
         opens = spelling.opening_lines(code)
-        return on_opening_line if opens and table is not _MODULE else on_line
+        formats = {} if is_library(table.get("__name__")) else spelling.formatting_lines(code)
+        self._formats[id(code)] = formats
+        return on_opening_line if (opens or formats) and table is not _MODULE else on_line
 
     def _lines(self, code: types.CodeType) -> Iterator[spelling.Line]:
         table = spelling.lines(code)
