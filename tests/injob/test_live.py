@@ -1,5 +1,6 @@
 """The live gate, on a simulated clock."""
 
+import gc
 import math
 import os
 import random
@@ -217,3 +218,24 @@ def test_one_boundary_an_iteration(calls):
     landmark = iteration.Landmark()
     seen = [landmark.is_at(place) for _ in range(10) for place in range(calls)]
     assert seen[-2 * calls :] == [True, *[False] * (calls - 1)] * 2
+
+
+def test_timing_begins_soon_after_a_set_up_in_which_iterations_were_slow(tmp_path):
+    job = Job(tmp_path, 4)
+    [gate], job.size, job.call_s = job.gates, lambda: None, 1.1
+    job.run(2)
+    with gate.one_off():
+        job.now += 2
+    job.call_s, settled = 0.02, job.now
+    while not gate.is_timing:
+        job.run(1)
+    assert job.now - settled < 2 * live_gate.STEADY_S
+
+
+def test_a_full_garbage_collection_does_not_decide_a_screen(tmp_path):
+    job = Job(tmp_path, 1.5)
+    [gate], job.size, job.call_s, has_collected = job.gates, lambda: None, 0.2, False
+    for _ in range(200):
+        if job.call() == "+" and gate.is_timing and not has_collected:
+            has_collected, job.now = gc.collect() >= 0, job.now + 1
+    assert has_collected and job.verdicts()[-1] == "kept"

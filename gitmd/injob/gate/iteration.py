@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import os
 import sys
@@ -44,6 +45,11 @@ def has_stalled(ends: Sequence[float]) -> bool:
     """Whether one of the iterations that ended at these times took far longer than the others."""
     gaps = sorted(b - a for a, b in zip(ends, ends[1:]))
     return len(gaps) >= VISITS and gaps[-1] > max(STALL * gaps[len(gaps) // 2], MIN_STALL_S)
+
+
+def full_collections() -> int:
+    """Of Python's garbage so far. One stops a large program for some tenths of a second."""
+    return int(gc.get_stats()[-1]["collections"])
 
 
 def boundary(visits: Sequence[tuple[int, float]], must_choose: bool) -> Landmark | None:

@@ -297,14 +297,15 @@ class LiveGate:
         self._wait()
         self._settling = (self._clock() - switched, self._work) if one_offs == self._one_offs else (0.0, 0)
         started, self._work, one_offs = self._clock(), 0, self._one_offs
-        ends = [started]
+        ends, collections_before = [started], iteration.full_collections()
         while len(ends) == 1 or self._work < work or self._clock() - started < seconds:
             yield
             ends.append(self._clock())
         self._wait()
         result = self._clock() - started, self._work
         is_clean = self._link.is_untraced() and one_offs == self._one_offs and self._ranks.still(self.lever, on)
-        if is_clean and self._visits is None and self._stalls < MAX_STALLS and iteration.has_stalled(ends):
+        has_stalled = iteration.has_stalled(ends) or iteration.full_collections() > collections_before
+        if is_clean and self._visits is None and self._stalls < MAX_STALLS and has_stalled:
             self._stalls, is_clean = self._stalls + 1, False
         return result if is_clean else None
 
