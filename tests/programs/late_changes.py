@@ -9,6 +9,7 @@ import gc
 import hashlib
 import os
 import sys
+import threading
 
 import torch
 import torch.utils.checkpoint
@@ -151,11 +152,11 @@ def replays_lost_after_a_change_has_been_seen():
     @no_region
     def between(model, *_):
         model[0].first.bias.add_(1)
-        if steps:
+        if len(steps) == LATE:
             lose_memory()
         steps.append(None)
 
-    train(model_of(unchecked), between, 64, late=(LATE - 1, LATE))
+    train(model_of(unchecked), between, 64, late=range(STEPS))
 
 
 @case
@@ -278,6 +279,22 @@ def replays_checkpoints_whose_attribute_a_hook_changes():
         if step >= LATE:
             y.register_hook(no_region(lambda _: setattr(model[0], "scale", 2.0)))
         see(*torch.autograd.grad(y.sum(), list(model.parameters())))
+
+
+@case
+def replays_checkpoints_with_a_pass_on_another_thread():
+    model = model_of(checkpointed)
+    for step in range(STEPS):
+        loss = model(batch(64))[0].sum()
+        if step == STEPS - 1:
+            with torch.no_grad():
+                model[0].first.bias.add_(1)
+        if step >= LATE:
+            (thread := threading.Thread(target=loss.backward)).start()
+            thread.join()
+        else:
+            loss.backward()
+        see(*(each.grad for each in model.parameters()))
 
 
 class Thing:

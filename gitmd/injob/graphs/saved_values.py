@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _thread
 import functools
+import itertools
 import operator
 import weakref
 from collections.abc import Callable, Collection, Sequence
@@ -21,6 +22,7 @@ from .op_tape import Slot
 from .recomputation import Outline, Recomputation
 from .recorder import Recorder
 
+SAMPLED_EVERY = 16  # replays, of which one looks whether the program changes weights between the two passes
 INTERNAL, GIVEN, HELD, CONSTANT = range(4)
 """A value lies in the graph's memory, in an input or output of the call, in a weight or buffer, or on the host."""
 _C, _version = torch._C, operator.attrgetter("_version")
@@ -137,7 +139,7 @@ class Layout:
         self.uses_host = False
         self.outline, self.checkpoint_inputs = saver.outline, saver.checkpoint_inputs
         self.undropped: set[int] = set()  # the internal places that are needed even if the checkpoints recompute
-        self.dropped_bits = 0
+        self.dropped_bits, self.replays = 0, itertools.count()
         self.has_seen_changes = False  # to the weights, between the two passes
         self._places: dict[object, int] = {}
         self._visible, self._outputs = {slot: place for place, slot in enumerate(visible)}, set(outputs)
@@ -237,9 +239,11 @@ class Values:
 
     def _watch_weights(self) -> None:
         """Lost values, and a checkpoint's inputs, cannot be computed again once the weights have changed."""
-        self._unheld_versions = sum(map(_version, self.layout.unheld))
-        if not hidden_writes.start("graphs") or self.layout.has_seen_changes:
-            self._copy(self.layout.undropped)
+        layout = self.layout
+        if layout.outline or next(layout.replays) % SAMPLED_EVERY == 0:
+            self._unheld_versions = sum(map(_version, layout.unheld))
+        if not hidden_writes.start("graphs") or layout.has_seen_changes:
+            self._copy(layout.undropped)
         hidden_writes.listen(self)
 
     @property
@@ -269,7 +273,8 @@ class Values:
 
     def _has_other_weights(self) -> bool:
         """Among those that it has not saved."""
-        return self._unheld_versions not in (None, sum(map(_version, self.layout.unheld)))
+        was = self._unheld_versions
+        return was is not None and was != sum(map(_version, self.layout.unheld))
 
     def _check_state(self) -> None:
         if self._recomputation and self.layout.outline and not self._is_stale:
@@ -373,5 +378,5 @@ class Values:
             self.packed, self._copies, self.is_resident = None, {}, False
         if not self.layout.dropped_bits & ~self.freed:
             self._recomputation = None
-        if self._unheld_versions is not None and not (self.is_resident or self._recomputation):
+        if not (self.is_resident or self._recomputation):
             hidden_writes.forget(self)
