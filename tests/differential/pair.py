@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import select
+import signal
 import subprocess
 import sys
 import tempfile
@@ -48,10 +49,10 @@ class Worker:
         if is_ready and (line := self._process.stdout.readline()):
             return json.loads(line)
         if not is_ready:
-            self._process.terminate()
+            self._process.send_signal(signal.SIGABRT)  # so that it prints its stacks
         self.stop()
         cause = f"exited with status {self._process.returncode}" if is_ready else f"hung for {TIMEOUT_S} s"
-        return {"output": "", "replayed": [], "failure": f"{cause}\n{self._stderr()[-3000:]}"}
+        return {"output": "", "replayed": [], "failure": f"{cause}\n{self._stderr()[-12000:]}"}
 
     def has_verdict(self):
         """under.py reports an ended lever only when it exits, but its spool shows one at once."""
