@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..purity import call_tracer
 from ..torchutil import process_state, tensor_compare
 from ..torchutil.process_state import PASS, Unfit
+from ..torchutil.value_kinds import MISSING, STAND_INS
 from . import assumed_reads, inner_operators, masks, op_tape, sparse_tensors
 from .op_tape import Slot, Slots, Step, Tape
 from .sparse_tensors import is_sparse
@@ -82,9 +83,10 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        own = {name: vars(_Tensor).get(name) for name in _CONVERSIONS}
+        own = {name: vars(_Tensor).get(name, MISSING) for name in _CONVERSIONS}
         for name in _CONVERSIONS:
-            setattr(_Tensor, name, self._watching(getattr(_Tensor, name)))
+            setattr(_Tensor, name, watched := self._watching(getattr(_Tensor, name)))
+            STAND_INS[id(watched)] = watched, own[name]  # a snapshot may be compared meanwhile
         _C._push_on_torch_dispatch_stack(self)
         self._is_active = True
         try:
@@ -92,7 +94,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         finally:
             self.stop()
             for name, method in own.items():
-                setattr(_Tensor, name, method) if method else delattr(_Tensor, name)
+                STAND_INS.pop(id(vars(_Tensor).get(name)), None)
+                delattr(_Tensor, name) if method is MISSING else setattr(_Tensor, name, method)
 
     def stop(self) -> None:
         count = _C._len_torch_dispatch_stack()

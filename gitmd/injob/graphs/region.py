@@ -131,7 +131,8 @@ class Region:
             return learning.checked(self, state, key, plan, arguments, run, None)
         if state.is_vetted:
             self._window[1] += 1
-            return learning.build(self, state, key, arguments, run, names)
+            with process_state.rare_collections():
+                return learning.build(self, state, key, arguments, run, names)
         return learning.follow(self, run, state, key)
 
     def _key(self, state: State, arguments: Arguments, names: frozenset[str]) -> tuple[Hashable, Hashable]:

@@ -23,6 +23,7 @@ _PREFIX = __name__.rpartition("torchutil.")[0]
 _libc = ctypes.CDLL(None)
 
 DEVICE = "cuda" if torch.backends.cuda.is_built() else "cpu"
+MANY_OBJECTS = 500_000
 PASS = object()
 """A lever's answer when PyTorch's own code should run."""
 
@@ -186,6 +187,19 @@ def undisturbed() -> Iterator[None]:
                 _swap_handler(number, handler)
         for number, frame in pending.items():
             handlers[number](number, frame)
+
+
+@contextlib.contextmanager
+def rare_collections() -> Iterator[None]:
+    """For work that makes many objects and drops them all. If the garbage collector met them, it would count them as
+    long-lived, and soon go through every object of the program's."""
+    usual = gc.get_threshold()
+    gc.set_threshold(*(raised := (usual[0] and max(usual[0], MANY_OBJECTS), *usual[1:])))
+    try:
+        yield
+    finally:
+        if gc.get_threshold() == raised:
+            gc.set_threshold(*usual)
 
 
 @contextlib.contextmanager
