@@ -772,7 +772,7 @@ def replays_sparse_matrix():
         for is_between_the_passes in (False, True):
 
             def replays_sparse_matrix(x, weight, matrix):
-                return torch.mm(matrix, torch.spmm(matrix, x @ weight).tanh()).sin()
+                return torch.sparse.mm(matrix, torch.spmm(matrix, x @ weight).tanh()).sin()
 
             weight, matrix = torch.randn(8, 8, device=DEVICE, requires_grad=True), adjacency(0)
             for step in range(STEPS):
@@ -873,6 +873,20 @@ def relies_on_a_list_index_to_wait_for_a_copy():
         y = work(fresh_batch())
         late = sum((square @ square.T + step).square().mean() for _ in range(50)).to("cpu", non_blocking=True)
         see(y[:, [0]].shape, float(late))
+
+
+@case
+def replays_spectral_norm_beside_a_subclass():
+    class Marked(torch.Tensor):
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def replays_spectral_norm_beside_a_subclass(layer, x):
+        return x if isinstance(x, Marked) else work(layer(x))
+
+    layer = nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8)).to(DEVICE)
+    for _ in range(STEPS):
+        replays_spectral_norm_beside_a_subclass(layer, fresh_batch()).sum().backward()
+        see(*(each.grad for each in layer.parameters()), *(each.clone() for each in layer.buffers()))
 
 
 @case

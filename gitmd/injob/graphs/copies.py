@@ -92,9 +92,9 @@ class Results:
 
 
 def pack(tensors: Sequence[Tensor], sizes: Sequence[int], device: Any) -> Tensor:
-    """The storages of these tensors in one buffer."""
+    """The storages of these tensors in one buffer. It is of floats, so that it is copied along with other results."""
     offsets = packed_offsets(sizes)
     flat = torch.empty(offsets[-1], dtype=torch.uint8, device=device)
     parts = [flat[offset : offset + size] for offset, size in zip(offsets, sizes)]
     Mover(parts).copy(parts, [tensor_compare.raw(each.untyped_storage()) for each in tensors])
-    return flat
+    return flat.view(torch.float32)

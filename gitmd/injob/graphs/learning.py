@@ -59,11 +59,11 @@ def _learn(region: Region, seen: Reads, state: State | None, key: Hashable) -> N
 def build(
     region: Region, state: State, key: Hashable, arguments: Arguments, run: builder.Run, names: frozenset[str]
 ) -> Any:
-    context = region.context
+    context, outline = region.context, hash(tuple(arguments.outline))
     with context.gate.one_off():
         try:
             is_cheap = not (names or torch.is_grad_enabled()) and known_path.can_watch()
-            is_cheap = is_cheap and not addresses.has_unwatched(arguments)
+            is_cheap = is_cheap and outline not in state.strayed and not addresses.has_unwatched(arguments)
             first = Recording(context.card, arguments, state.reachable, state.seen, state.path if is_cheap else None)
         except Unfit as unfit:
             region.fail(unfit)
@@ -73,6 +73,7 @@ def build(
         with process_state.undisturbed(), process_state.unheard():
             if was_interrupted or not (first.can_undo() and state.snapshot.holds()):
                 state.path = None
+                state.strayed.add(outline)
                 region.waste("does what cannot be undone")
                 if not isinstance(first.seen, recording.KnownReads):
                     _learn(region, first.seen, state, key)
@@ -81,6 +82,7 @@ def build(
                 if first.path:
                     state.whole_path.add(first.path)
                     state.path = state.whole_path
+                    state.strayed.discard(outline)
                 is_final, plan, moved = _plan(region, state, key, first, run, names)
     if len(first.recorder.values_read) > MAX_READS_IN_A_CALL:
         region.refuse("reads a value in each round of a loop")

@@ -85,8 +85,9 @@ class KnownReads(Reads):
             yield
 
     def _leave(self, frame: Any) -> None:
-        is_lookup = any(each.f_globals is _OPERATORS for each, _ in traceback.walk_stack(frame))
-        if not (self.obstacle or self._ignores(frame) or is_lookup):
+        if self.obstacle or self._ignores(frame):
+            return
+        if not any(each.f_globals is _OPERATORS for each, _ in traceback.walk_stack(frame)):  # an operator's look-up
             self.obstacle = OFF_THE_PATH
             self.on_obstacle()
 

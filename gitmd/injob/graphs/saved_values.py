@@ -331,7 +331,7 @@ class Values:
     def storage(self, place: int) -> Tensor:
         if self.packed is None:
             return self._copies[place]
-        return self.packed[self.layout.offsets[place] :][: self.layout.sizes[place]]
+        return self.packed.view(torch.uint8)[self.layout.offsets[place] :][: self.layout.sizes[place]]
 
     def value(self, saved: Saved) -> Tensor:
         """Raises what PyTorch would. The values must have been copied out."""

@@ -189,7 +189,7 @@ class Survey:
                 if not self._stack and self._outermost is not None:
                     call = id(frame.f_code), frame.f_back and frame.f_back.f_lasti, _models(frame)
                     self._outermost = None if call in self._outermost else {*self._outermost, call}
-            has_seen_all = self._events > self._enough and self._outermost is None
+            has_seen_all = self._events > self._enough and self._outermost is None and not self._stack
             is_over = has_seen_all or now - self._started > MAX_S or State.has_left
             if is_over and self._finished is None:
                 self._guarded(self.stop)

@@ -33,10 +33,10 @@ _PURE_OWNERS = (
 _PURE_OWNER_NAMES = {"Pattern", "Match", "ContextVar", "dict_keys", "_SetGradMode", "_InferenceMode"}
 _PURE_OWNER_NAMES |= {"ndarray", "ufunc", "_DisableAutocast"}
 _PURE_OTHERS = {"sys.exc_info", "sys.getrecursionlimit", "sys.intern", "torch.from_numpy"}
-_PURE_OTHERS |= {"torch._C._functorch.unwrap_if_dead"}
+_PURE_OTHERS |= {"torch._C._functorch.unwrap_if_dead", "torch._C._disabled_torch_function_impl"}
 _PURE_OTHERS |= {f"numpy.{name}" for name in ("array", "asarray", "asanyarray", "arange", "zeros", "empty")}
 _IMPURE_BUILTINS = {"print", "input", "open", "exec", "eval", "breakpoint", "globals", "__build_class__"}
-_OPERATOR_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special", "torch._ops.aten")
+_OPERATOR_MODULES = (*(f"torch._C._{each}" for each in ("nn", "linalg", "fft", "special", "sparse")), "torch._ops.aten")
 # Questions about PyTorch's own settings, and switches that the caller sees to be back where they were.
 _TORCH_SETTINGS = (
     *("is_", "_is_", "get_", "_get_", "_has_", "_are_", "_len_torch", "_log_api", "_infer_size", "_set_grad_enabled"),

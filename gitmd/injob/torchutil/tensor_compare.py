@@ -51,8 +51,8 @@ def owns_its_storage(tensor: Tensor) -> bool:
 
 
 def lies_within(view: Tensor, base: Tensor) -> bool:
-    start = view.storage_offset() - base.storage_offset()
-    return is_dense(base) and start >= 0 and start + span(view) <= span(base)
+    start = view.storage_offset() * view.element_size() - base.storage_offset() * base.element_size()
+    return is_dense(base) and start >= 0 and start + span(view) * view.element_size() <= base.nbytes
 
 
 def bits(tensor: Tensor) -> Tensor:
