@@ -29,6 +29,7 @@ MAX_SITES, MAX_SITES_OF_ONE_CODE = 2000, 32
 MAX_COVERED = 64  # calls in a row inside a region that has graphs, after which a function is left alone
 MAX_FAILURES = 3  # of one class of model, before its other instances are not looked at
 SWEEP_S = 1.0
+MAX_SWEEP_SHARE = 0.05  # of the main thread's time, which sweeps of over a second would otherwise take whole
 _autograd = torch._C._autograd
 
 
@@ -51,7 +52,7 @@ class Lever(LeverProtocol):
         self._schedule, self._has_replayed = survey.Schedule(), False
         self._replays = 0  # before the last backward pass
         self._calls = self._fruitless = 0  # of regions since the last survey, and surveys in a row with none
-        self._swept_at = 0.0
+        self._swept_at = self._rests_until = 0.0
         self._excused_s = 0.0  # the longest call of a model that has been refused
 
     def close(self) -> None:
@@ -83,9 +84,11 @@ class Lever(LeverProtocol):
                 self._survey.stop()
                 if "card" in vars(self._context):
                     self._context.card.release_shared()
-            elif not (State.is_inside or State.has_left or self._is_nested):
+            elif not (State.is_inside or State.has_left or self._is_nested or time.monotonic() < self._rests_until):
+                started = time.monotonic()
                 for region in self._regions():
                     region.states.sweep(is_urgent=False)
+                self._rests_until = started + (time.monotonic() - started) / MAX_SWEEP_SHARE
             if self._wants_survey and not (State.is_inside or State.has_left or self._is_closed):
                 self._wants_survey = False
                 self._begin_survey()
