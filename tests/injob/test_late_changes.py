@@ -11,7 +11,7 @@ from tests.support import ROOT
 def both(user, device, program, *args):
     """What the program prints, and what `under.py` reports."""
     command = PROGRAMS / program, device, *args
-    env = {"OMP_NUM_THREADS": "1"} | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
+    env = {"OMP_NUM_THREADS": "1", "UNDER_VERBOSE": "1"} | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
     plain = user.start("python", *command, env=env)
     under = user.start("python", ROOT / "tests/under.py", *command, env=env)
     (out, err), (expected, plain_err) = under.communicate(), plain.communicate()
@@ -26,6 +26,7 @@ def test_late_changes_have_their_usual_effect_after_a_replay(user, device):
     out, err = both(user, device, "late_changes.py")
     wanted = set(re.findall(r"^replays_\w+", out, re.MULTILINE))
     assert wanted
+    assert "has a backward pass that" not in err
     assert set(re.findall(r"^replayed case (replays_\w+)", err, re.MULTILINE)) == wanted
 
 

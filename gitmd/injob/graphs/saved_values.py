@@ -222,6 +222,12 @@ def _is_in_order() -> bool:
     return _thread.get_ident() == process_state.MAIN and not process_state.stream()
 
 
+def _is_the_programs_pass() -> bool:
+    """Not its repetition for a graph, during which the recorder has replaced methods that a snapshot watches."""
+    modes = map(_C._get_dispatch_stack_at, range(_C._len_torch_dispatch_stack()))
+    return _C._current_graph_task_id() >= 0 and not any(isinstance(each, Recorder) for each in modes)
+
+
 class Values:
     """What one replay has saved. It is either `packed` in one buffer, or resident in the graph's own memory."""
 
@@ -305,7 +311,7 @@ class Values:
 
     def copy_out(self) -> None:
         """Before the graph's memory is used again, or is read by anything but a graph."""
-        if self._recomputation and _C._current_graph_task_id() >= 0 and not self.is_unchanged():
+        if self._recomputation and _is_the_programs_pass() and not self.is_unchanged():
             self._is_stale = True
         self._copy(self.layout.undropped if self._is_stale else range(len(self.layout.internal)))
 
