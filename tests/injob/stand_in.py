@@ -95,9 +95,6 @@ class Card:
 
     has_room = release_shared = is_current
 
-    def holds_pinned_memory(self):
-        return False
-
     def random_position(self):
         return torch.get_rng_state()
 
@@ -187,7 +184,6 @@ def forget(lever):
     """What one program has shown of itself does not count against the next in the same process."""
     lever._context.differentiates_twice = False
     lever._failures.clear()
-    lever._list_indices.start()
     lever._survey.start()
 
 

@@ -851,31 +851,6 @@ def replays_parts_of_one_tensor():
 
 
 @case
-def indexes_by_lists_between_replays():
-    weight, rows = torch.randn(8, 8, device=DEVICE, requires_grad=True), [0, -1]
-    for step in range(STEPS):
-        y = work(fresh_batch() @ weight)
-        chosen = y[:, [-1]], y[rows], y[rows, [step % 8]], y[[True, False] * 2], y[[]], y[None, [[0], [1]]], y[1, rows]
-        rows[0] = step % 4
-        sum(each.sum() for each in chosen).backward()
-        see(*chosen, weight.grad)
-        for key in ([1 << 70], [0.5, None], (rows, rows, rows)):
-            try:
-                see(y[key,] if type(key) is list else y[key])
-            except (IndexError, RuntimeError, TypeError, ValueError) as error:
-                see(type(error), str(error))
-
-
-@case
-def relies_on_a_list_index_to_wait_for_a_copy():
-    square = torch.randn(2048 if DEVICE == "cuda" else 8, 8, device=DEVICE)
-    for step in range(STEPS):
-        y = work(fresh_batch())
-        late = sum((square @ square.T + step).square().mean() for _ in range(50)).to("cpu", non_blocking=True)
-        see(y[:, [0]].shape, float(late))
-
-
-@case
 def replays_spectral_norm_beside_a_subclass():
     class Marked(torch.Tensor):
         __torch_function__ = torch._C._disabled_torch_function_impl

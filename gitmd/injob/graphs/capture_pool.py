@@ -72,10 +72,6 @@ class Card:
         """Graphs share cuBLAS's workspace, so they all run on the default stream."""
         return process_state.is_on_default_stream(self.device)
 
-    def holds_pinned_memory(self) -> bool:
-        """Only then can a copy between the host and the card still be under way when its call has returned."""
-        return bool(_C._cuda_hostMemoryStats()["active_requests"]["current"])
-
     def holds(self, marker: Any) -> bool:
         return bool(released_memory.identity(marker[0]) == marker[1])
 

@@ -22,7 +22,6 @@ from ..torchutil import process_state
 from ..torchutil.process_state import PASS, State
 from . import capture_pool, survey
 from .context import MISSED, Context
-from .list_indices import ListIndices
 from .region import Region
 from .trampoline import Site
 
@@ -54,7 +53,6 @@ class Lever(LeverProtocol):
             survey.on_main_thread(self._errand),
         )
         self._schedule, self._has_replayed = survey.Schedule(), False
-        self._list_indices = ListIndices(self._context)
         self._replays = 0  # before the last backward pass
         self._calls = self._fruitless = 0  # of regions since the last survey, and surveys in a row with none
         self._swept_at = self._rests_until = 0.0
@@ -66,7 +64,6 @@ class Lever(LeverProtocol):
         atexit.unregister(self._judge_surveys)
         self._context.recomputations.close()
         with patch.no_compiling():
-            self._list_indices.stop()
             for site in list(self._sites.values()):
                 site.uninstall()
                 site.regions.clear()
@@ -107,8 +104,6 @@ class Lever(LeverProtocol):
 
     def _begin_survey(self) -> None:
         self._judge_surveys(self._schedule.is_steady)
-        if self._has_replayed:
-            self._list_indices.start()
         self._survey.start()
 
     def _judge_surveys(self, is_past_start_up: bool) -> None:
@@ -213,7 +208,6 @@ class Lever(LeverProtocol):
         if region.has_plans and not self._has_replayed:
             self._has_replayed = True
             self._schedule.relax(time.monotonic())
-            self._list_indices.start()
         if region.refusal and (region.is_refused, region.rest) != had_refusal:
             self._note_refusal(region)
         return result
