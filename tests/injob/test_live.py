@@ -239,3 +239,20 @@ def test_a_full_garbage_collection_does_not_decide_a_screen(tmp_path):
         if job.call() == "+" and gate.is_timing and not has_collected:
             has_collected, job.now = gc.collect() >= 0, job.now + 1
     assert has_collected and job.verdicts()[-1] == "kept"
+
+
+@pytest.mark.parametrize(("call_s", "pause_s", "every"), [(0.004, 0.015, 1), (0.001, 0.013, 32), (0.004, 0.2, 32)])
+def test_a_burst_is_one_iteration_only_if_it_is_short_or_its_pause_matters(call_s, pause_s, every):
+    visits = [(1, index * call_s + index // 32 * pause_s) for index in range(200)]
+    landmark = iteration.boundary(visits, must_choose=False)
+    assert sum(landmark.is_at(1) for _ in range(65)) == 64 // every
+
+
+def test_a_screen_that_one_stall_has_spoilt_is_followed_by_a_confirmation(tmp_path):
+    job = Job(tmp_path, 1.5)
+    [gate], job.call_s, stalled = job.gates, 0.2, set()
+    for _ in range(400):
+        if (state := job.call()) not in stalled and gate.is_timing:
+            job.now += 2
+            stalled.add(state)
+    assert job.verdicts()[0] == "inconclusive" and job.evidence()[-1].stage == "confirm"

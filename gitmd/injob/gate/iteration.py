@@ -17,6 +17,7 @@ MIN_ABSENCE = 100
 _ROOT, _TRAMPOLINE = os.path.dirname(os.path.dirname(__file__)), "__gitm_"  # gitm's frames come and go
 STALL, MIN_STALL_S = 5.0, 0.04
 MAX_UNEVEN_SHARE = 0.3  # of the time, in long gaps
+MAX_BURST_S = 0.05
 UNEVEN, SHORT_GAP_S = 3.0, 0.012  # a long gap is this many times the usual one, and at least this long
 
 
@@ -54,7 +55,8 @@ def full_collections() -> int:
 
 def boundary(visits: Sequence[tuple[int, float]], must_choose: bool) -> Landmark | None:
     """From the places and times of a program's calls, finds two places that, one after the other, end an iteration:
-    the commonest pair that comes evenly, or else the rarest. If that comes in bursts, a burst is one iteration.
+    the commonest pair that comes evenly, or else the rarest. If that comes in bursts, a burst is one iteration,
+    unless bursts are long and the pauses between them hardly matter.
     None if a longer look may find a better one."""
     found: dict[tuple[int, int], list[tuple[int, float]]] = {}
     for index, ((before, _), (here, now)) in enumerate(zip(visits, visits[1:])):
@@ -69,7 +71,8 @@ def boundary(visits: Sequence[tuple[int, float]], must_choose: bool) -> Landmark
             is_even = long_s <= MAX_UNEVEN_SHARE * (visits[-1][1] - visits[0][1])
             ends = [index for index, gap in enumerate(gaps) if gap > limit_s]
             bursts = {b - a for a, b in zip(ends, ends[1:])}
-            every = bursts.pop() if len(bursts) == 1 else 1
+            is_slow = is_even and len(ends) > 1 and times[ends[1]][1] - times[ends[0]][1] > MAX_BURST_S
+            every = bursts.pop() if len(bursts) == 1 and not is_slow else 1
             calls = every * max(b[0] - a[0] for a, b in zip(times, times[1:]))
             ranked.append((is_even, len(times) if is_even else -len(times), *pair, calls, every))
     best = max(ranked, default=None)

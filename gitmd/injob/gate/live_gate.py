@@ -402,7 +402,8 @@ class LiveGate:
         gains = gains or (yield from measure("screen", stats.SCREENING_PAIRS))
         gain = stats.screened(gains, baseline_s)
         for attempt in range(stats.MAX_CONFIRMATIONS):
-            if gain.mean <= math.log1p(order.min_gain):
+            is_unclear = not attempt and gain.high > stats.WORTHWHILE_GAIN  # as after a stall in the screen
+            if gain.mean <= math.log1p(order.min_gain) and not is_unclear:
                 break
             count = stats.confirming_pairs(gain, baseline_s, order.min_gain, len(gains) if attempt else 0)
             gains = yield from measure("confirm", min(count, FIRST_PAIRS << attempt))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import collections
 import functools
+import math
+import time
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
@@ -32,6 +34,8 @@ WINDOW_CALLS, MIN_HIT_SHARE = 1000, 0.2
 SPARE_MISSES, MAX_MISS_SHARE = 4, 0.3
 LONG_CALL_S, MAX_LONG_CALLS = 0.25, 8  # that run as written before its first replay, while those inside it must wait
 MAX_INVESTMENT_S = 20.0
+CHEAP_BUILD_S, MIN_MISSED_SHARE = 0.4, 0.5
+BACKWARD_COST, FOLLOWING_COST = 2, 6  # roughly, in calls
 REPAID_REPLAYS = 50
 MIN_BACKWARD_PASSES = 6  # to see whether the program differentiates twice
 
@@ -45,6 +49,7 @@ class Region:
         self.refusal = ""  # why it is not replayed, for now or for good
         self.is_refused = self.has_plans = self._runs_ahead = False
         self.rest = 0  # calls to let pass before trying again
+        self._build_s = 0.0  # the least that a plan has cost
         self.eager_s = self.first_s = 0.0  # of all calls that ran as written, and of the first one
         self.replays = self.misses = self._wasted = self.setbacks = self._novel = self._losses = 0
         self._window = [0, 0]  # calls, and those of them that a plan served or was made in
@@ -131,9 +136,16 @@ class Region:
             return learning.checked(self, state, key, plan, arguments, run, None)
         if state.is_vetted:
             self._window[1] += 1
-            with process_state.rare_collections():
-                return learning.build(self, state, key, arguments, run, names)
+            return self._build(state, key, arguments, run, names)
         return learning.follow(self, run, state, key)
+
+    def _build(self, state: State, key: Hashable, arguments: Arguments, run: builder.Run, names: frozenset[str]) -> Any:
+        started = time.perf_counter()
+        with process_state.rare_collections():
+            result = learning.build(self, state, key, arguments, run, names)
+        if state.plans.get(key):
+            self._build_s = min(self._build_s or math.inf, time.perf_counter() - started)
+        return result
 
     def _key(self, state: State, arguments: Arguments, names: frozenset[str]) -> tuple[Hashable, Hashable]:
         """Of a kind of call: all but the tensors' layouts, and then those."""
@@ -184,18 +196,23 @@ class Region:
             if served < MIN_HIT_SHARE * calls and not self.context.gate.is_timing:
                 raise LastingUnfit("keeps getting new kinds of input")
 
+    def _usual_s(self) -> float:
+        """Of a call that runs as written."""
+        return self.eager_s / self.eager_calls if self.eager_calls else self.first_s / FOLLOWING_COST
+
     def _may_spend(self) -> bool:
         """A region that is called often may cost more before it has paid."""
         gate = self.context.gate
         gate.hopes()
         if gate.is_timing and gate is self.context.graphs:
             return False
-        worth_s = self.eager_s / max(self.eager_calls, 1) * self._calls  # what its calls would have taken as written
+        worth_s = self._usual_s() * self._calls
         credit_s = MAX_INVESTMENT_S if gate.is_kept else min(MAX_INVESTMENT_S, 1 + 2 * worth_s)
         return gate.can_invest(credit_s) and Reads.can_follow()
 
     def _is_worth_a_plan(self, state: State, key: tuple[Any, ...], arguments: Arguments) -> bool:
-        """The first kinds of call are; then a kind that comes again, or any kind where most of them do."""
+        """The first kinds of call are; then a kind that comes again, or any kind where most of them do. If plans
+        are costly, a kind must first have missed one for long enough."""
         if len(self._visits) > MAX_VISITED:
             self._visits.clear()
             self._repeats.clear()
@@ -212,6 +229,9 @@ class Region:
         is_proved = self.context.gate.is_kept
         is_early = counts[0] <= EARLY_KINDS and self._novel <= 2
         is_promising = self._visits[kind] > 1 or is_early or 16 <= counts[0] <= 2 * counts[1]
+        if self._build_s > CHEAP_BUILD_S:
+            missed_s = self._visits[kind] * self._usual_s() * (1 + BACKWARD_COST * torch.is_grad_enabled())
+            is_promising &= missed_s >= MIN_MISSED_SHARE * self._build_s
         if torch.is_grad_enabled() and self.context.backward_passes < MIN_BACKWARD_PASSES // (1 + 5 * is_proved):
             self._grad_calls += 1
             is_promising &= self._grad_calls > 2000 or (not self.context.backward_passes and self.eager_s > 1)
