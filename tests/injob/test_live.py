@@ -1,6 +1,7 @@
 """The live gate, on a simulated clock."""
 
 import gc
+import itertools
 import math
 import os
 import random
@@ -256,3 +257,10 @@ def test_a_screen_that_one_stall_has_spoilt_is_followed_by_a_confirmation(tmp_pa
             job.now += 2
             stalled.add(state)
     assert job.verdicts()[0] == "inconclusive" and job.evidence()[-1].stage == "confirm"
+
+
+def test_a_long_burst_is_one_iteration_if_another_phase_with_calls_of_its_own_follows_it():
+    rollout, update = [(1, 0.0013)] * 128, [(2, 0.001), (3, 0.003)] * 16
+    places, gaps = zip(*(rollout + update) * 4, strict=True)
+    landmark = iteration.boundary(list(zip(places, itertools.accumulate(gaps), strict=True)), must_choose=False)
+    assert sum(map(landmark.is_at, places)) == 4

@@ -17,7 +17,7 @@ MIN_ABSENCE = 100
 _ROOT, _TRAMPOLINE = os.path.dirname(os.path.dirname(__file__)), "__gitm_"  # gitm's frames come and go
 STALL, MIN_STALL_S = 5.0, 0.04
 MAX_UNEVEN_SHARE = 0.3  # of the time, in long gaps
-MAX_BURST_S = 0.05
+MAX_BURST_S, MIN_SHARE_OF_CALLS = 0.05, 0.9
 UNEVEN, SHORT_GAP_S = 3.0, 0.012  # a long gap is this many times the usual one, and at least this long
 
 
@@ -56,7 +56,7 @@ def full_collections() -> int:
 def boundary(visits: Sequence[tuple[int, float]], must_choose: bool) -> Landmark | None:
     """From the places and times of a program's calls, finds two places that, one after the other, end an iteration:
     the commonest pair that comes evenly, or else the rarest. If that comes in bursts, a burst is one iteration,
-    unless bursts are long and the pauses between them hardly matter.
+    unless bursts are long and the program does little else.
     None if a longer look may find a better one."""
     found: dict[tuple[int, int], list[tuple[int, float]]] = {}
     for index, ((before, _), (here, now)) in enumerate(zip(visits, visits[1:])):
@@ -71,8 +71,9 @@ def boundary(visits: Sequence[tuple[int, float]], must_choose: bool) -> Landmark
             is_even = long_s <= MAX_UNEVEN_SHARE * (visits[-1][1] - visits[0][1])
             ends = [index for index, gap in enumerate(gaps) if gap > limit_s]
             bursts = {b - a for a, b in zip(ends, ends[1:])}
-            is_slow = is_even and len(ends) > 1 and times[ends[1]][1] - times[ends[0]][1] > MAX_BURST_S
-            every = bursts.pop() if len(bursts) == 1 and not is_slow else 1
+            is_long = len(ends) > 1 and times[ends[1]][1] - times[ends[0]][1] > MAX_BURST_S
+            is_nearly_all = is_even and len(times) >= MIN_SHARE_OF_CALLS * len(visits)
+            every = bursts.pop() if len(bursts) == 1 and not (is_long and is_nearly_all) else 1
             calls = every * max(b[0] - a[0] for a, b in zip(times, times[1:]))
             ranked.append((is_even, len(times) if is_even else -len(times), *pair, calls, every))
     best = max(ranked, default=None)

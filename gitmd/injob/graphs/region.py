@@ -140,10 +140,12 @@ class Region:
         return learning.follow(self, run, state, key)
 
     def _build(self, state: State, key: Hashable, arguments: Arguments, run: builder.Run, names: frozenset[str]) -> Any:
+        """Without autograd, only the first plans are followed in full and checked, and they cost several times more."""
+        is_like_later_ones = torch.is_grad_enabled() or len(state.plans) >= EARLY_KINDS // 2
         started = time.perf_counter()
         with process_state.rare_collections():
             result = learning.build(self, state, key, arguments, run, names)
-        if state.plans.get(key):
+        if state.plans.get(key) and is_like_later_ones:
             self._build_s = min(self._build_s or math.inf, time.perf_counter() - started)
         return result
 
