@@ -865,6 +865,24 @@ def replays_spectral_norm_beside_a_subclass():
 
 
 @case
+def draws_in_a_batched_backward_pass():
+    class Noisy(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x * 2)
+        backward = staticmethod(lambda context, gradient: gradient * torch.rand_like(gradient))
+
+    def noisy(x, weight):
+        return work(Noisy.apply(x @ weight))
+
+    weight = torch.randn(8, 8, device=DEVICE, requires_grad=True)
+    for _ in range(STEPS):
+        y = noisy(fresh_batch(), weight)
+        try:
+            see(*torch.autograd.grad(y, weight, torch.stack([y, -y]).detach(), is_grads_batched=True))
+        except RuntimeError as error:
+            see(str(error))
+
+
+@case
 def replays_reshaped_slices():
     def replays_reshaped_slices(x, weight):
         return (x @ weight).t()[:4].reshape(2, 2, 4).sin().cos()
