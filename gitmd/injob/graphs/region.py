@@ -36,6 +36,7 @@ LONG_CALL_S, MAX_LONG_CALLS = 0.25, 8  # that run as written before its first re
 MAX_INVESTMENT_S = 20.0
 CHEAP_BUILD_S, MIN_MISSED_SHARE = 0.4, 0.5
 BACKWARD_COST, FOLLOWING_COST = 2, 6  # roughly, in calls
+SAVED_SHARE = 0.5  # of a call's time, which each replay is taken to have saved and may spend again
 REPAID_REPLAYS = 50
 MIN_BACKWARD_PASSES = 6  # to see whether the program differentiates twice
 
@@ -210,6 +211,7 @@ class Region:
             return False
         worth_s = self._usual_s() * self._calls
         credit_s = MAX_INVESTMENT_S if gate.is_kept else min(MAX_INVESTMENT_S, 1 + 2 * worth_s)
+        credit_s += SAVED_SHARE * self._usual_s() * self.replays
         return gate.can_invest(credit_s) and Reads.can_follow()
 
     def _is_worth_a_plan(self, state: State, key: tuple[Any, ...], arguments: Arguments) -> bool:
