@@ -204,7 +204,8 @@ def install():
     part("graphs.region").MIN_BACKWARD_PASSES = 0
     part("graphs.lever").MAX_SITES = math.inf
     survey = part("graphs.survey")
-    survey.MIN_CALL_S, survey.MIN_EVENTS, survey.MAX_S = 0, math.inf, math.inf
+    survey.MIN_CALL_S = 0
+    survey.MIN_EVENTS = survey.LAST_EVENT = survey.MAX_S = math.inf
     note = survey.Survey._note
     survey.Survey._note = lambda self: (note(self), self.report())
     count_replays()
