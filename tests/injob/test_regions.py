@@ -9,8 +9,9 @@ from tests.support import ROOT
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_replay_changes_nothing_and_covers_each_kind_of_region(user, device):
-    command = PROGRAMS / "regions.py", device
+@pytest.mark.parametrize("program", ["regions.py", "region_operators.py"])
+def test_replay_changes_nothing_and_covers_each_kind_of_region(user, device, program):
+    command = PROGRAMS / program, device
     env = {"OMP_NUM_THREADS": "1"} | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
     plain = user.start("python", *command, env=env)
     under = user.start("python", ROOT / "tests/under.py", *command, env=env)

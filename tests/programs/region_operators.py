@@ -1,0 +1,183 @@
+"""As `regions.py`, for operators that a tape must treat specially: sparse ones, masks and views."""
+
+import torch
+from no_region import no_region
+from regions import CASES, DEVICE, LATE, STEPS, case, fresh_batch, main, see, work
+from torch import nn
+
+CASES.clear()
+
+
+def adjacency(seed):
+    generator = torch.Generator().manual_seed(seed)
+    places, weights = torch.randperm(16, generator=generator)[:9], torch.rand(9, generator=generator)
+    return torch.sparse_coo_tensor(torch.stack([places // 4, places % 4]), weights, (4, 4), device=DEVICE)
+
+
+@case
+def replays_sparse_matrix():
+    changes = (
+        lambda matrix: matrix._values().data.mul_(2),
+        lambda matrix: matrix._indices().data.copy_(adjacency(1)._indices()),
+        lambda matrix: matrix.mul_(3),
+        lambda matrix: setattr(matrix, "data", adjacency(2)),
+    )
+    for change in map(no_region, changes):
+        for is_between_the_passes in (False, True):
+
+            def replays_sparse_matrix(x, weight, matrix):
+                return torch.sparse.mm(matrix, torch.spmm(matrix, x @ weight).tanh()).sin()
+
+            weight, matrix = torch.randn(8, 8, device=DEVICE, requires_grad=True), adjacency(0)
+            for step in range(STEPS):
+                if step == LATE and not is_between_the_passes:
+                    change(matrix)
+                result = replays_sparse_matrix(fresh_batch(), weight, matrix)
+                if step == LATE and is_between_the_passes:
+                    change(matrix)
+                try:
+                    result.sum().backward()
+                except RuntimeError as error:
+                    see("inplace" in str(error))
+                see(result, weight.grad)
+
+
+@case
+def replays_sparse_gradients():
+    def replays_sparse_gradients(tables, words):
+        return work(tables[0](words) + tables[1](words).sum(1) + tables[0](words.flip(0)))
+
+    tables = nn.ModuleList([nn.EmbeddingBag(20, 8, sparse=True), nn.Embedding(20, 8, sparse=True)]).to(DEVICE)
+    for _ in range(3 * STEPS):
+        tables.zero_grad()
+        replays_sparse_gradients(tables, torch.randint(20, (4, 3), device=DEVICE)).sum().backward()
+        for gradient in (each.grad for each in tables.parameters()):
+            see(gradient._indices(), gradient._values(), gradient.is_coalesced())
+
+
+@case
+def replays_masked_copy():
+    def replays_masked_copy(x, best):
+        mask, rows, y = x > best, x[:, 0] > 0, work(x)
+        best[mask] = x[mask]
+        y[rows] = x[rows]
+        top = x == x.max()
+        y[top] = x[top]
+        return y
+
+    best = torch.full((4, 8), -0.0, device=DEVICE)
+    for _ in range(2 * STEPS):
+        see(replays_masked_copy(fresh_batch(), best), best.clone())
+
+
+@case
+def replays_selection_of_a_steady_size():
+    def replays_selection_of_a_steady_size(x, weight, keep):
+        y = work(x @ weight)
+        z = y.new_zeros(4, 8)
+        z[keep] = y[keep].sin()
+        return z[:, keep.repeat(2)] + y[keep.nonzero()[:, 0]].sum() + y[keep[:, None] & (y == y)].mean()
+
+    weight = torch.randn(8, 8, device=DEVICE, requires_grad=True)
+    for step in range(3 * STEPS):
+        keep = torch.randperm(4, device=DEVICE) < {20: 1, 22: 0, 24: 4}.get(step, 2)
+        result = replays_selection_of_a_steady_size(fresh_batch(), weight, keep)
+        result.sum().backward()
+        see(result, weight.grad)
+
+
+@case
+def replays_parts_of_one_tensor():
+    def replays_parts_of_one_tensor(x, weight):
+        mean, spread = work(x @ weight).chunk(2, dim=1)
+        return mean + torch.randn_like(mean) * spread.exp() * mean, mean, spread
+
+    weight = torch.randn(8, 8, device=DEVICE, requires_grad=True)
+    for step in range(2 * STEPS):
+        drawn, mean, spread = replays_parts_of_one_tensor(fresh_batch(), weight)
+        if step == 2 * LATE:
+            try:
+                spread.mul_(2)
+            except RuntimeError as error:
+                see("multiple views" in str(error))
+        (drawn.sum() + (mean * mean - spread.exp() + spread).sum()).backward()
+        see(drawn, mean, spread, spread.data_ptr() - mean.data_ptr(), weight.grad)
+
+
+@case
+def replays_spectral_norm_beside_a_subclass():
+    class Marked(torch.Tensor):
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def replays_spectral_norm_beside_a_subclass(layer, x):
+        return x if isinstance(x, Marked) else work(layer(x))
+
+    layer = nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8)).to(DEVICE)
+    for _ in range(STEPS):
+        replays_spectral_norm_beside_a_subclass(layer, fresh_batch()).sum().backward()
+        see(*(each.grad for each in layer.parameters()), *(each.clone() for each in layer.buffers()))
+
+
+@case
+def draws_in_a_batched_backward_pass():
+    class Noisy(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x * 2)
+        backward = staticmethod(lambda context, gradient: gradient * torch.rand_like(gradient))
+
+    def noisy(x, weight):
+        return work(Noisy.apply(x @ weight))
+
+    weight = torch.randn(8, 8, device=DEVICE, requires_grad=True)
+    for _ in range(STEPS):
+        y = noisy(fresh_batch(), weight)
+        try:
+            see(*torch.autograd.grad(y, weight, torch.stack([y, -y]).detach(), is_grads_batched=True))
+        except RuntimeError as error:
+            see(str(error))
+
+
+@case
+def replays_reshaped_slices():
+    def replays_reshaped_slices(x, weight):
+        return (x @ weight).t()[:4].reshape(2, 2, 4).sin().cos()
+
+    weight = torch.randn(8, 8, device=DEVICE, requires_grad=True)
+    for _ in range(STEPS):
+        replays_reshaped_slices(fresh_batch(), weight).sum().backward()
+        see(weight.grad)
+
+
+@case
+def looks_at_what_a_mask_selects():
+    class Counting:
+        def __setitem__(self, mask, values):
+            self.result[mask] = values
+            self.result += len(values)
+
+    def counts(x):
+        mask, y = x > 0, work(x)
+        y[mask] = (chosen := x[mask])
+        return y + len(chosen)
+
+    def passes_it_on(x):
+        mask, y = x > 0, Counting()
+        y.result = work(x)
+        y[mask] = x[mask]
+        return y.result
+
+    def drops_it(x):
+        return work(x) + len(x[x > 0])
+
+    def uses_two_masks(x):
+        mask, y = x > 0, work(x)
+        other = mask.flip(0)
+        y[other] = x[mask]
+        return y
+
+    for function in (counts, passes_it_on, drops_it, uses_two_masks):
+        for _ in range(STEPS):
+            see(function(fresh_batch()))
+
+
+if __name__ == "__main__":
+    main()
