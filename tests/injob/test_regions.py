@@ -28,3 +28,9 @@ def test_the_lever_ends_without_changing_code_that_is_being_compiled(user):
     assert under.stdout == user.run("python", PROGRAMS / "slow_compile.py").stdout
     assert "replayed work" in under.stderr
     assert "ended graphs: skipped: the program uses torch.compile" in under.stderr
+
+
+def test_a_signal_at_either_end_of_a_recording_reaches_the_program_and_leaves_nothing_behind(user):
+    under = user.run("python", ROOT / "tests/under.py", PROGRAMS / "interrupted_recording.py")
+    assert under.stdout.splitlines() == ["1 0 False"] * 2
+    assert "replayed work" in under.stderr

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -93,8 +94,13 @@ class KnownReads(Reads):
 
 
 @contextlib.contextmanager
-def observing(seen: Reads, on_obstacle: Callable[[], object] = int) -> Iterator[None]:
-    """Follows a call with nothing cutting in. From its first obstacle on, the call runs as if gitm were not there."""
+def observing(
+    seen: Reads, on_obstacle: Callable[[], object] = int, set_up: Callable[[contextlib.ExitStack], object] = id
+) -> Iterator[None]:
+    """Follows a call with nothing cutting in. From its first obstacle on, the call runs as if gitm were not there.
+
+    `set_up` enters more contexts. No signal's handler may raise while those begin or end, or they would last for good.
+    """
     with contextlib.ExitStack() as quiet:
         quiet.enter_context(process_state.undisturbed())
 
@@ -102,12 +108,16 @@ def observing(seen: Reads, on_obstacle: Callable[[], object] = int) -> Iterator[
             on_obstacle()
             quiet.close()
 
-        seen.on_obstacle = release
-        try:
-            with seen.following():
+        with contextlib.ExitStack() as parts:
+            set_up(parts)
+            seen.on_obstacle = release
+            parts.enter_context(seen.following())
+            try:
                 yield
-        finally:
-            seen.on_obstacle = int
+            finally:
+                seen.on_obstacle = int
+                if seen.obstacle:
+                    quiet.enter_context(process_state.undisturbed())
         seen.check()
 
 
@@ -138,28 +148,27 @@ class Recording:
 
     def run(self, call: Callable[[], Any], names: frozenset[str] = frozenset()) -> None:
         """`names` are the variants to record."""
-        arguments = self.before.arguments
-        if addresses.may_be_read_unseen(arguments, self._known):
+        if addresses.may_be_read_unseen(self.before.arguments, self._known):
             self.recorder.refuse(addresses.OBSTACLE)
         try:
-            with self._hooks:
-                self._hooks.enter_context(addresses.watching(arguments, self.recorder.refuse))
-                if torch.is_grad_enabled():
-                    self._hooks.enter_context(
-                        torch.autograd.graph.saved_tensors_hooks(self.saver.pack, self.saver.unpack)
-                    )
-                if self._known.has_checkpoint:
-                    self._hooks.enter_context(self.checkpoints.recording())
-                with self.recorder.recording(), variants.recording(names, self.recorder) as self.fusion:
-                    with (
-                        self.path.learning() if self.path else contextlib.nullcontext(),
-                        observing(self.seen, self._stop),
-                    ):
-                        self.result = call()
+            with observing(self.seen, self._stop, functools.partial(self._set_up, names)):
+                self.result = call()
         except Exception as error:
             self.error = error
         if names and not self.error:
             self._prepare_variant()
+
+    def _set_up(self, names: frozenset[str], parts: contextlib.ExitStack) -> None:
+        hooks = parts.enter_context(self._hooks)
+        hooks.enter_context(addresses.watching(self.before.arguments, self.recorder.refuse))
+        if torch.is_grad_enabled():
+            hooks.enter_context(torch.autograd.graph.saved_tensors_hooks(self.saver.pack, self.saver.unpack))
+        if self._known.has_checkpoint:
+            hooks.enter_context(self.checkpoints.recording())
+        parts.enter_context(self.recorder.recording())
+        self.fusion = parts.enter_context(variants.recording(names, self.recorder))
+        if self.path:
+            parts.enter_context(self.path.learning())
 
     def _prepare_variant(self) -> None:
         try:

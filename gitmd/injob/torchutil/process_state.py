@@ -194,8 +194,9 @@ def rare_collections() -> Iterator[None]:
     """For work that makes many objects and drops them all. If the garbage collector met them, it would count them as
     long-lived, and soon go through every object of the program's."""
     usual = gc.get_threshold()
-    gc.set_threshold(*(raised := (usual[0] and max(usual[0], MANY_OBJECTS), *usual[1:])))
+    raised = usual[0] and max(usual[0], MANY_OBJECTS), *usual[1:]
     try:
+        gc.set_threshold(*raised)
         yield
     finally:
         if gc.get_threshold() == raised:
