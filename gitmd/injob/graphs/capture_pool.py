@@ -13,7 +13,6 @@ import contextlib
 import ctypes
 import functools
 import threading
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +21,7 @@ import torch
 from ..torchutil import process_state, released_memory, tensor_compare
 from ..torchutil.process_state import Unfit
 from ..torchutil.tensor_compare import Tensor
+from ..torchutil.weak_set import WeakSet
 
 MAX_SHARE = 0.35  # of the card, for all graphs
 MIN_FREE_SHARE = 0.25
@@ -66,7 +66,7 @@ class Card:
         self._marker: tuple[int, int | None] = (0, -1)
         self._threads: set[int] = set()
         self._shared: tuple[Pool, contextlib.ExitStack] | None = None  # and what releases it
-        self._released, self._released_bytes = weakref.WeakSet[Pool](), 0
+        self._released, self._released_bytes = WeakSet[Pool](), 0
 
     def is_current(self) -> bool:
         """Graphs share cuBLAS's workspace, so they all run on the default stream."""

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 import time
-import weakref
 from collections.abc import Sequence
 from typing import Protocol
 
 from ..gate.live_gate import LiveGate
+from ..torchutil.weak_set import WeakSet
 from . import capture_pool, fused_attention
 from .recomputation import Awaiting
 
@@ -27,7 +27,7 @@ class Context:
     def __init__(self, gates: Sequence[LiveGate]) -> None:
         self.gates, self.graphs = gates, gates[0]
         self.on: list[LiveGate] = []  # for the call that is running
-        self.pinning: weakref.WeakSet[Pinning] = weakref.WeakSet()
+        self.pinning: WeakSet[Pinning] = WeakSet()
         self.backward_passes = self.replays = 0
         self.differentiates_twice = False
         self.recomputations = Awaiting()

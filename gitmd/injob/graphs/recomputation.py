@@ -7,7 +7,6 @@ import _thread
 import contextlib
 import contextvars
 import functools
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -22,6 +21,7 @@ from ..torchutil import hidden_writes, process_state, shared_storages, torch_set
 from ..torchutil.process_state import Unfit
 from ..torchutil.shared_storages import key
 from ..torchutil.tensor_compare import Tensor
+from ..torchutil.weak_set import WeakSet
 from . import checkpoint_hooks
 from .capture_pool import Card
 from .checkpoint_hooks import Checkpoint, Hooks, Likeness
@@ -69,7 +69,11 @@ class _History:
         return self._aliased.get(uses, True)
 
 
-_histories: weakref.WeakKeyDictionary[Snapshot, _History] = weakref.WeakKeyDictionary()
+def _history_of(snapshot: Snapshot) -> _History:
+    """It is kept on the snapshot, and so goes with it."""
+    if "history" not in (table := vars(snapshot)):
+        table["history"] = _History(snapshot)
+    return table["history"]  # type: ignore[no-any-return]
 
 
 class Recomputation:
@@ -77,7 +81,7 @@ class Recomputation:
 
     def __init__(self, card: Card, snapshot: Snapshot, arguments: Arguments, run: Callable[[], Any]) -> None:
         """Before the replay. Raises Unfit if that should not be."""
-        self._history = history = _histories.get(snapshot) or _histories.setdefault(snapshot, _History(snapshot))
+        self._history = history = _history_of(snapshot)
         if not hidden_writes.start("graphs") or history.has_aliases():
             raise Unfit("has a checkpoint, and weights that can be changed through an alias")
         if history.reruns > MAX_RERUNS + history.replays // 4:
@@ -159,7 +163,7 @@ class Awaiting:
     """The calls with checkpoints whose backward pass is still to come."""
 
     def __init__(self) -> None:
-        self._calls: weakref.WeakSet[Recomputation] = weakref.WeakSet()
+        self._calls: WeakSet[Recomputation] = WeakSet()
 
     def add(self, call: Recomputation) -> None:
         self._calls.add(call)

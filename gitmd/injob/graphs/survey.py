@@ -10,7 +10,6 @@ import inspect
 import sys
 import time
 import types
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +18,7 @@ import torch
 from ..torchutil import process_state
 from ..torchutil.process_state import State
 from ..torchutil.value_kinds import TRAMPOLINES, is_library
+from ..torchutil.weak_set import WeakSet
 from .context import Context
 from .recording import Reads
 
@@ -130,7 +130,7 @@ class Survey:
         self._found, self._context, self._limit = found, context, 0
         self._stack: list[tuple[float, int, int, int]] = []  # for each call: its start, and the counts until then
         self._finished: types.FrameType | None = None
-        self._functions: weakref.WeakSet[types.FunctionType] = weakref.WeakSet()
+        self._functions: WeakSet[types.FunctionType] = WeakSet()
         self._codes: set[int] = set()
         self._calls = 0  # of Python functions. A backward pass counts as more than a region may make.
         self._outermost: set[object] | None = set()  # the calls from the oldest frame met, until one has come again
@@ -154,7 +154,7 @@ class Survey:
         self.report()
 
     def report(self) -> None:
-        functions, self._functions = list(self._functions), weakref.WeakSet()
+        functions, self._functions = list(self._functions), WeakSet()
         for function in functions if not State.has_left else ():
             self._found(function)
 

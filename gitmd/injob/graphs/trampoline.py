@@ -21,6 +21,7 @@ import torch
 from ..purity import spelling
 from ..torchutil.process_state import MAIN, State, is_own_profiler
 from ..torchutil.value_kinds import TRAMPOLINES
+from ..torchutil.weak_set import WeakSet
 
 MAX_DEPTH = 6  # of one function in itself, since each level costs the program frames
 _numbers = itertools.count()
@@ -72,7 +73,8 @@ class Site:
         TRAMPOLINES[id(self._trampoline)] = self._trampoline, self.code
         self.target, self._globals = target, function.__globals__
         # For good, since another thread may be about to look for it.
-        function.__globals__[target] = _sites[target] = self
+        function.__globals__[target] = self
+        _sites.add(self)
         # The callback is in C: a signal handler's exception would be lost in one written in Python.
         self._clears = weakref.ref(function, functools.partial(next, iter(self.regions.clear, None)))
 
@@ -132,9 +134,9 @@ def _pass_on(original: Any, _: Any, args: Any, rest: Any, kwargs: Any, more: Any
 
 def _prepare_for_compiler(target: str) -> None:
     """`torch.compile` runs this without tracing it. It can guard a function only if it finds it in an attribute."""
-    if not hasattr(site := _sites[target], "for_compiler"):
+    if not hasattr(site := next(each for each in _sites if each.target == target), "for_compiler"):
         site.for_compiler = site._original()
 
 
 _prepare_for_compiler._dynamo_marked_constant = True  # type: ignore[attr-defined]
-_sites: weakref.WeakValueDictionary[str, Site] = weakref.WeakValueDictionary()
+_sites: WeakSet[Site] = WeakSet()

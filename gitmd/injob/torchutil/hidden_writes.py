@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-import weakref
 from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
@@ -20,6 +19,7 @@ from torch.optim.optimizer import _global_optimizer_pre_hooks as _step_hooks
 from . import shared_storages
 from .shared_storages import key as key
 from .value_kinds import MISSING, STAND_INS
+from .weak_set import WeakSet
 
 PRUNED_EVERY = 16
 _DATA = torch._C.TensorBase.data
@@ -31,7 +31,7 @@ class Listener(Protocol):
         """None stands for any storage. It may be called on any thread, and must not raise."""
 
 
-_listeners: dict[int, weakref.ref[Listener]] = {}
+_listeners: WeakSet[Listener] = WeakSet()
 _users: set[str] = set()
 _replaced: list[tuple[Any, str, Any]] = []
 _aliased: set[int] = set()  # a tensor with a version of its own has been made over these
@@ -58,13 +58,12 @@ def stop(user: str) -> None:
 
 def listen(listener: Listener) -> None:
     """Until it is gone, or is passed to `forget`."""
-    # The callback is in C: a signal handler's exception would be lost in one written in Python.
-    _listeners[id(listener)] = weakref.ref(listener, functools.partial(_listeners.pop, id(listener)))
+    _listeners.add(listener)
     _step_hooks[id(_listeners)] = _before_step  # a handle would move a counter that models read
 
 
 def forget(listener: Listener) -> None:
-    _listeners.pop(id(listener), None)
+    _listeners.discard(listener)
 
 
 def after_backward() -> None:
@@ -74,9 +73,8 @@ def after_backward() -> None:
 
 
 def announce(storages: Collection[int] | None) -> None:
-    for reference in list(_listeners.values()) if _listeners else ():
-        if (listener := reference()) is not None:
-            listener.before_write(storages)
+    for listener in _listeners:
+        listener.before_write(storages)
 
 
 def suspects(storages: frozenset[int]) -> set[int]:

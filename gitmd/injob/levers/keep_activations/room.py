@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 from typing import Any, Protocol, cast
 
@@ -10,6 +9,7 @@ import torch
 
 from ...torchutil import process_state, released_memory
 from ...torchutil.process_state import State
+from ...torchutil.weak_set import WeakSet
 from . import card
 
 MAX_SHARE = 0.8  # of the limit, for the job's peak and the arena together
@@ -27,7 +27,7 @@ class Holder(Protocol):
 class _Segment:
     def __init__(self, memory: card.Card, size_bytes: int) -> None:
         self.size_bytes, self.used_bytes = size_bytes, 0
-        self.parcels: weakref.WeakSet[Parcel] = weakref.WeakSet()
+        self.parcels: WeakSet[Parcel] = WeakSet()
         self._memory, self.address = memory, memory.reserve(size_bytes)
         self._identity = memory.identity(self.address)
 
@@ -72,7 +72,7 @@ class Parcel:
 class Room:
     def __init__(self) -> None:
         self.memory = card.Card() if process_state.DEVICE == "cuda" else card.Host()
-        self._holders: weakref.WeakSet[Holder] = weakref.WeakSet()
+        self._holders: WeakSet[Holder] = WeakSet()
         self._segments: list[_Segment] = []
         self._limit_bytes = self._peak_bytes = 0
 
