@@ -1,6 +1,7 @@
 """As `regions.py`, for operators that a tape must treat specially: sparse ones, masks and views."""
 
 import torch
+import torch.utils.checkpoint
 from no_region import no_region
 from regions import CASES, DEVICE, LATE, STEPS, case, fresh_batch, main, see, work
 from torch import nn
@@ -177,6 +178,21 @@ def looks_at_what_a_mask_selects():
     for function in (counts, passes_it_on, drops_it, uses_two_masks):
         for _ in range(STEPS):
             see(function(fresh_batch()))
+
+
+@case
+def sets_a_checkpoint_up_in_a_batched_backward_pass():
+    def noisy(x, layer):
+        return torch.utils.checkpoint.checkpoint(layer, work(x + torch.randn_like(x)), use_reentrant=False).sin()
+
+    layer = nn.Sequential(nn.Linear(8, 8), nn.Tanh()).to(DEVICE)
+    for step in range(STEPS):
+        y = noisy(x := fresh_batch().requires_grad_(), layer)
+        if step < LATE:
+            y.sum().backward()
+        else:
+            x.data.add_(1)
+            see(*torch.autograd.grad(y, layer[0].weight, torch.stack([y, -y]).detach(), is_grads_batched=True))
 
 
 if __name__ == "__main__":

@@ -5,10 +5,9 @@ Each pattern of incoming gradients gets a graph when it first comes. Any other p
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -67,22 +66,12 @@ def _will_run(node: Any) -> bool:
         return True
 
 
-@contextlib.contextmanager
-def _more_batching(levels: int) -> Iterator[None]:
-    enter, leave = (_C._vmapmode_increment_nesting, _C._vmapmode_decrement_nesting)[:: 1 if levels > 0 else -1]
-    with contextlib.ExitStack() as undo:
-        for _ in range(abs(levels)):
-            enter()
-            undo.callback(leave)
-        yield
-
-
 def _in_a_whole_pass(action: Callable[[], list[Tensor]]) -> list[Tensor]:
     """A node computes only what the running pass wants, and a pass with `inputs` knows nothing of recorded nodes."""
     found, is_tracked = list[Tensor](), torch.is_grad_enabled()
 
     def run(_: Any) -> tuple[None]:
-        with torch.set_grad_enabled(is_tracked), _more_batching(levels):
+        with torch.set_grad_enabled(is_tracked), process_state.more_batching(levels):
             found.extend(action())
         return (None,)
 
@@ -90,9 +79,8 @@ def _in_a_whole_pass(action: Callable[[], list[Tensor]]) -> list[Tensor]:
         tip = torch.zeros((), device="cpu", requires_grad=True).view(())
         seed = tip.detach()
     tip.grad_fn.register_prehook(run)
-    _C._vmapmode_increment_nesting()
-    levels = _C._vmapmode_decrement_nesting()  # of `is_grads_batched`, under which the engine will not start
-    with _more_batching(-levels), torch.autograd.set_multithreading_enabled(False):
+    levels = process_state.batching_levels()  # the engine will not start under them
+    with process_state.more_batching(-levels), torch.autograd.set_multithreading_enabled(False):
         torch.autograd.Variable._execution_engine.run_backward((tip,), (seed,), False, False, (), True, True)
     return found
 

@@ -135,6 +135,7 @@ class Recomputation:
         with contextlib.ExitStack() as undo:
             for each in (process_state.undisturbed(), process_state.unheard(), self._snapshot.as_it_was()):
                 undo.enter_context(each)
+            undo.enter_context(process_state.more_batching(-process_state.batching_levels()))
             undo.callback(streams.restore)
             undo.callback(now.restore)
             self._before.restore()

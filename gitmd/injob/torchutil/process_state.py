@@ -123,6 +123,22 @@ def is_plain() -> bool:
     )
 
 
+def batching_levels() -> int:
+    """Of backward passes with `is_grads_batched`, in which PyTorch refuses to draw random numbers."""
+    _C._vmapmode_increment_nesting()
+    return int(_C._vmapmode_decrement_nesting())
+
+
+@contextlib.contextmanager
+def more_batching(levels: int) -> Iterator[None]:
+    enter, leave = (_C._vmapmode_increment_nesting, _C._vmapmode_decrement_nesting)[:: 1 if levels > 0 else -1]
+    with contextlib.ExitStack() as undo:
+        for _ in range(abs(levels)):
+            enter()
+            undo.callback(leave)
+        yield
+
+
 def is_ordinary(tensor: Any) -> bool:
     return (
         type(tensor) in (torch.Tensor, torch.nn.Parameter)
