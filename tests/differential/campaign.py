@@ -42,6 +42,7 @@ def tally(outcomes):
         "replayed": sum(any(not REST_OF_THE_STEP.search(name) for name in each.replayed) for each in outcomes),
         "whole": sum(any(map(WHOLE_REGION.search, each.replayed)) for each in outcomes),
         "raised": sum(each.has_raised for each in outcomes),
+        "void": sum(each.is_void for each in outcomes),
         "findings": sum(bool(each.finding) for each in outcomes),
     }
 

@@ -23,6 +23,7 @@ ALTERNATIVES = re.compile(r"<<(.*?)>>", re.S)
 class Feature:
     name: str
     mode: str = ""  # "train" or "infer", if it suits only one
+    without: str = ""  # a feature with which a plain run would not agree with itself
     top: str = ""  # at module level
     init: str = ""  # in the model's constructor
     parameters: str = ""  # more parameters of the region; the loop passes its variables of the same names
@@ -41,6 +42,9 @@ class Feature:
     gradients: str = ""  # before the optimizer's step
     end: str = ""  # at the end of a step
     watch: str = ""  # variables to observe after each step
+
+    def clashes_with(self, other):
+        return self.without == other.name or other.without == self.name
 
     def rewritten(self, rewrite):
         return Feature(**{place: text and rewrite(text) for place, text in vars(self).items()})

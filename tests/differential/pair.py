@@ -24,6 +24,7 @@ class Outcome:
     replayed: tuple[str, ...] = ()
     has_raised: bool = False  # in some step of the plain run
     plain_digest: int | None = None
+    is_void: bool = False  # the plain run crashed inside PyTorch, which leaves nothing to compare
 
 
 class Worker:
@@ -109,6 +110,8 @@ class Pair:
         findings = [first_difference(plain, under)]
         if plain["failure"] or under["failure"] or self._workers[1].has_verdict():
             findings += self.stop()
+        if plain["failure"].startswith(f"exited with status {-signal.SIGSEGV}\n"):
+            return Outcome("", is_void=True)
         finding = "\n".join(filter(None, findings))
         return Outcome(finding, tuple(under["replayed"]), ", raised: " in plain["output"], hash(plain["output"]))
 

@@ -129,7 +129,7 @@ def recipes(draw, required=None):
     unused = [feature for feature in FEATURES if feature.mode in ("", mode)]
     for _ in range(choose([1, 2, 2, 3, 3, 4])):
         feature = required if required and not features else choose(unused)
-        unused = [each for each in unused if each is not feature]
+        unused = [each for each in unused if each is not feature and not each.clashes_with(feature)]
         step, onset = choose(range(FIRST_LATE_STEP, 13)), choose(ONSETS)
         once = f"step == {0 if onset == ONSETS[-1] else step}"
         features.append((feature.settled(choose, onset.format(step), once), choose(range(len(operators) + 1))))

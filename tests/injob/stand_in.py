@@ -201,11 +201,11 @@ def install():
     part("graphs.graphed_call").MIN_OPERATORS = 3
     part("graphs.graphed_call").MAX_PACKED_BYTES = 4096  # so that both ways of saving are used
     part("graphs.graphed_call").SLOW_SNAPSHOT = 150  # so that some graphs run ahead of their guards
-    part("graphs.region").MIN_BACKWARD_PASSES = 0
+    part("graphs.region").BACKWARD_PASSES_IF_PROVED = 0
     part("graphs.lever").MAX_SITES = math.inf
     survey = part("graphs.survey")
     survey.MIN_CALL_S = 0
-    survey.MIN_EVENTS = survey.LAST_EVENT = survey.MAX_S = math.inf
+    survey.MIN_EVENTS = survey.EVENT_LIMIT = survey.MAX_S = math.inf
     note = survey.Survey._note
     survey.Survey._note = lambda self: (note(self), self.report())
     count_replays()

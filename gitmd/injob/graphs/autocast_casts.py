@@ -14,7 +14,7 @@ from ..torchutil.process_state import Unfit
 from ..torchutil.tensor_compare import Tensor
 from . import copies
 from .capture_pool import Card
-from .op_tape import Slot
+from .op_tape import Slot, Step
 from .recorder import Recorder
 
 
@@ -27,6 +27,13 @@ def _is_cached(weight: Tensor) -> bool:
     return bool(weight.requires_grad and weight.is_leaf and weight.dtype is torch.float32 and not weight._is_view())
 
 
+def casts_of_weights(recorder: Recorder) -> list[tuple[Step, Tensor]]:
+    """The steps that cast an older tensor whose casts autocast would keep, each with that tensor."""
+    steps = (each for each in recorder.tape.steps if each.operator is torch.ops.aten._to_copy.default)
+    casts = ((each, recorder.outside.get(each.reads[0])) for each in steps)
+    return [(step, weight) for step, weight in casts if weight is not None and _is_cached(weight)]
+
+
 def find(
     card: Card, recorder: Recorder, reachable: Iterable[Tensor], mirrors: Iterable[Mirrors]
 ) -> dict[Slot, tuple[Tensor, Tensor]]:
@@ -34,14 +41,12 @@ def find(
     if not (is_nested() and torch.is_autocast_cache_enabled()):
         return {}
     tape, dtype, found = recorder.tape, torch.get_autocast_dtype(card.device.type), {}
-    for step in tape.steps:
-        if step.operator is torch.ops.aten._to_copy.default and step.reads[0] in recorder.outside:
-            weight, [slot] = recorder.outside[step.reads[0]], step.results
-            if _is_cached(weight) and step.kwargs.get("dtype") in (torch.float16, torch.bfloat16):
-                if step.reads[0] in tape.inputs or not torch.is_autocast_enabled(card.device.type):
-                    raise Unfit("casts a weight that it is given, or under nested autocasts")
-                if slot is not None and recorder.known_slot(cast := card.cached_cast(weight)) == slot:
-                    found[slot] = weight, cast
+    for step, weight in casts_of_weights(recorder):
+        if step.kwargs.get("dtype") in (torch.float16, torch.bfloat16):
+            if step.reads[0] in tape.inputs or not torch.is_autocast_enabled(card.device.type):
+                raise Unfit("casts a weight that it is given, or under nested autocasts")
+            if (slot := step.results[0]) is not None and recorder.known_slot(cast := card.cached_cast(weight)) == slot:
+                found[slot] = weight, cast
     tape.steps = [
         step for step in tape.steps if not (step.results and step.results[0] in found and not step.has_effects)
     ]

@@ -9,11 +9,9 @@ import torch
 
 from ..torchutil.process_state import Unfit
 from ..torchutil.tensor_compare import Tensor
-from . import second_order, stages
+from . import stages
 from .backward import Backward, Call
 from .stages import Edge, Node
-
-may_differentiate_twice = second_order.is_foreseen
 
 
 def _is_distributed() -> bool:

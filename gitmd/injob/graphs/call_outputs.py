@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..torchutil import tensor_compare
+from ..torchutil import shared_storages, tensor_compare
 from ..torchutil.process_state import Unfit
 from ..torchutil.tensor_compare import Tensor
 from . import op_tape
@@ -28,14 +28,14 @@ class Outputs:
 
     def __init__(self, recorder: Recorder, tensors: Sequence[Tensor]) -> None:
         self.roots: list[Slot] = []
-        self.shown: list[Slot] = []  # for each root: itself, or its only output if that is all of it in another shape
+        self.copied: list[Slot] = []  # for each root: itself, or its only output if that is all of it in another shape
         self.owners: dict[Slot, Tensor] = {}  # for each root, an output that shares its version
         self._sources: list[tuple[Any, Any]] = []  # an input's place or a weight, or a root's place; and the geometry
         self._older: list[Any] = []
         tape, tracked, places = recorder.tape, collections.Counter[Slot](), dict[Slot, int]()
         self._parts: set[int] = set()  # the places of outputs that must stay views
         parts = collections.Counter[Slot]()
-        sharing = collections.Counter(map(torch._C._storage_address, tensors))
+        sharing = collections.Counter(map(shared_storages.key, tensors))
         for tensor in tensors:
             if (slot := recorder.known_slot(tensor)) is None or slot in recorder.outside:
                 raise Unfit("returns a tensor from a place that cannot be watched")
@@ -60,9 +60,9 @@ class Outputs:
             else:
                 if root not in places:
                     is_alone = sharing[base.storage] == 1 and not base.offset and root not in tape.on_host
-                    is_shown = is_alone and tensor_compare.owns_its_storage(tensor)
-                    self.shown.append(slot if is_shown else root)
-                    geometry = None if is_shown else geometry
+                    is_whole = is_alone and tensor_compare.owns_its_storage(tensor)
+                    self.copied.append(slot if is_whole else root)
+                    geometry = None if is_whole else geometry
                     places[root] = len(self.roots)
                     self.roots.append(root)
                     self.owners[root] = tensor

@@ -14,7 +14,7 @@ from ..purity.effects import Effects
 from ..torchutil import hidden_writes
 from ..torchutil.process_state import Unfit
 from ..torchutil.tensor_compare import Tensor
-from . import assumed_reads, autocast_casts, call_autograd, copies, op_tape, unseen_casts, variants
+from . import assumed_reads, autocast_casts, copies, op_tape, second_order, unseen_casts, variants
 from .autocast_casts import Mirrors
 from .backward import Backward, Call
 from .call_autograd import Autograd
@@ -82,11 +82,11 @@ class Plan:
     def _trace(self, recording: Recording, reachable: Mapping[int, Tensor]) -> Autograd:
         if not torch.is_grad_enabled():
             raise Unfit("switches autograd on")
-        if self._context.differentiates_twice or call_autograd.may_differentiate_twice():
+        if self._context.differentiates_twice or second_order.is_foreseen():
             raise LastingUnfit("is part of a program that differentiates twice")
         if recording.seen.has_checkpoint and (self.writes.is_any or self.effects.changes_state):
             raise Unfit(HAS_EFFECTS)
-        if recording.redraws and op_tape.is_random(recording.recorder.tape.steps):
+        if recording.checkpoints.redraws and op_tape.is_random(recording.recorder.tape.steps):
             raise Unfit("draws anew in a checkpoint's recomputation")
         recording.saver.check_versions()
         inputs, casts = recording.before.arguments.tensors, [cast for _, cast in self._casts.values()]
@@ -103,7 +103,7 @@ class Plan:
     def capture(self, recording: Recording) -> None:
         outputs = list(self._outputs.roots)
         bound, resident = self._mirror_casts(), self._keep_saved(recording, outputs) if self.autograd else []
-        tape, outputs[: len(self._outputs.shown)] = recording.recorder.tape, self._outputs.shown
+        tape, outputs[: len(self._outputs.copied)] = recording.recorder.tape, self._outputs.copied
         has_effects = self.autograd or self._casts or self.writes.is_any or tape.host_steps
         if self._is_slow_to_guard and not has_effects:
             self.can_run_ahead = assumed_reads.make_harmless(tape, recording.recorder.integers)

@@ -29,7 +29,7 @@ def follow(region: Region, run: builder.Run, state: State | None, key: Hashable 
     seen, started = Reads(), time.perf_counter()
     with region.context.gate.one_off() as stop_charging, recording.observing(seen, stop_charging):
         result = run()
-    region.first_s = region.first_s or time.perf_counter() - started
+    region.payback.first_s = region.payback.first_s or time.perf_counter() - started
     _learn(region, seen, state, key)
     return result
 
@@ -63,7 +63,7 @@ def build(
     with context.gate.one_off():
         try:
             is_cheap = not (names or torch.is_grad_enabled()) and known_path.can_watch()
-            is_cheap = is_cheap and outline not in state.strayed and not addresses.has_unwatched(arguments)
+            is_cheap = is_cheap and outline not in state.off_the_path and not addresses.has_unwatched(arguments)
             first = Recording(context.card, arguments, state.reachable, state.seen, state.path if is_cheap else None)
         except Unfit as unfit:
             region.fail(unfit)
@@ -73,7 +73,7 @@ def build(
         with process_state.undisturbed(), process_state.unheard():
             if was_interrupted or not (first.can_undo() and state.snapshot.holds()):
                 state.path = None
-                state.strayed.add(outline)
+                state.off_the_path.add(outline)
                 region.waste("does what cannot be undone")
                 if not isinstance(first.seen, recording.KnownReads):
                     _learn(region, first.seen, state, key)
@@ -82,7 +82,7 @@ def build(
                 if first.path:
                     state.whole_path.add(first.path)
                     state.path = state.whole_path
-                    state.strayed.discard(outline)
+                    state.off_the_path.discard(outline)
                 is_final, plan, moved = _plan(region, state, key, first, run, names)
     if len(first.recorder.values_read) > MAX_READS_IN_A_CALL:
         region.refuse("reads a value in each round of a loop")

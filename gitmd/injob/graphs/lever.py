@@ -57,11 +57,11 @@ class Lever(LeverProtocol):
         self._calls = self._fruitless = 0  # of regions since the last survey, and surveys in a row with none
         self._swept_at = self._rests_until = 0.0
         self._excused_s = 0.0  # the longest call of a model that has been refused
-        atexit.register(self._judge_surveys, True)
+        atexit.register(self._give_up_if_fruitless, True)
 
     def close(self) -> None:
         self._is_closed = True
-        atexit.unregister(self._judge_surveys)
+        atexit.unregister(self._give_up_if_fruitless)
         self._context.recomputations.close()
         with patch.no_compiling():
             for site in list(self._sites.values()):
@@ -103,10 +103,10 @@ class Lever(LeverProtocol):
             self._end("failed", process_state.describe(error))
 
     def _begin_survey(self) -> None:
-        self._judge_surveys(self._schedule.is_steady)
+        self._give_up_if_fruitless(self._schedule.is_steady)
         self._survey.start()
 
-    def _judge_surveys(self, is_past_start_up: bool) -> None:
+    def _give_up_if_fruitless(self, is_past_start_up: bool) -> None:
         is_hopeful = self._calls > 0
         self._fruitless, self._calls = 0 if is_hopeful or self._has_replayed else self._fruitless + 1, 0
         if self._fruitless > MAX_FRUITLESS_SURVEYS and is_past_start_up and not State.has_left:
@@ -167,8 +167,7 @@ class Lever(LeverProtocol):
                 return result
             self._outer, started = region, time.perf_counter()
             result = original(*args, **kwargs)
-            region.eager_s += (seconds := time.perf_counter() - started)
-            region.eager_calls += 1
+            region.payback.note_eager_call(seconds := time.perf_counter() - started)
             if region.may_gain():
                 self._context.gate.unsettled(seconds)
             return result
@@ -225,8 +224,8 @@ class Lever(LeverProtocol):
         self._failures[region.group] += region.is_refused
         if region.replays:
             self._schedule.hurry()
-        if region.group[1] is not type(None) and region.first_s > self._excused_s:
-            self._excused_s = region.first_s
+        if region.group[1] is not type(None) and region.payback.first_s > self._excused_s:
+            self._excused_s = region.payback.first_s
             for gate in self._context.gates:
                 gate.excuse = f"{region.name} {region.refusal}, and no function that it calls will do"
 

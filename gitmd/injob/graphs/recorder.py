@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..purity import call_tracer
-from ..torchutil import process_state, tensor_compare
+from ..torchutil import process_state, shared_storages, tensor_compare
 from ..torchutil.process_state import PASS, Unfit
 from ..torchutil.value_kinds import MISSING, STAND_INS
 from . import assumed_reads, inner_operators, masks, op_tape, sparse_tensors
@@ -19,7 +19,7 @@ from .op_tape import Slot, Slots, Step, Tape
 from .sparse_tensors import is_sparse
 
 aten, _C = torch.ops.aten, torch._C
-_Tensor, _storage_of, _WeakRef = torch.Tensor, _C._storage_address, _C._WeakTensorRef
+_Tensor, _storage_of, _WeakRef = torch.Tensor, shared_storages.key, _C._WeakTensorRef
 _SHAPE_QUESTIONS = ("_fused_sdp_choice", "is_same_size", "_use_cudnn_ctc_loss", "_has_same_storage_numel")
 _MAKE_SPARSE_GRADIENTS = ("_embedding_bag_backward", "_sparse_coo_tensor_with_dims_and_tensors")
 _CONVERSIONS = ("__float__", "__int__", "__index__", "__bool__", "__complex__")

@@ -187,10 +187,6 @@ class Recording:
         if top is None or top[0] == self.saver.pack:
             self._hooks.close()
 
-    @property
-    def redraws(self) -> bool:
-        return self.checkpoints.redraws
-
     def can_undo(self) -> bool:
         """If also the snapshot still holds."""
         return (

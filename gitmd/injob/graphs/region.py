@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import collections
 import functools
-import math
 import time
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
@@ -20,6 +18,7 @@ from . import autocast_casts, builder, learning, variants
 from .context import MISSED, Context
 from .graphed_call import LastingUnfit, Plan
 from .graphed_tape import Lost
+from .payback import Payback
 from .recomputation import Recomputation
 from .recording import Reads
 from .state import State, States
@@ -27,37 +26,29 @@ from .state import State, States
 MAX_SETBACKS = 3
 MAX_WASTED = 16  # calls that were followed or recorded in vain, and one for each 20 replays
 MAX_PLANS = 1024
-EARLY_KINDS = 8  # that get a plan when they first come
-MAX_VISITED = 8192
 MAX_NOVEL, MAX_NOVEL_WHOLE_NUMBERS = 5, 400  # calls in a row with values that never came before
 WINDOW_CALLS, MIN_HIT_SHARE = 1000, 0.2
 SPARE_MISSES, MAX_MISS_SHARE = 4, 0.3
 LONG_CALL_S, MAX_LONG_CALLS = 0.25, 8  # that run as written before its first replay, while those inside it must wait
-MAX_INVESTMENT_S = 20.0
-CHEAP_BUILD_S, MIN_MISSED_SHARE = 0.4, 0.5
-BACKWARD_COST, FOLLOWING_COST = 2, 6  # roughly, in calls
-SAVED_SHARE = 0.5  # of a call's time, which each replay is taken to have saved and may spend again
 REPAID_REPLAYS = 50
-MIN_BACKWARD_PASSES = 6  # to see whether the program differentiates twice
+BACKWARD_PASSES, BACKWARD_PASSES_IF_PROVED = 6, 1  # before the first plan with gradients
+MAX_WAITING_CALLS, MAX_WAITING_S = 2000, 1.0
+FULL_BUILDS = 4  # without autograd, only the first plans are followed in full and checked
 
 
 class Region:
     def __init__(self, context: Context, name: str, staged: Collection[int]) -> None:
         self.context, self.name, self._staged = context, name, staged
-        self.states, self._layouts = States(), LayoutKeys()
+        self.states, self.payback, self._layouts = States(), Payback(), LayoutKeys()
         self.seen: Reads | None = None
         self.group: tuple[Any, ...] = ()  # its function, its model's class and its mode
         self.refusal = ""  # why it is not replayed, for now or for good
         self.is_refused = self.has_plans = self._runs_ahead = False
         self.rest = 0  # calls to let pass before trying again
-        self._build_s = 0.0  # the least that a plan has cost
-        self.eager_s = self.first_s = 0.0  # of all calls that ran as written, and of the first one
-        self.replays = self.misses = self._wasted = self.setbacks = self._novel = self._losses = 0
+        self.replays = self.misses = self._wasted = self.setbacks = self._losses = 0
         self._window = [0, 0]  # calls, and those of them that a plan served or was made in
-        self._visits: collections.Counter[int] = collections.Counter()
-        self._repeats: dict[int, list[int]] = {}  # for each outline: kinds of call, and those that came again
         self.idle_variants: set[str] = set()  # variants that change nothing here
-        self.eager_calls = self._calls = self._grad_calls = self._replays_before = 0
+        self._waiting_calls = self._replays_before = 0
 
     def refuse(self, reason: str, is_final: bool = True) -> None:
         self.refusal, self.setbacks = reason, self.setbacks + 1
@@ -129,7 +120,8 @@ class Region:
                 return self._replay(state, key, plan, arguments, None, skipped)
             self._count_call()
             if plan is None and (key in state.plans or not self._is_worth_a_plan(state, key, arguments)):
-                return MISSED if key in state.plans or self.is_refused or self._novel > MAX_NOVEL else PASS
+                is_hopeless = key in state.plans or self.is_refused or self.payback.new_outlines > MAX_NOVEL
+                return MISSED if is_hopeless else PASS
         except Exception as error:
             self.fail(builder.describe(error))
             return MISSED
@@ -141,13 +133,12 @@ class Region:
         return learning.follow(self, run, state, key)
 
     def _build(self, state: State, key: Hashable, arguments: Arguments, run: builder.Run, names: frozenset[str]) -> Any:
-        """Without autograd, only the first plans are followed in full and checked, and they cost several times more."""
-        is_like_later_ones = torch.is_grad_enabled() or len(state.plans) >= EARLY_KINDS // 2
+        is_like_later_ones = torch.is_grad_enabled() or len(state.plans) >= FULL_BUILDS
         started = time.perf_counter()
         with process_state.rare_collections():
             result = learning.build(self, state, key, arguments, run, names)
         if state.plans.get(key) and is_like_later_ones:
-            self._build_s = min(self._build_s or math.inf, time.perf_counter() - started)
+            self.payback.note_build(time.perf_counter() - started)
         return result
 
     def _key(self, state: State, arguments: Arguments, names: frozenset[str]) -> tuple[Hashable, Hashable]:
@@ -190,8 +181,9 @@ class Region:
     def _count_call(self) -> None:
         if self.context.calls is not None:
             self.context.calls.append(id(self))
-        self._window[0], self._calls = self._window[0] + 1, self._calls + 1
-        is_long = self.eager_s > LONG_CALL_S * self._window[0] > LONG_CALL_S * MAX_LONG_CALLS
+        self._window[0] += 1
+        self.payback.calls += 1
+        is_long = self.payback.eager_s > LONG_CALL_S * self._window[0] > LONG_CALL_S * MAX_LONG_CALLS
         if is_long and not self.replays and not self.context.gate.is_timing:
             raise LastingUnfit("keeps getting new kinds of input")
         if self._window[0] >= WINDOW_CALLS:
@@ -199,47 +191,30 @@ class Region:
             if served < MIN_HIT_SHARE * calls and not self.context.gate.is_timing:
                 raise LastingUnfit("keeps getting new kinds of input")
 
-    def _usual_s(self) -> float:
-        """Of a call that runs as written."""
-        return self.eager_s / self.eager_calls if self.eager_calls else self.first_s / FOLLOWING_COST
-
     def _may_spend(self) -> bool:
-        """A region that is called often may cost more before it has paid."""
         gate = self.context.gate
         gate.hopes()
         if gate.is_timing and gate is self.context.graphs:
             return False
-        worth_s = self._usual_s() * self._calls
-        credit_s = MAX_INVESTMENT_S if gate.is_kept else min(MAX_INVESTMENT_S, 1 + 2 * worth_s)
-        credit_s += SAVED_SHARE * self._usual_s() * self.replays
-        return gate.can_invest(credit_s) and Reads.can_follow()
+        return gate.can_invest(self.payback.credit_s(self.replays, gate.is_kept)) and Reads.can_follow()
 
     def _is_worth_a_plan(self, state: State, key: tuple[Any, ...], arguments: Arguments) -> bool:
-        """The first kinds of call are; then a kind that comes again, or any kind where most of them do. If plans
-        are costly, a kind must first have missed one for long enough."""
-        if len(self._visits) > MAX_VISITED:
-            self._visits.clear()
-            self._repeats.clear()
-        outline, kind = hash(key[0]), hash(key)
-        self._novel = 0 if outline in self._repeats else self._novel + 1
+        is_promising = self.payback.visit(hash(key[0]), hash(key), torch.is_grad_enabled())
         variables = self.states.variables
         is_unbounded = arguments.has_floats or variables.entries or variables.lists
-        if self._novel > (MAX_NOVEL if is_unbounded else MAX_NOVEL_WHOLE_NUMBERS):
+        if self.payback.new_outlines > (MAX_NOVEL if is_unbounded else MAX_NOVEL_WHOLE_NUMBERS):
             raise LastingUnfit("takes values, or keeps state, that change at every call")
-        counts = self._repeats.setdefault(outline, [0, 0])
-        self._visits[kind] += 1
-        if self._visits[kind] <= 2:
-            counts[self._visits[kind] - 1] += 1
-        is_proved = self.context.gate.is_kept
-        is_early = counts[0] <= EARLY_KINDS and self._novel <= 2
-        is_promising = self._visits[kind] > 1 or is_early or 16 <= counts[0] <= 2 * counts[1]
-        if self._build_s > CHEAP_BUILD_S:
-            missed_s = self._visits[kind] * self._usual_s() * (1 + BACKWARD_COST * torch.is_grad_enabled())
-            is_promising &= missed_s >= MIN_MISSED_SHARE * self._build_s
-        if torch.is_grad_enabled() and self.context.backward_passes < MIN_BACKWARD_PASSES // (1 + 5 * is_proved):
-            self._grad_calls += 1
-            is_promising &= self._grad_calls > 2000 or (not self.context.backward_passes and self.eager_s > 1)
+        if torch.is_grad_enabled() and self._awaits_backward_passes():
+            is_promising = False
         return self._may_spend() and is_promising and len(state.plans) < MAX_PLANS and self.context.has_room()
+
+    def _awaits_backward_passes(self) -> bool:
+        """The first ones show whether the program differentiates twice. Some programs never run one."""
+        passes = self.context.backward_passes
+        if passes >= (BACKWARD_PASSES_IF_PROVED if self.context.gate.is_kept else BACKWARD_PASSES):
+            return False
+        self._waiting_calls += 1
+        return self._waiting_calls <= MAX_WAITING_CALLS and bool(passes or self.payback.eager_s <= MAX_WAITING_S)
 
     def _replay(
         self,

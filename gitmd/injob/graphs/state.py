@@ -48,7 +48,9 @@ class State:
         self.signatures: set[int] = set()  # of the tapes that have been checked
         self.path: Path | None = None  # of their calls, unless the last one has left it
         self.whole_path = Path()
-        self.strayed: set[Hashable] = set()  # the outlines of calls that have left it, and are next followed in full
+        self.off_the_path: set[Hashable] = (
+            set()
+        )  # the outlines of calls that have left it, and are next followed in full
         self.is_vetted = False  # a followed call has left it as it was
         self.idle_sweeps = 0
         self.holds_models = (

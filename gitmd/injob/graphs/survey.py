@@ -25,7 +25,7 @@ from .recording import Reads
 MIN_CALL_S = 80e-6  # while profiled
 MIN_EVENTS, MAX_EVENTS = 40_000, 250_000
 MAX_S = 8.0
-LAST_EVENT = 800_000  # about a second's cost. Unlike a time, it reaches as far on a slow host as on a fast one.
+EVENT_LIMIT = 800_000  # about a second's cost. Unlike a time, it reaches as far on a slow host as on a fast one.
 MAX_CALLS = 2 * Reads.max_calls  # in one call; following does not count them all
 MAX_REPEATS, LONG_CALL_S = 8, 1e-3
 MIN_ACTIVITY = 200  # tensors made between two polls
@@ -191,7 +191,7 @@ class Survey:
                     call = id(frame.f_code), frame.f_back and frame.f_back.f_lasti, _models(frame)
                     self._outermost = None if call in self._outermost else {*self._outermost, call}
             has_seen_all = self._events > self._enough and self._outermost is None and not self._stack
-            is_over = has_seen_all or self._events > LAST_EVENT or now - self._started > MAX_S or State.has_left
+            is_over = has_seen_all or self._events > EVENT_LIMIT or now - self._started > MAX_S or State.has_left
             if is_over and self._finished is None:
                 self._guarded(self.stop)
 

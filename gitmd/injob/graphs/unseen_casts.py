@@ -23,10 +23,8 @@ def made_in(card: Card, recorder: Recorder) -> list[Tensor]:
     device = card.device.type
     if not (autocast_casts.is_nested() and torch.is_autocast_cache_enabled() and torch.is_autocast_enabled(device)):
         return []
-    steps = (each for each in recorder.tape.steps if each.operator is torch.ops.aten._to_copy.default)
-    sources = [each.reads[0] for each in steps if each.kwargs.get("dtype") is torch.get_autocast_dtype(device)]
-    weights = [recorder.outside[slot] for slot in sources if slot in recorder.outside]
-    return [card.cached_cast(each) for each in weights if autocast_casts._is_cached(each)]
+    casts, dtype = autocast_casts.casts_of_weights(recorder), torch.get_autocast_dtype(device)
+    return [card.cached_cast(weight) for step, weight in casts if step.kwargs.get("dtype") is dtype]
 
 
 def renumber(casts: Iterable[Tensor], first_node: int) -> None:

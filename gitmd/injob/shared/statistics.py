@@ -74,8 +74,9 @@ def pair_noise(baseline_s: Sequence[float]) -> float:
 
 
 def screened(gains: Sequence[float], baseline_s: Sequence[float]) -> Estimate:
-    """A pair or two say little about their own spread, so the baseline's stands in."""
-    return Estimate(_mean(gains), pair_noise(baseline_s) / math.sqrt(len(gains)), len(baseline_s) - 1)
+    """A pair or two say little about their own spread, so the baseline's stands in, unless theirs is the wider."""
+    error = max(pair_noise(baseline_s) / math.sqrt(len(gains)), paired(gains).error if len(gains) > 1 else 0)
+    return Estimate(_mean(gains), error, len(baseline_s) - 1)
 
 
 def proves_gain(estimate: Estimate, min_gain: float) -> bool:

@@ -1,0 +1,79 @@
+"""Estimates whether another graph will repay the time that it takes to build. It is arithmetic on one region's calls.
+
+A kind of call is an outline, which is all that its arguments show but their tensors' layouts, and those layouts.
+"""
+
+from __future__ import annotations
+
+import collections
+import math
+from dataclasses import dataclass
+
+EARLY_KINDS = 8  # of one outline, which get a graph when they first come
+MAX_EARLY_OUTLINES = 2  # new ones in a row
+MIN_KINDS_TO_FORESEE = 16
+MAX_VISITED = 8192
+MAX_INVESTMENT_S = 20.0
+CHEAP_BUILD_S, MIN_MISSED_SHARE = 0.4, 0.5
+MIN_CALLS_PER_KIND = 3  # in a region whose kinds mostly come again
+HORIZON_S = 60.0  # for which such a region is taken to go on as it began
+BACKWARD_COST, FOLLOWING_COST = 2, 6  # roughly, in calls
+SAVED_SHARE = 0.5  # of a call's time, which each replay is taken to have saved and may spend again
+
+
+@dataclass
+class _Kinds:
+    seen: int = 0
+    repeated: int = 0
+
+
+class Payback:
+    def __init__(self) -> None:
+        self.calls = 0
+        self.first_s = 0.0  # of the first call, which was followed
+        self.eager_s, self._eager_calls = 0.0, 0  # of the calls that ran as written
+        self.new_outlines = 0  # in a row
+        self._build_s = math.inf  # the least that a graph has cost
+        self._visits: collections.Counter[int] = collections.Counter()  # of each kind, while it had no graph
+        self._kinds: dict[int, _Kinds] = {}  # by outline
+
+    def note_eager_call(self, seconds: float) -> None:
+        self.eager_s, self._eager_calls = self.eager_s + seconds, self._eager_calls + 1
+
+    def note_build(self, seconds: float) -> None:
+        self._build_s = min(self._build_s, seconds)
+
+    @property
+    def _usual_s(self) -> float:
+        """Of a call that runs as written."""
+        return self.eager_s / self._eager_calls if self._eager_calls else self.first_s / FOLLOWING_COST
+
+    def credit_s(self, replays: int, is_proved: bool) -> float:
+        """What the lever may have cost so far. On trial, a region that is called often may cost more before it pays."""
+        invested_s = MAX_INVESTMENT_S if is_proved else min(MAX_INVESTMENT_S, 1 + 2 * self._usual_s * self.calls)
+        return invested_s + SAVED_SHARE * self._usual_s * replays
+
+    def visit(self, outline: int, kind: int, has_gradients: bool) -> bool:
+        """Notes a call that has no graph, and returns whether to build one now."""
+        if len(self._visits) > MAX_VISITED:
+            self._visits.clear()
+            self._kinds.clear()
+        self.new_outlines = 0 if outline in self._kinds else self.new_outlines + 1
+        self._visits[kind] += 1
+        visits, kinds = self._visits[kind], self._kinds.setdefault(outline, _Kinds())
+        kinds.seen += visits == 1
+        kinds.repeated += visits == 2
+        is_early = kinds.seen <= EARLY_KINDS and self.new_outlines <= MAX_EARLY_OUTLINES
+        do_most_repeat = MIN_KINDS_TO_FORESEE <= kinds.seen <= 2 * kinds.repeated
+        return (visits > 1 or is_early or do_most_repeat) and self._is_affordable(visits, has_gradients)
+
+    def _is_affordable(self, visits: int, has_gradients: bool) -> bool:
+        """A costly graph waits until its kind has run as written for half as long. A job that has just begun, and whose
+        kinds come again, need not wait to find that out."""
+        if not CHEAP_BUILD_S < self._build_s < math.inf:
+            return True
+        call_s = self._usual_s * (1 + BACKWARD_COST * has_gradients)
+        missed_s = visits * call_s
+        if self.calls >= MIN_CALLS_PER_KIND * len(self._visits):
+            missed_s = max(missed_s, HORIZON_S * visits / self.calls)
+        return missed_s >= MIN_MISSED_SHARE * self._build_s

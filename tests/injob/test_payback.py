@@ -1,0 +1,52 @@
+"""When a region may spend time on another graph."""
+
+import pytest
+
+from gitmd.injob.graphs.payback import EARLY_KINDS, MAX_INVESTMENT_S, Payback
+
+
+def after(calls, usual_s, build_s=None):
+    payback = Payback()
+    payback.calls = calls
+    payback.note_eager_call(usual_s)
+    if build_s:
+        payback.note_build(build_s)
+    return payback
+
+
+def visits_until_built(payback, kind, has_gradients=True):
+    return next(visit for visit in range(1, 99) if payback.visit(0, kind, has_gradients))
+
+
+@pytest.mark.parametrize(("build_s", "usual_s", "visits"), [(None, 0.1, 1), (0.05, 0.001, 1), (1.5, 0.1, 3)])
+def test_late_in_a_job_only_a_costly_shape_must_come_several_times(build_s, usual_s, visits):
+    assert visits_until_built(after(5000, usual_s, build_s), kind=1) == visits
+
+
+def test_early_in_a_job_whose_shapes_repeat_a_costly_one_is_built_at_once():
+    assert visits_until_built(after(8, 0.1, 2.4), kind=1) == 1
+
+
+def test_where_every_call_brings_a_new_shape_a_costly_one_waits():
+    payback, built = after(0, 0.1, 2.4), []
+    for kind in range(40):
+        payback.calls += 1
+        built.append(payback.visit(0, kind, True))
+    assert not any(built)
+
+
+def test_new_shapes_are_built_at_once_only_while_they_are_few_or_most_come_again():
+    payback = after(1000, 0.025, 0.15)
+    assert [payback.visit(0, kind, False) for kind in range(20)] == [True] * EARLY_KINDS + [False] * (20 - EARLY_KINDS)
+    assert all(payback.visit(0, kind, False) for kind in range(EARLY_KINDS, 20))
+    assert payback.visit(0, 20, False)
+
+
+def test_replays_earn_more_graphs_than_the_first_investment_buys():
+    payback = after(1000, 0.025)
+    assert payback.credit_s(0, is_proved=True) == MAX_INVESTMENT_S
+    assert payback.credit_s(800, is_proved=True) == pytest.approx(MAX_INVESTMENT_S + 10)
+
+
+def test_a_lever_on_trial_gets_credit_by_how_much_the_region_is_called():
+    assert after(40, 0.025).credit_s(0, is_proved=False) == pytest.approx(3)
