@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
 from gitmd.diagnosis.result import Bottleneck
+from gitmd.injob.shared import function_names
 from gitmd.injob.shared import statistics as stats
 
 MAX_BASELINE_RUNS = 256
@@ -24,6 +25,7 @@ Nanoseconds = Annotated[float, Field(gt=1e-6, lt=1e21)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Change = Annotated[float, Field(ge=-1, lt=1e30)]
 Name = Annotated[str, StringConstraints(max_length=128)]
+FunctionName = Annotated[str, StringConstraints(max_length=function_names.MAX_LENGTH)]
 Reason = Annotated[str, StringConstraints(max_length=MAX_REASON)]
 
 
@@ -193,6 +195,7 @@ class Evidence(Frozen):
     baseline_s: Annotated[tuple[Seconds, ...], Field(max_length=MAX_BASELINE_RUNS)] = ()  # so far, in order: the noise
     identical: bool = False
     same_kernels: bool = False  # an exact live lever's bytes differed, but only as the program's own do
+    functions: Annotated[tuple[FunctionName, ...], Field(max_length=function_names.MAX_NAMES)] = ()  # replayed
     work: Annotated[float, Field(allow_inf_nan=False)] | None = None
     setup: Setup | None = None
     repeated: Annotated[tuple[Repeat, ...], Field(max_length=MAX_REPEATED)] = ()  # disturbed runs, which do not count

@@ -63,6 +63,12 @@ def _screen(ledger: Ledger, search: Search, **where: str) -> list[tuple[float, f
     return None
 
 
+def _functions(ledger: Ledger, name: str, **where: str) -> list[str] | None:
+    """Those that were replayed in the latest such trial."""
+    trial = ledger.latest(Trial, **where) if name == "graphs" else None
+    return trial.evidence.get("functions") if trial else None
+
+
 def withdraw(folder: Path, levers: Sequence[str]) -> bool:
     """Returns whether any had been ordered."""
     found = False
@@ -112,7 +118,16 @@ class Orders:
                     self.ledger.update(search, min_gain=policy.min_gain)
                 if not (search and search.complete):
                     past = {"screened": _screen(self.ledger, search), "attempts": search.blocks} if search else {}
-                    _order(folder, spool_link.TRY, name, **terms, **past, **_own_terms(policy, run, name))
+                    functions = search and _functions(self.ledger, name, search=search.id)
+                    _order(
+                        folder,
+                        spool_link.TRY,
+                        name,
+                        **terms,
+                        **past,
+                        functions=functions,
+                        **_own_terms(policy, run, name),
+                    )
         return bool(tried)
 
 
@@ -148,7 +163,8 @@ def plan(ledger: Ledger, run: Run, arrival: Arrival, known: Sequence[Kept]) -> O
         kept = proved.get(_proof(run, name))
         if kept and kept.state in REPLAYED:
             used.append(name)
-            _order(folder, spool_link.USE, name, **_own_terms(policy, run, name), speedup=kept.speedup)
+            past = {"speedup": kept.speedup, "functions": _functions(ledger, name, id=kept.id)}
+            _order(folder, spool_link.USE, name, **_own_terms(policy, run, name), **past)
         elif run.mode != "replay" and _proof(run, name) not in settled and name not in barred:
             still_open.append(name)
     return Orders(ledger, run, policy, tuple(used), tuple(still_open)) if used or still_open else None

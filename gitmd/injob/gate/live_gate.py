@@ -65,6 +65,7 @@ class LiveGate:
         self.patience = 12  # iterations in which the lever must apply for the first time, or say that it `hopes`
         self.is_kept = self.has_ended = self.was_on = False
         self.excuse = "found nothing to apply to"
+        self.functions: Callable[[], list[str]] = list  # the names of those that the lever replays
         self.was_asked = self._applied = False
         self._verdict, self._rate, self._applied_at = "skipped", 0.0, -math.inf
         self._lost_at: float | None = None
@@ -387,8 +388,8 @@ class LiveGate:
 
         def report(stage: str, pairs: list[tuple[float, float]]) -> list[float]:
             samples = [[{"seconds": each, "wall_s": each} for each in pair] for pair in pairs]
-            outputs = {"same_kernels" if self._varies else "identical": self._identical}
-            self._link.report(self.lever, stage=stage, pairs=samples, baseline_s=baseline_s, work=work, **outputs)
+            facts = {"same_kernels" if self._varies else "identical": self._identical, "functions": self.functions()}
+            self._link.report(self.lever, stage=stage, pairs=samples, baseline_s=baseline_s, work=work, **facts)
             return [math.log(baseline / candidate) for baseline, candidate in pairs]
 
         def measure(stage: str, count: int) -> Steps:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import collections
 import functools
+import itertools
 import time
 import types
 import weakref
@@ -18,6 +19,7 @@ from ..gate.lever import LeverProtocol
 from ..gate.live_gate import LiveGate
 from ..gate.patch import Patch
 from ..purity.arguments import is_model
+from ..shared import function_names
 from ..torchutil import process_state
 from ..torchutil.process_state import PASS, State
 from . import capture_pool, survey
@@ -57,6 +59,9 @@ class Lever(LeverProtocol):
         self._calls = self._fruitless = 0  # of regions since the last survey, and surveys in a row with none
         self._swept_at = self._rests_until = 0.0
         self._excused_s = 0.0  # the longest call of a model that has been refused
+        self._unfound = list(graphs.order.functions if graphs.order else ())  # of those that an earlier run replayed
+        self._awaits_first_call = False  # of one of those
+        graphs.functions = self._replayed_functions
         atexit.register(self._give_up_if_fruitless, True)
 
     def close(self) -> None:
@@ -72,13 +77,27 @@ class Lever(LeverProtocol):
     def _regions(self) -> Iterator[Region]:
         return (region for site in list(self._sites.values()) for region, _ in list(site.regions.values()))
 
+    def _replayed_functions(self) -> list[str]:
+        sites = list(self._sites.values())
+        used = (site for site in sites if any(region.is_replaying for region, _ in list(site.regions.values())))
+        return function_names.of_all([function for site in used if (function := site.function())])
+
+    def _add_remembered_sites(self) -> None:
+        """All or none, since an inner function would be replayed for nothing while its caller is not yet defined."""
+        found = list(map(function_names.find, self._unfound))
+        if all(found):
+            self._survey.reserve_frames()
+            self._unfound, self._awaits_first_call = [], True
+            for function in itertools.chain.from_iterable(found):
+                self._add_site(function)
+
     def poll(self) -> None:
         if patch.has_compiled():
             raise process_state.Unfit("the program uses torch.compile")
         now, gates = time.monotonic(), self._context.gates
         must_wait = any(gate.is_timing for gate in gates) or all(gate.must_wait for gate in gates)
         self._wants_survey |= self._schedule.is_due(now, capture_pool.activity(), must_wait)
-        if self._wants_survey or (self._sites and now > self._swept_at + SWEEP_S):
+        if self._wants_survey or self._unfound or (self._sites and now > self._swept_at + SWEEP_S):
             self._swept_at = now
             self._send_errand()
 
@@ -94,7 +113,11 @@ class Lever(LeverProtocol):
                 for region in self._regions():
                     region.states.sweep(is_urgent=False)
                 self._rests_until = started + (time.monotonic() - started) / MAX_SWEEP_SHARE
-            if self._wants_survey and not (State.is_inside or State.has_left or self._is_closed):
+            if State.is_inside or State.has_left or self._is_closed:
+                return
+            if self._unfound:
+                self._add_remembered_sites()
+            if self._wants_survey:
                 self._wants_survey = False
                 self._begin_survey()
         except Exception as error:
@@ -193,6 +216,9 @@ class Lever(LeverProtocol):
             region.pass_a_call()
             return MISSED
         self._calls += 1
+        if self._awaits_first_call:
+            self._awaits_first_call = self._wants_survey = False
+            self._schedule.not_before = time.monotonic() + survey.RELAXED_PAUSE_S
         if not self._is_plain():
             return MISSED
         if not self._is_nested:
@@ -205,7 +231,7 @@ class Lever(LeverProtocol):
         self._is_nested, had_refusal = True, (region.is_refused, region.rest)
         result = region.call(original, args, kwargs)
         if region.has_plans and not self._has_replayed:
-            self._has_replayed = True
+            self._has_replayed, self._unfound = True, []
             self._schedule.relax(time.monotonic())
         if region.refusal and (region.is_refused, region.rest) != had_refusal:
             self._note_refusal(region)
@@ -222,6 +248,7 @@ class Lever(LeverProtocol):
     def _note_refusal(self, region: Region) -> None:
         """The functions that it calls may do instead."""
         self._failures[region.group] += region.is_refused
+        self._schedule.not_before = 0.0
         if region.replays:
             self._schedule.hurry()
         if region.group[1] is not type(None) and region.payback.first_s > self._excused_s:

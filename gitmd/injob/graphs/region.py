@@ -56,6 +56,10 @@ class Region:
         self.rest, self.has_plans = 4**self.setbacks, False
         self.states, self._replays_before = States(), self.context.replays
 
+    @property
+    def is_replaying(self) -> bool:
+        return self.has_plans and self.replays > 0
+
     def pass_a_call(self) -> None:
         """It is not tried again if the functions that it calls have done well meanwhile."""
         self.rest -= 1

@@ -91,6 +91,7 @@ class Schedule:
         self._activity = self._quiet_polls = self._restarts = 0
         self._pace = 0  # of the activity before the last survey, for as long as nothing is replayed
         self._due_at, self._pause_s = 0.0, FIRST_PAUSE_S
+        self.not_before = 0.0
 
     def hurry(self) -> None:
         if self._restarts < MAX_RESTARTS:
@@ -115,7 +116,7 @@ class Schedule:
             self._pace = 0
             self.hurry()
         self._quiet_polls = 0
-        if must_wait or now < self._due_at:
+        if must_wait or now < max(self._due_at, self.not_before):
             return False
         self._due_at, self._pause_s = now + self._pause_s, min(3 * self._pause_s, LAST_PAUSE_S)
         self._pace = activity - earlier
@@ -136,13 +137,16 @@ class Survey:
         self._outermost: set[object] | None = set()  # the calls from the oldest frame met, until one has come again
         self._started, self._events, self._enough, self._tensor_calls = 0.0, 0, 0.0, 0
 
+    def reserve_frames(self) -> None:
+        if sys.getrecursionlimit() != self._limit:
+            self._limit = sys.getrecursionlimit() + SPARE_FRAMES
+            sys.setrecursionlimit(self._limit)
+
     def start(self) -> None:
         if sys.getprofile() is None and sys.gettrace() is None:
             self._stack, self._started, self._events, self._tensor_calls = [], time.perf_counter(), 0, 0
             self._enough, self._context.calls, self._outermost = MIN_EVENTS, [], set()
-            if sys.getrecursionlimit() != self._limit:
-                self._limit = sys.getrecursionlimit() + SPARE_FRAMES
-                sys.setrecursionlimit(self._limit)
+            self.reserve_frames()
             atexit.register(self.stop)
             sys.setprofile(self._on_event)
 

@@ -68,7 +68,7 @@ class Site:
         self.regions: dict[Any, Any] = {}
         self.covered = self.refused = 0  # calls in a row inside another region, and of regions that were refused
         self.depth, self.is_recursive = 0, False  # calls that are under way, and whether there were ever too many
-        self._function, target = weakref.ref(function, on_death), f"__gitm_{next(_numbers)}__"
+        self.function, target = weakref.ref(function, on_death), f"__gitm_{next(_numbers)}__"
         self._trampoline = _trampoline(self.code, target)
         TRAMPOLINES[id(self._trampoline)] = self._trampoline, self.code
         self.target, self._globals = target, function.__globals__
@@ -79,16 +79,16 @@ class Site:
         self._clears = weakref.ref(function, functools.partial(next, iter(self.regions.clear, None)))
 
     def install(self) -> None:
-        if (function := self._function()) and function.__code__ is self.code and not self.is_recursive:
+        if (function := self.function()) and function.__code__ is self.code and not self.is_recursive:
             function.__code__, self.covered = self._trampoline, 0
 
     def uninstall(self) -> None:
-        if (function := self._function()) and function.__code__ is self._trampoline:
+        if (function := self.function()) and function.__code__ is self._trampoline:
             function.__code__ = self.code
 
     def _original(self) -> Callable[..., Any]:
         """Not kept, since its closure would keep the function alive."""
-        function: Any = self._function()
+        function: Any = self.function()
         return types.FunctionType(self.code, function.__globals__, None, None, function.__closure__)
 
     def _flattened(self, scope: Any) -> Callable[..., Any]:
@@ -117,7 +117,7 @@ class Site:
                 self.is_recursive = True
             if State.is_inside or State.has_left or _thread.get_ident() != MAIN:
                 return original(*args, **kwargs)
-            if is_observed or scope.__globals__ is not self._globals or self._function() is None:
+            if is_observed or scope.__globals__ is not self._globals or self.function() is None:
                 return original(*args, **kwargs)
             return self._enter(self, original, args, kwargs)
         finally:

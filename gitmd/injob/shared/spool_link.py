@@ -29,6 +29,7 @@ class Order:
     share: float = 0.01  # of the process's life so far, that trying may cost
     speedup: float = 1.0  # as proved
     screened: tuple[tuple[float, float], ...] = ()  # pairs from an earlier run
+    functions: tuple[str, ...] = ()  # those that an earlier run replayed
     attempts: int = 0  # earlier runs that gave no verdict
     keeps_activations: bool = False  # the policy permits that lever, so a graph may skip a checkpoint's recomputation
 
