@@ -8,8 +8,9 @@ NATIVE := gitmd/native
 CFLAGS ?= -O2 -g
 HARDEN := -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Werror -U_FORTIFY_SOURCE -D_FORTIFY_SOURCE=2 -fstack-protector-strong \
           -fvisibility=hidden -fPIC -Wl,-z,relro,-z,now,-z,noexecstack
-CLIENT := spank/wire.c spank/env.c spank/ask.c spank/ballot.c spank/digest.c spank/packages.c
-HEADERS := $(wildcard spank/*.h prolog/*.h)
+CLIENT := spank/wire.c spank/env.c spank/ask.c spank/ballot.c spank/digest.c spank/packages.c spank/stderr.c \
+          preload/programs.c
+HEADERS := $(wildcard spank/*.h prolog/*.h preload/*.h)
 # pip compiles on one core, the packages' own tests included. Some ship files that are for another Python.
 COMPILE := .venv/bin/python -W ignore -m compileall -qq -j0 -x '/tests/' .venv/lib || true
 LINK = mkdir -p $(@D) && $(CC) $(CFLAGS) $(HARDEN) -o $@ $(filter %.c,$^)
@@ -45,7 +46,7 @@ $(NATIVE)/libgitm-collector.so: | $(SETUP)
 $(NATIVE)/gitm-launch: spank/launcher.c spank/ports.c $(CLIENT) $(HEADERS)
 	$(LINK) -pie
 $(NATIVE)/libgitm-preload.so: $(wildcard preload/*.[ch]) $(HEADERS)
-	$(LINK) -shared
+	$(LINK) -shared -Wl,--no-as-needed -ldl
 build/gitm.so build/package/gitm.so: $(addprefix spank/,plugin.c options.c submit.c policy.c task.c teller.c) $(CLIENT) $(HEADERS)
 	$(LINK) -shared -pthread -Wl,-z,nodelete $(if $(SLURM_INCLUDE),-I$(SLURM_INCLUDE))
 build/gitm-prolog: prolog/prolog.c prolog/hook.c spank/wire.c $(HEADERS)

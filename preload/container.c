@@ -15,6 +15,7 @@
 #include <unistd.h>
 
 #include "../spank/env.h"
+#include "programs.h"
 
 #define INSIDE "/.gitm"
 #define OURS "/native/libgitm-"
@@ -29,20 +30,6 @@ static char package[PATH_MAX], program[PATH_MAX];
 static bool starts(const char *text, const char *prefix) { return !strncmp(text, prefix, strlen(prefix)); }
 static bool is(const char *text, const char *other) { return !strcmp(text, other); }
 static bool is_apptainer(const char *name) { return is(name, "apptainer") || is(name, "singularity"); }
-
-/* A container cannot see gitm's libraries, and its loader would complain in every process. The text is edited in place,
- * because Go programs read the original block. */
-static void leave_preloads(void) {
-    char *list = getenv("LD_PRELOAD"), *rest = list;
-    for (char *at = list; at && *at;) {
-        size_t length = strcspn(at, ": "), step = length + !!at[length];
-        char *ours = memmem(at, length, OURS, strlen(OURS));
-        if (ours) snprintf(package, sizeof package, "%.*s", (int)(ours - at), at);
-        else rest = (char *)memmove(rest, at, step) + step;
-        at += step;
-    }
-    if (*package) memset(rest, ':', strlen(rest));
-}
 
 /* The index of `exec` or `run`, else 0. */
 static int action(char **argv, const char **config) {
@@ -136,9 +123,7 @@ static void execute_with_binds(char **argv, int at) {
     changed[at] = "--bind";
     changed[at + 1] = binds;
     memcpy(changed + at + 2, argv + at, (count - at) * sizeof *argv);
-    char *theirs = getenv("LD_PRELOAD");
-    for (size_t length = strlen(theirs); length && theirs[length - 1] == ':';) theirs[--length] = 0;
-    if (!*theirs) unsetenv("LD_PRELOAD");
+    unsetenv(LOADS); /* or this would happen again */
     execv(program, changed);
     free(changed);
 }
@@ -164,17 +149,15 @@ static void hand_over(const char *launcher, char **argv) {
 }
 
 bool container_enter(char **argv) {
-    static const char *const others[] = {"enroot", "ch-run", "shifter", "bwrap", "chroot"};
     const char *name = program_invocation_short_name, *config = NULL, *launcher = getenv("GITM_RUN_LAUNCHER");
-    bool is_runtime = is_apptainer(name);
-    for (size_t i = 0; i < COUNT(others); i++) is_runtime |= is(name, others[i]);
-    if (!is_runtime) return false;
+    if (!is_apptainer(name)) return false;
 
-    int at = is_apptainer(name) && getenv("GITM_SPOOL") ? action(argv, &config) : 0;
+    int at = getenv("GITM_SPOOL") ? action(argv, &config) : 0;
     bool can_execute = at && readlink("/proc/self/exe", program, sizeof program - 1) > 0 && strrchr(program, '/') &&
                        is_apptainer(strrchr(program, '/') + 1);
     if (can_execute && launcher) hand_over(launcher, argv);
-    leave_preloads();
+    const char *loads = getenv(LOADS) ?: "", *ours = strstr(loads, OURS);
+    if (ours) snprintf(package, sizeof package, "%.*s", (int)(ours - loads), loads);
     if (at && !launcher && *package) {
         const char *why = can_execute ? obstacle(argv + at + 1, config) : NULL;
         mark("/container.", why ?: "asked");

@@ -15,11 +15,8 @@
 
 #include "../spank/env.h"
 
-#define EXPORT __attribute__((visibility("default")))
-
 /* Null where they are missing: in musl, and in a Python before 3.9, which could not read the bootstrap. */
 #pragma weak on_exit
-#pragma weak dlsym /* before glibc 2.34, only where something has loaded libdl */
 extern void PyFrame_GetBack(void) __attribute__((weak, visibility("default")));
 
 static char spool[PATH_MAX - ENV_NAME_MAX - 16];
@@ -71,7 +68,7 @@ EXPORT void _exit(int status) {
     for (;;) syscall(SYS_exit_group, status);
 }
 
-/* AddressSanitizer aborts when any library is loaded before its own. */
+/* AddressSanitizer aborts when any library is loaded before its own, as this one is in a trial's first process. */
 EXPORT const char *__asan_default_options(void) { return "verify_asan_link_order=0"; }
 
 /* Under -I, -E or -S the bootstrap would not run, and so could not take itself off the path again. */
@@ -100,7 +97,8 @@ static void add_bootstrap(char **argv) {
 __attribute__((constructor)) static void start(int argc, char **argv, char **envp) {
     if (!on_exit || argc < 1 || envp != argv + argc + 1) return;
     int saved_errno = errno;
-    if (dlsym) next_exit = (void (*)(int))dlsym(RTLD_NEXT, "_exit");
+    children_start();
+    next_exit = (void (*)(int))dlsym(RTLD_NEXT, "_exit");
     char *folder = getenv("GITM_SPOOL"), *pid = getenv("GITM_RUN_PID");
     if (folder && strlen(folder) < sizeof spool) strcpy(spool, folder);
     if (!container_enter(argv)) {

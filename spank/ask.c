@@ -36,24 +36,15 @@ const char *printable(const char *text, char *line, size_t size) {
     return line;
 }
 
+bool is_silent;
+
 void say(const char *format, ...) {
     char text[1024], line[1024];
     va_list args;
     va_start(args, format);
     vsnprintf(text, sizeof text, format, args);
     va_end(args);
-    dprintf(STDERR_FILENO, "gitm: %s\n", printable(text, line, sizeof line));
-}
-
-bool program_find(const char *name, char *path, size_t size) {
-    const char *search = strchr(name, '/') ? "" : env_get("PATH") ?: "/bin:/usr/bin";
-    for (;; search++) {
-        int length = strcspn(search, ":");
-        struct stat s;
-        snprintf(path, size, "%.*s%s%s", length, search, length ? "/" : "", name);
-        if (!stat(path, &s) && S_ISREG(s.st_mode) && !access(path, X_OK)) return true;
-        if (!*(search += length)) return false;
-    }
+    if (!is_silent) dprintf(STDERR_FILENO, "gitm: %s\n", printable(text, line, sizeof line));
 }
 
 unsigned long long fnv(unsigned long long hash, const void *bytes, size_t size) {
@@ -91,7 +82,7 @@ static struct message reply_to(const struct message *question) {
 }
 
 static bool well_formed(const struct message *answer) {
-    const char *keys[] = {"set", "own", "prepend"};
+    const char *keys[] = {"set", "own"};
     char name[ENV_NAME_MAX];
     for (size_t i = 0; i < sizeof keys / sizeof *keys; i++)
         FOR_FIELD(assignment, answer, keys[i])
@@ -171,7 +162,6 @@ const char *ask_start(const struct ticket *t, const char *stage, char *const arg
 void answer_apply(const struct message *answer) {
     char name[ENV_NAME_MAX];
     FOR_FIELD(assignment, answer, "set") env_set_recorded(name, env_split(assignment, name));
-    FOR_FIELD(assignment, answer, "prepend") env_prepend_recorded(name, env_split(assignment, name));
     FOR_FIELD(assignment, answer, "own") {
         const char *value = env_split(assignment, name);
         if (!strncmp(name, "GITM_", 5)) env_put(name, value);

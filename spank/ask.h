@@ -3,6 +3,7 @@
 #include "wire.h"
 
 #define TOKEN_LENGTH 32
+#define SILENT_VARIABLE "SLURM_GITM_SILENT" /* from srun to its step */
 #define FNV_START 0xcbf29ce484222325
 
 struct ticket {
@@ -22,8 +23,11 @@ const char *ask_start(const struct ticket *t, const char *stage, char *const arg
 void answer_apply(const struct message *answer);
 /* FNV-1a notices edits, which is all that is asked of it. */
 unsigned long long fnv(unsigned long long hash, const void *bytes, size_t size);
-/* The file that execvp would run, in `path`. */
-bool program_find(const char *name, char *path, size_t size);
 /* `text` with control characters blanked, cut to fit `line`. */
 const char *printable(const char *text, char *line, size_t size);
 void say(const char *format, ...) __attribute__((format(printf, 1, 2)));
+extern bool is_silent; /* `say` says nothing */
+
+/* stderr.c. As a batch script starts, and then in a process that it has started. */
+void stderr_remember(void);
+bool stderr_is_captured(void);

@@ -14,7 +14,6 @@
 #include "facts.h"
 
 #define MAX_HASHED_BYTES (1 << 20)
-#define HEAD_BYTES (64 << 10) /* of a large program: enough for the names of its dynamic symbols */
 #define MAX_MATCHES 256
 #define MAX_NAMED 8
 #define MAX_LOOKUPS 512 /* distinct names in one file */
@@ -96,14 +95,9 @@ static unsigned long long hash_text(const char *text, const char *end) {
     return hash;
 }
 
-static void add_mentions(struct message *m, const char *text, size_t size) {
-    static const char options[] = "__asan_default_options";
-    if (strncmp(text, "\177ELF", 4)) {
-        if (strstr(text, "apptainer") || strstr(text, "singularity") || strstr(text, ".sif"))
-            message_add(m, "mentions=apptainer");
-    } else if (memmem(text, size, options, sizeof options) && memmem(text, size, "libasan.so", 10)) {
-        message_add(m, "mentions=asan-options");
-    }
+static void add_mentions(struct message *m, const char *text) {
+    if (strstr(text, "apptainer") || strstr(text, "singularity") || strstr(text, ".sif"))
+        message_add(m, "mentions=apptainer");
 }
 
 /* A large file is known by its size and date, so that no launch waits for it to be read. */
@@ -111,11 +105,8 @@ static void describe(struct message *m, const char *path, long *budget, char dig
     struct stat s;
     *digest = 0;
     if (facts_are_late() || stat(path, &s) || !S_ISREG(s.st_mode)) return;
-    bool is_program = s.st_mode & S_IXUSR;
     snprintf(digest, 48, "%lld@%lld", (long long)s.st_size, (long long)s.st_mtime);
-    bool is_large = s.st_size > MAX_HASHED_BYTES || s.st_size > *budget;
-    if (is_large && !(is_program && s.st_size > HEAD_BYTES)) return;
-    if (is_large) s.st_size = HEAD_BYTES;
+    if (s.st_size > MAX_HASHED_BYTES || s.st_size > *budget) return;
     int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (fd < 0) return;
     char *text = malloc(s.st_size + 1);
@@ -124,8 +115,7 @@ static void describe(struct message *m, const char *path, long *budget, char dig
     close(fd);
     if (!text) return;
     text[size] = 0;
-    add_mentions(m, text, size);
-    if (is_large) return free(text);
+    add_mentions(m, text);
     *budget -= size;
     bool is_text = !memchr(text, 0, size);
     snprintf(digest, 48, "%016llx", is_text ? hash_text(text, text + size) : fnv(FNV_START, text, size));

@@ -1,9 +1,12 @@
 #include "env.h"
 
 #include <ctype.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+
+#include "../preload/programs.h"
 
 #define PREFIX_LENGTH (sizeof SET_PREFIX - 1)
 
@@ -25,47 +28,30 @@ const char *env_split(const char *assignment, char name[ENV_NAME_MAX]) {
     return assignment + length + 1;
 }
 
-static void record(const char *prefix, const char *name, const char *value) {
-    char key[PREFIX_LENGTH + ENV_NAME_MAX];
-    snprintf(key, sizeof key, "%s%s", prefix, name);
-    env_put(key, value);
-}
-
 void env_set_recorded(const char *name, const char *value) {
+    char key[PREFIX_LENGTH + ENV_NAME_MAX];
     if (env_get(name)) return;
-    record(SET_PREFIX, name, value);
+    snprintf(key, sizeof key, SET_PREFIX "%s", name);
+    env_put(key, value);
     env_put(name, value);
 }
 
-void env_prepend_recorded(const char *name, const char *entry) {
-    const char *old = env_get(name);
-    char *list;
-    if (asprintf(&list, "%s%s%s", entry, old && *old ? ":" : "", old ? old : "") < 0) return;
-    record(PRE_PREFIX, name, entry);
-    env_put(name, list);
-    free(list);
-}
+bool program_find(const char *name, char *path, size_t size) { return program_search(name, env_get("PATH"), path, size); }
 
-static void remove_entry(const char *name, const char *entry) {
-    const char *old = env_get(name);
-    char *list = old && *entry ? strdup(old) : NULL;
-    if (!list) return;
-    size_t length = strlen(entry);
-    for (char *at = strstr(list, entry); at; at = strstr(at + 1, entry)) {
-        char *end = at + length;
-        if ((at > list && !strchr(": ", at[-1])) || !strchr(": ", *end)) continue;
-        if (*end) end++;
-        else if (at > list) at--;
-        memmove(at, end, strlen(end) + 1);
-        env_put(name, *list ? list : NULL);
-        break;
-    }
+void env_preload(const char *program) {
+    const char *loads = env_get(LOADS), *theirs = env_get(PRELOAD);
+    char path[PATH_MAX], *list;
+    /* One that is not found may be Slurm's list of programs, under --multi-prog. */
+    if (!loads || (program_find(program, path, sizeof path) && !program_takes_preload(path, theirs))) return;
+    if (asprintf(&list, "%s%s%s", loads, theirs ? ":" : "", theirs ?: "") < 0) return;
+    if (!theirs) env_put(LOADS, NULL); /* the library gives LD_PRELOAD that name */
+    env_put(PRELOAD, list);
     free(list);
 }
 
 static bool is_ours(const char *entry) {
-    return starts(entry, SET_PREFIX) || starts(entry, PRE_PREFIX) || starts(entry, "GITM_RUN_") ||
-           starts(entry, "GITM_SPOOL=");
+    return starts(entry, SET_PREFIX) || starts(entry, "GITM_RUN_") || starts(entry, "GITM_SPOOL=") ||
+           starts(entry, LOADS "=");
 }
 
 void env_undo(void) {
@@ -81,7 +67,6 @@ void env_undo(void) {
         char key[ENV_NAME_MAX];
         const char *value = env_split(ours[count], key), *name = key + PREFIX_LENGTH;
         if (value) {
-            if (starts(key, PRE_PREFIX)) remove_entry(name, value);
             if (starts(key, SET_PREFIX) && env_get(name) && !strcmp(env_get(name), value)) env_put(name, NULL);
             env_put(key, NULL);
         }

@@ -1,10 +1,10 @@
 /* The workload's environment, and the record in it of what gitm put there. */
 #pragma once
 #include <stdbool.h>
+#include <stddef.h>
 
-/* GITM_SET_X holds the value that gitm gave X; GITM_PRE_X holds the entry that it put in front of the list X. */
+/* GITM_SET_X holds the value that gitm gave X. */
 #define SET_PREFIX "GITM_SET_"
-#define PRE_PREFIX "GITM_PRE_"
 #define ENV_NAME_MAX 256
 
 /* The shim and the launcher each supply these two. A NULL value removes the variable. */
@@ -15,6 +15,9 @@ const char *env_get(const char *name);
 /* Copies NAME from "NAME=VALUE" and returns VALUE, or NULL if the assignment is malformed. */
 const char *env_split(const char *assignment, char name[ENV_NAME_MAX]);
 void env_set_recorded(const char *name, const char *value);
-void env_prepend_recorded(const char *name, const char *entry);
+/* The file that execvp would run, in `path`. */
+bool program_find(const char *name, char *path, size_t size);
+/* Has the loader give gitm's libraries to the workload's first process, if it is to have them and can take them. */
+void env_preload(const char *program);
 /* Takes out all that gitm put in for an outer step, except what the user has changed since. */
 void env_undo(void);

@@ -1,6 +1,7 @@
 /* gitm-launch: asks gitmd again in the workload's final environment, lets trials run, and ends by executing it.
  * Its ticket arrives in GITM_RUN_* variables. */
 #include <errno.h>
+#include <fcntl.h>
 #include <limits.h>
 #include <signal.h>
 #include <stdio.h>
@@ -64,6 +65,7 @@ static _Noreturn void mind_tuner(char *const command[], const struct ticket *t, 
         setenv("GITM_RUN_SOCKET", t->socket, 1);
         setenv("GITM_RUN_TOKEN", t->token, 1);
         setenv("GITM_RUN_POLICY", t->policy, 1);
+        if (is_silent) dup2(open("/dev/null", O_WRONLY), STDERR_FILENO);
         dup2(STDERR_FILENO, STDOUT_FILENO); /* stdout is the job's */
         execv(command[0], command);
         say("cannot start %s (%s), so there are no trials", command[0], strerror(errno));
@@ -131,6 +133,8 @@ int main(int argc, char *argv[]) {
     if (!*t.token && token_make(fresh)) t.token = fresh;
     ballot_join(getenv("GITM_RUN_BALLOT"));
     env_undo();
+    is_silent = *t.parent && stderr_is_captured();
+    is_silent |= !strcmp(t.door, "step") && getenv(SILENT_VARIABLE);
 
     struct message answer = {0};
     const char *stage = "launcher", *error = ask_start(&t, stage, command, &answer);
@@ -157,9 +161,11 @@ int main(int argc, char *argv[]) {
         setenv("GITM_RUN_PID", pid, 1);
     }
     char **changed = vector(&answer, "arg", NULL);
+    env_preload(command[0]);
     if (changed) execvp(changed[0], changed);
     execvp(command[0], command);
     int cause = errno;
+    is_silent = false; /* the shell would have said this too */
     say("%s: %s", command[0], strerror(cause));
     return cause == ENOENT ? 127 : 126;
 }

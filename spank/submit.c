@@ -37,6 +37,8 @@ void submit_fix_options(void) {
         setenv("SLURM_GITM_POLICY_SHARED", allocator ? "1" : "0", 1);
         free(bytes);
     }
-    if (mode || policy || shim.default_mode)
-        setenv("SLURM_GITM_ALONE", allocator || getenv("SLURM_JOB_ID") ? "0" : "1", 1);
+    if (!mode && !policy && !shim.default_mode && !getenv("SLURM_GITM_MODE")) return;
+    setenv("SLURM_GITM_ALONE", allocator || getenv("SLURM_JOB_ID") ? "0" : "1", 1);
+    if (!allocator && stderr_is_captured()) setenv(SILENT_VARIABLE, "1", 1);
+    else unsetenv(SILENT_VARIABLE);
 }

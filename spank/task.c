@@ -19,7 +19,9 @@ static spank_t handle;
 static char token[TOKEN_LENGTH + 1];
 static atomic_bool *answered; /* shared with the tasks, which are forked */
 
+/* Outside slurmstepd there is no handle, and the environment is this process's own. */
 char **env_all(void) {
+    if (!handle) return environ;
     char **env = NULL;
     spank_get_item(handle, S_JOB_ENV, &env);
     return env;
@@ -113,6 +115,7 @@ static bool wrap(const char *launcher, char *argv[]) {
 void task_start(spank_t sp) {
     handle = sp;
     env_undo();
+    is_silent = item(S_JOB_STEPID) != BATCH_STEP && env_get(SILENT_VARIABLE);
     /* No step that this one starts may vote in it. The parts of a heterogeneous step cannot count each other. */
     char ballot[TOKEN_LENGTH + 16] = "";
     if (!env_get("SLURM_HET_SIZE")) snprintf(ballot, sizeof ballot, "%s", env_get(BALLOT_VARIABLE) ?: "");
@@ -125,6 +128,7 @@ void task_start(spank_t sp) {
     struct ticket t = {shim.socket, shim.timeout_ms, token, "", step == BATCH_STEP ? "batch" : "step", "", "", false};
     if (step != BATCH_STEP) ballot_join(ballot);
     if (!choose(&t)) return ballot_abstain();
+    if (step == BATCH_STEP) stderr_remember();
 
     struct message answer = {0};
     env_put("GITM_PYXIS_IMAGE", pyxis_image()); /* for gitmd's questions */
@@ -138,7 +142,7 @@ void task_start(spank_t sp) {
     env_put("GITM_PYXIS_IMAGE", NULL);
     env_put("GITM_PYXIS_NAME", NULL);
     if (error) ballot_abstain(), warn(&t, error);
-    else answer_apply(&answer);
+    else answer_apply(&answer), env_preload(argv[0]);
     message_free(&answer);
 }
 
@@ -156,12 +160,14 @@ void task_end(spank_t sp) {
     message_add(&m, "op=exit");
     message_add(&m, "token=%s", token);
     message_add(&m, "wait_status=%d", worst);
+    is_silent = item(S_JOB_NODEID) || (item(S_JOB_STEPID) != BATCH_STEP && env_get(SILENT_VARIABLE));
+    message_add(&m, "unheard=%d", is_silent && !item(S_JOB_NODEID));
     struct wire w = wire_open(shim.socket, EXIT_TIMEOUT_MS);
     const char *why = wire_exchange(&w, &m) ? message_next(&m, "why", NULL) : w.error;
-    if (why && !item(S_JOB_NODEID))
+    if (why && !is_silent)
         slurm_spank_log("gitm: warning: gitmd at %s: %s; this step's record may be missing", shim.socket,
                         printable(why, line, sizeof line));
-    else if (!item(S_JOB_NODEID))
+    else if (!is_silent)
         FOR_FIELD(text, &m, "say") slurm_spank_log("gitm: %s", printable(text, line, sizeof line));
     wire_close(&w);
     message_free(&m);

@@ -23,6 +23,6 @@ gitm_mark inside
 if [ ! -e /lib64/ld-linux-x86-64.so.2 ] && [ ! -e /lib/ld-linux-aarch64.so.1 ]; then
     gitm_mark libc
 elif gitm_theirs=$(restore_env 2>/dev/null && echo "${LD_PRELOAD:-}"); then
-    export GITM_PRE_LD_PRELOAD=/.gitm/gitmd/native/libgitm-preload.so
-    export LD_PRELOAD="$GITM_PRE_LD_PRELOAD${gitm_theirs:+:}$gitm_theirs"
+    export GITM_LOADS=/.gitm/gitmd/native/libgitm-preload.so
+    export LD_PRELOAD="$GITM_LOADS${gitm_theirs:+:}$gitm_theirs"
 fi

@@ -170,8 +170,6 @@ def receive(
     obstacle = containers.obstacle(
         workload, [option or "" for option, _ in facts.container], is_inside, door == "batch"
     )
-    # The program's own default options hide the library's, and AddressSanitizer then aborts for not coming first.
-    refuses_preload = "asan-options" in facts.mentions
     return Arrival(
         token=token,
         parent=field(request, "parent"),
@@ -191,7 +189,7 @@ def receive(
         gpus=mine,
         ballot=field(request, "ballot"),
         awaited=field(request, "awaited") == "1",
-        can_preload=facts.sees_preload and not (obstacle or refuses_preload or re.search(r"[:\s]", install.PRELOAD)),
+        can_preload=facts.sees_preload and not (obstacle or re.search(r"[:\s]", install.PRELOAD)),
         may_enter_container=workload.in_container or (workload.kind == "shell" and "apptainer" in facts.mentions),
         asks_for_trace=mode == "profile" and (door in ("run", "pod") or variables.get("SLURM_GITM_MODE") == mode),
         container_obstacle=None if workload.is_chore or mode == "replay" else obstacle,

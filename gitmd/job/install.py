@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -9,7 +10,14 @@ LAUNCHER = str(_PACKAGE / "native" / "gitm-launch")
 COLLECTOR = str(_PACKAGE / "native" / "libgitm-collector.so")
 INJECTION = {"CUDA_INJECTION64_PATH": COLLECTOR, "GITM_REHEARSE": "1"}  # for a job that may get a window midway
 PRELOAD = str(_PACKAGE / "native" / "libgitm-preload.so")
+LOADS = "GITM_LOADS"  # the libraries that each new program of a job is given; see preload/programs.h
 BOOTSTRAP = str(_PACKAGE / "injob" / "bootstrap")
+
+
+def preloading(libraries: str, environment: Mapping[str, str]) -> dict[str, str]:
+    """The variables that load these into a program and all that it starts, and leave it its own LD_PRELOAD."""
+    theirs = environment.get("LD_PRELOAD")
+    return {LOADS: libraries, "LD_PRELOAD": libraries if theirs is None else f"{libraries}:{theirs}"}
 
 
 def python_command(module: str) -> list[str]:

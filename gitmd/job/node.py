@@ -66,6 +66,7 @@ class Node:
         self.advisor = Advisor(agent, self.tuning)
         # Slurm has yet to be asked about their jobs.
         self.arrived = collections.deque[Run](maxlen=MAX_ARRIVED if slurm_conf else 0)
+        self.unheard = collections.deque[str](maxlen=MAX_ARRIVED)  # steps whose summary their batch script gives
         self.closer = Closer(ledger, telemetry, self.caches, slurm_conf, self._forget_trials)
         self._observer, self._withdrawals = self.closer.observer, 0
         self.site, self.launching = site or Site(), set[int]()  # the threads that are answering a launch
@@ -212,7 +213,7 @@ class Node:
         self, caller: Caller, arrival: Arrival, run: Run, ticket: dict[str, str], known: list[Kept], kept: Kept | None
     ) -> Message:
         """The answer that puts the run's settings, the collector and the bootstrap in place."""
-        variables, lists, own = lever.variables(run.settings), dict[str, str](), {"GITM_SPOOL": run.spool or ""}
+        variables, own = lever.variables(run.settings), {"GITM_SPOOL": run.spool or ""}
         is_amd = any(gpu.vendor == "amd" for gpu in arrival.gpus)
         injects = arrival.mode != "replay" and not is_amd and "CUDA_INJECTION64_PATH" not in arrival.variables
         if injects:
@@ -237,7 +238,7 @@ class Node:
             )  # for a container to be given
         is_needed = run.settings or orders or (injects and arrival.may_enter_container)
         if arrival.can_preload and (is_needed or arrival.door in ("batch", "python", "pod")):
-            lists["LD_PRELOAD"] = pool.preloads(install.PRELOAD, run.settings)
+            own[install.LOADS] = pool.preloads(install.PRELOAD, run.settings)
         if arrival.door == "batch":
             own |= ticket | {"GITM_RUN_PARENT": arrival.token, "GITM_RUN_DOOR": "python"}
             own |= {"GITM_RUN_LAUNCHER": install.LAUNCHER, "GITM_RUN_BOOTSTRAP": install.BOOTSTRAP}
@@ -245,7 +246,7 @@ class Node:
         pid = caller.pid if arrival.door == "python" else 0
         may_check = injects and not (windows or orders) and decide.allows_check(run, profiled)
         self._observer.watch(run, arrival, windows, pid, orders, may_check)
-        answer = {"set": _assignments(variables), "prepend": _assignments(lists), "own": _assignments(own)}
+        answer = {"set": _assignments(variables), "own": _assignments(own)}
         if arguments := lever.arguments(run.settings):
             answer["arg"] = command.with_arguments(arrival.argv, arguments) or []
         return answer | offer

@@ -64,10 +64,11 @@ def _exit(node: Node, peaks: PeakFile, visit: Visit, request: Message) -> Messag
         raise WireError("no such run")
     visit.take_turn()
     queries, runs = Queries(node.ledger, Caller(run.uid, 0), peaks), [run]
-    if run.door == "batch":  # its steps have spoken for themselves
-        runs = [
-            each for each in telling(queries.find(Run, 1000, job_id=run.job_id)) if run.id in (each.id, each.parent)
-        ]
+    if field(request, "unheard") == "1":
+        node.unheard.append(run.id)
+    if run.door == "batch":  # its steps have spoken for themselves, unless it had redirected their stderr
+        unheard, steps = set(node.unheard.copy()), telling(queries.find(Run, 1000, job_id=run.job_id))
+        runs = [each for each in steps if run.id in (each.id, each.parent) or each.id in unheard]
     return {"say": summary.lines([queries.view(each, brief=True) for each in runs[-summary.MAX_RUNS :]])}
 
 

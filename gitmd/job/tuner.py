@@ -80,8 +80,7 @@ def _loading(environment: Mapping[str, str], cache: Path | None, settings: Mappi
     added = containers.for_trial(settings, cache) if cache else {}
     if preloads != install.PRELOAD or live.among(settings):
         added |= {"GITM_RUN_LIVE": spool_link.TRIAL, "GITM_RUN_BOOTSTRAP": install.BOOTSTRAP}
-    preloads = ":".join(filter(None, (preloads, environment.get("LD_PRELOAD"))))
-    return added and added | {"LD_PRELOAD": preloads, "GITM_SPOOL": confine.SPOOL}
+    return added and added | install.preloading(preloads, environment) | {"GITM_SPOOL": confine.SPOOL}
 
 
 @contextlib.contextmanager

@@ -108,7 +108,7 @@ class Door(server.Server):
         answer = self.answer(visit, request | {"cpus": [str(cpus)], "parent": [""]}, ask_pod)
         if "tuner" in answer:
             return {"tuner": release.tuner_command(self._release)}
-        answer |= {key: list(map(self._shared, answer[key])) for key in ("set", "prepend", "own") if key in answer}
+        answer |= {key: list(map(self._shared, answer[key])) for key in ("set", "own") if key in answer}
         if "own" in answer:  # of two values, the client keeps the last
             answer["own"] += [f"GITM_SPOOL={layout.SPOOL}", f"GITM_RUN_PID={container.pid}"]
             answer["say"] = [*answer.get("say", ()), *self._opening_lines(field(request, "token"))]

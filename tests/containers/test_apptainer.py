@@ -168,7 +168,7 @@ def test_the_images_and_the_users_preloads_stay(user):
     show = ("sh", "-c", "echo $LD_PRELOAD")
     by_image = user.run("srun", "--gitm=profile", "apptainer", "exec", "opinionated", *show)
     by_user = user.run("srun", "--gitm=profile", "apptainer", "exec", "bare", *show, env={"LD_PRELOAD": "libm.so.6"})
-    assert by_image.stdout == by_user.stdout == "/.gitm/gitmd/native/libgitm-preload.so:libm.so.6\n"
+    assert by_image.stdout == by_user.stdout == "libm.so.6\n"
 
 
 def test_a_live_lever_is_judged_in_the_containers_python(user):

@@ -84,13 +84,13 @@ def test_where_a_bind_could_fail_the_command_is_left_alone(user, words, conf, ma
     if conf:
         forbid_binds(user, conf)
     given, preload, _ = preloaded(user, "apptainer", *words.split())
-    assert (given.strip(), preload.strip(":")) == (words, "")
+    assert (given.strip(), preload) == (words, "none")
     assert [path.suffix[1:] for path in user.folder.glob("spool/container.*")] == [mark] * bool(mark)
 
 
 def test_the_preload_library_asks_for_nothing_that_an_old_glibc_or_musl_lacks():
     symbols = subprocess.run(["objdump", "-T", install.PRELOAD], capture_output=True, text=True, check=True).stdout
-    assert "getenv" in symbols and not re.search(r"_chk\b|isoc|GLIBC_2\.(1[89]|[23]\d)|GLIBC.* dlsym", symbols)
+    assert "getenv" in symbols and not re.search(r"_chk\b|isoc|GLIBC_2\.(1[89]|[23]\d)", symbols)
 
 
 def test_other_runtimes_are_told_why_not(user):

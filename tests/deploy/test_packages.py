@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.heavy, pytest.mark.timeout(1800)]
 LEFT = "find /etc /usr /run /var/lib -xdev -iname '*gitm*' -prune -not -path '/run/systemd/*' | sort"
 # After `go` appears, it starts programs and a Python that load gitm's files anew.
 WAITING = """#!/bin/sh
-echo "$LD_PRELOAD" > preload; touch waiting
+echo "$GITM_LOADS" > preload; touch waiting
 until [ -e go ]; do sleep 0.1; done
 test -r "$CUDA_INJECTION64_PATH" && test -r "$GITM_RUN_BOOTSTRAP/sitecustomize.py" && srun python3.11 -c 'print("done")'
 """

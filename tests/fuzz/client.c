@@ -20,6 +20,7 @@ static const char *inside(const char *path) { return *path == '/' || strstr(path
 #undef dprintf
 #define dprintf(fd, format, line) assert(!strpbrk(line, "\033\r\n"))
 
+#include "../../preload/programs.c"
 #include "../../spank/ask.c"
 #include "../../spank/digest.c"
 #include "../../spank/env.c"
@@ -74,9 +75,9 @@ int LLVMFuzzerTestOneInput(const char *data, size_t size) {
     converse(&w, &m);
     assert(!w.error || is_op(&m, "error"));
     if (is_op(&m, "answer") && well_formed(&m)) {
-        bool lists_it = memmem(data, size, "prepend=MINE=", 13);
         answer_apply(&m);
-        assert(lists_it || !strcmp(env_get("MINE"), "own"));
+        env_preload("./job.sh");
+        assert(!strcmp(env_get("MINE"), "own"));
         env_undo();
     }
     message_free(&m);

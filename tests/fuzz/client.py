@@ -4,7 +4,7 @@ import struct
 import subprocess
 from pathlib import Path
 
-_ANSWER = b"op=answer\nset=A=1\nset=MINE=2\nprepend=PATH=/x\nown=GITM_SPOOL=/s\nown=GITM_PRE_PATH=bin\nsay=hello\narg=x"
+_ANSWER = b"op=answer\nset=A=1\nset=MINE=2\nown=GITM_SPOOL=/s\nown=GITM_LOADS=/x\nsay=hello\narg=x"
 _QUESTION = b"op=question\nenv=MINE\nfile=job.sh\nprogram=job.sh\npattern=*.sh\npython=python3\npython=job.sh\n"
 SEEDS = [
     _ANSWER,

@@ -47,12 +47,6 @@ def test_the_preload_library_reports_the_status_of_one_process(user, ending, mar
     assert [path.name for path in user.folder.glob("exit.*")] == [mark]
 
 
-def test_the_preload_library_stays_out_of_containers(user):
-    (user.folder / "apptainer").symlink_to("/usr/bin/printenv")
-    env = {"LD_PRELOAD": f"{install.PRELOAD}:libm.so.6", "GITM_PRE_LD_PRELOAD": install.PRELOAD}
-    assert user.run("./apptainer", "LD_PRELOAD", env=env).stdout.strip(":\n") == "libm.so.6"
-
-
 def test_a_program_built_with_address_sanitizer_still_starts(user):
     build = ["cc", "-fsanitize=address", "-xc", "-", "-o", user.folder / "checked"]
     subprocess.run(build, input=b"int main(void) { return 4; }", check=True)

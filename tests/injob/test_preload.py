@@ -2,6 +2,8 @@
 
 import subprocess
 
+import pytest
+
 from gitmd.job import install
 
 FILTERED = """#include <linux/filter.h>
@@ -46,3 +48,71 @@ def test_a_large_program_with_its_own_sanitizer_options_is_given_no_library(user
 def test_a_script_that_needs_no_library_is_given_none(user):
     user.write("job.sh", 'echo "${LD_PRELOAD:-none}"')
     assert user.run("gitm", "run", "--mode", "profile", "sh", "job.sh").stdout == "none\n"
+
+
+LOOKING = r"""#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+int main(void) {
+    char line[4096], *theirs = getenv("LD_PRELOAD");
+    int is_loaded = 0;
+    for (FILE *maps = fopen("/proc/self/maps", "r"); fgets(line, sizeof line, maps);) is_loaded |= !!strstr(line, "libgitm");
+    printf("%s %d\n", theirs ? theirs : "unset", is_loaded);
+}
+"""
+STARTS = {
+    "execl": 'execl("./look", "look", NULL)',
+    "execle": 'execle("./look", "look", "a", NULL, environ)',
+    "execlp": 'execlp("look", "look", "a", "b", NULL)',
+    "execv": 'execv("./look", argv)',
+    "execvp": 'execvp("look", argv)',
+    "execvpe": 'execvpe("look", argv, environ)',
+    "posix_spawn": 'posix_spawn(NULL, "./look", NULL, NULL, argv, environ) || wait(NULL) < 0',
+    "posix_spawnp": 'posix_spawnp(NULL, "look", NULL, NULL, argv, environ) || wait(NULL) < 0',
+    "system": """system("test $0 = sh && 'look'")""",
+    "popen": 'pclose(popen("look", "w"))',
+}
+
+
+def under(user, *command, **theirs):
+    env = theirs | install.preloading(install.PRELOAD, theirs) | {"PATH": f"{user.folder}:{user.env['PATH']}"}
+    done = user.run(*command, env=env)
+    assert done.stderr == ""
+    return done.stdout
+
+
+@pytest.mark.parametrize("start", STARTS)
+def test_every_way_to_start_a_program_passes_the_library_on_unseen(user, start):
+    headers = "".join(f"#include <{name}.h>\n" for name in ("spawn", "stdio", "stdlib", "sys/wait", "unistd"))
+    build(user, LOOKING, name="look")
+    parent = build(user, f"{headers}int main(int, char **argv) {{ return !!({STARTS[start]}); }}", "-D_GNU_SOURCE")
+    assert under(user, parent) == "unset 1\n"
+    assert under(user, parent, LD_PRELOAD="libm.so.6") == "libm.so.6 1\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ('echo "${LD_PRELOAD-unset}"; ./look', "unset\nunset 1\n"),
+        ("LD_PRELOAD= ./look", " 1\n"),
+        ("export LD_PRELOAD=libm.so.6; sh -c ./look", "libm.so.6 1\n"),
+        ("env -i ./look", "unset 0\n"),
+        ("tr '\\0' '\\n' < /proc/$$/environ | grep -c ^LD_PRELOAD || :", "0\n"),
+    ],
+)
+def test_a_script_sees_and_sets_only_its_own_preloads(user, line, said):
+    build(user, LOOKING, name="look")
+    assert under(user, "bash", "-c", line) == said
+
+
+@pytest.mark.parametrize("option", ["-static", "-fsanitize=address"])
+def test_a_program_that_could_not_hide_or_bear_the_library_is_not_given_it(user, option):
+    build(user, LOOKING + 'const char *__asan_default_options(void) { return "detect_leaks=0"; }', option, name="look")
+    user.write("script", f"#!{user.folder}/look\n")
+    (user.folder / "script").chmod(0o755)
+    assert under(user, "sh", "-c", "./look; ./script") == "unset 0\n" * 2
+
+
+def test_libraries_that_are_gone_are_not_named_to_the_loader(user):
+    build(user, LOOKING, name="look")
+    assert under(user, "sh", "-c", "GITM_LOADS=/gone/libgitm-preload.so ./look") == "unset 0\n"

@@ -65,7 +65,7 @@ def test_the_entry_point_of_the_image_runs_as_process_1_with_its_own_variables_a
     pid, arguments, variables = json.loads(done.out)
     assert (pid, arguments) == (1, ["a b", "", "--x=1"])
     assert (variables["PYTHONPATH"], variables["LD_AUDIT"]) == ("/from/a/map", ":")
-    assert variables["LD_PRELOAD"].endswith("/libgitm-preload.so:libm.so.6") and "GITM_RUN_TICKET" not in variables
+    assert variables["LD_PRELOAD"] == "libm.so.6" and "GITM_RUN_TICKET" not in variables
     assert node.host(variables["CUDA_INJECTION64_PATH"]).is_file()
     assert node.host(variables["GITM_RUN_BOOTSTRAP"]).is_dir() and variables["GITM_RUN_PID"] == "1"
     [record] = runs(node, "plain")

@@ -41,5 +41,5 @@ def test_it_is_proved_by_trial_and_replayed_beside_the_users_own_preload(built, 
     for mode in ("replay", "on"):
         said = user.run("gitm", "run", "--mode", mode, "--policy", "policy.yaml", "--", *command).stdout
         assert "seconds=3 " in said
-        assert said.endswith("/libgitm-pool.so:libplugin.so\n")
+        assert said.endswith("preload=libplugin.so\n")
     assert "seconds=50 " in user.run("gitm", "run", "--mode", "profile", "--", *command).stdout

@@ -1,0 +1,31 @@
+/* gitm's words go to the stream that Slurm gave the job, and never to one that a batch script has put in its place. */
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "ask.h"
+#include "env.h"
+
+#define BATCH_STDERR "SLURM_GITM_STDERR"
+
+static bool describe(char text[96], struct stat *s) {
+    if (fstat(STDERR_FILENO, s)) return false;
+    snprintf(text, 96, "%.20s:%llx:%llx", env_get("SLURM_JOB_ID") ?: "", (long long)s->st_dev, (long long)s->st_ino);
+    return true;
+}
+
+void stderr_remember(void) {
+    char text[96];
+    if (describe(text, &(struct stat){0})) env_put(BATCH_STDERR, text);
+}
+
+bool stderr_is_captured(void) {
+    char text[96];
+    struct stat s;
+    const char *first = env_get(BATCH_STDERR);
+    if (!describe(text, &s)) return false;
+    if (first && !strncmp(first, text, strcspn(text, ":") + 1)) return strcmp(first, text);
+    /* The script itself started without gitm. Slurm gave it a file. */
+    return !strcmp(env_get("ENVIRONMENT") ?: "", "BATCH") && !S_ISREG(s.st_mode);
+}
