@@ -13,9 +13,11 @@ from pathlib import Path
 from gitmd.diagnosis.compare import compare
 from gitmd.diagnosis.diagnose import Analysis
 from gitmd.diagnosis.result import Diagnosis
-from gitmd.gate import census, confine, equivalence, latency, tracers
+from gitmd.gate import census, confine, latency, tracers
 from gitmd.gate.conditions import Recorder
 from gitmd.gate.evidence import BASELINE, Blocked, Candidate, Census, Delay, OutOfBudget, Refused, Sample, Setup
+from gitmd.gate.outputs import equivalence
+from gitmd.gate.outputs.stamps import Interval
 from gitmd.gate.sandbox import Outcome, Sandbox, Unavailable
 from gitmd.gate.spanning import Spanning
 from gitmd.levers import lever, libraries
@@ -81,6 +83,7 @@ class SandboxBench:
         self._argv, self._policy, self._sandbox, self._folder = argv, policy, sandbox, folder
         self._trial, self._deadline, self._tell = policy.trial or Trial(), deadline, tell
         self._reference: equivalence.Reference | None = None
+        self._interval = Interval(0, 0)  # of the latest run
         self._identical: dict[str, bool] = {}
         self._arms: dict[str, Path] = {}
         self._finished: set[Path] = set()
@@ -125,7 +128,7 @@ class SandboxBench:
         argv = with_arguments(self._argv, lever.arguments(candidate.settings))
         if argv is None:
             raise Refused("skipped", "there is no telling where an argument would go in the trial's command")
-        started = time.monotonic()
+        started, start_s = time.monotonic(), time.time()
         outcome = self._confined(
             self._trials,
             [*front, *argv],
@@ -133,6 +136,7 @@ class SandboxBench:
             folder,
             self._cache(candidate),
         )
+        self._interval = Interval(start_s, time.time())
         self.runs += 1
         if outcome.stopped == "timeout":
             raise Refused("failed", f"still ran after {outcome.wall_s:.0f} s, and was killed")
@@ -243,6 +247,7 @@ class SandboxBench:
             work = _number(self._trial.work, "work", outcome) if self._trial.work else None
             seconds = _number(self._trial.seconds, "seconds", outcome) if self._trial.seconds else outcome.wall_s
             delays = self._delays(candidate, outcome, seconds, work)
+            match = equivalence.Match(identical=True)
             if self._reference is None:
                 self._adopt(outcome, folder)
                 self.work = work
@@ -250,8 +255,10 @@ class SandboxBench:
                 raise Refused("invalid", f"did {work:.12g} units of work against the baseline's {self.work:.12g}")
             else:
                 outputs = equivalence.select(outcome.files, self._policy, self._sandbox.cwd)
-                self._identical[candidate.key] &= self._reference.hold(outputs, candidate == BASELINE)
-            return Sample(seconds=seconds, wall_s=outcome.wall_s, conditions=conditions, delays=delays)
+                match = self._reference.hold(outputs, self._interval, candidate == BASELINE)
+                self._identical[candidate.key] &= match.identical
+            aside = tuple(sorted(match.set_aside))
+            return Sample(seconds=seconds, wall_s=outcome.wall_s, conditions=conditions, delays=delays, set_aside=aside)
 
     def _delays(self, candidate: Candidate, outcome: Outcome, seconds: float, work: float | None) -> tuple[Delay, ...]:
         if not self._policy.latency:
@@ -265,7 +272,8 @@ class SandboxBench:
         home = folder.rename(self._folder / "reference")
         files = {name: home / path.relative_to(folder) for name, path in outcome.files.items()}
         outputs = equivalence.select(files, self._policy, self._sandbox.cwd)
-        self._reference = equivalence.Reference(outputs, self._policy.numerics == "tolerant", self._check, self._argv)
+        tolerant = self._policy.numerics == "tolerant"
+        self._reference = equivalence.Reference(outputs, self._interval, tolerant, self._check, self._argv)
         more = f" and {len(outputs) - 3} more" if len(outputs) > 3 else ""
         unseen = "" if equivalence.STDOUT in outputs else "; stdout is not compared"
         self._tell(BASELINE, f"comparing {', '.join(list(outputs)[:3])}{more}{unseen}", True)

@@ -20,6 +20,7 @@ MAX_MOVED = 8
 
 RefusedVerdict = Literal["rolled-back", "invalid", "oom", "failed", "skipped"]
 Verdict = Literal["kept", "not-faster", "inconclusive"] | RefusedVerdict
+SetAside = Literal["time stamps", "durations", "file layout"]
 Seconds = Annotated[float, Field(gt=1e-12, lt=1e12)]
 Nanoseconds = Annotated[float, Field(gt=1e-6, lt=1e21)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -125,6 +126,7 @@ class Sample(Frozen):
     conditions: Conditions | None = None
     delays: Annotated[tuple[Delay, ...], Field(max_length=4)] = ()
     served: Served | None = None
+    set_aside: Annotated[tuple[SetAside, ...], Field(max_length=3)] = ()  # in comparing its outputs
 
     @property
     def disturbed(self) -> str | None:
@@ -211,6 +213,10 @@ class Evidence(Frozen):
     @property
     def breach(self) -> Delay | None:
         return breach([candidate for _, candidate in self.pairs])
+
+    @property
+    def set_aside(self) -> tuple[SetAside, ...]:
+        return tuple(sorted({each for _, candidate in self.pairs for each in candidate.set_aside}, reverse=True))
 
     def timings(self) -> dict[str, dict[str, float]]:
         found = {}

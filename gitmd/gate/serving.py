@@ -9,10 +9,11 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gitmd.gate import equivalence, latency, serve
+from gitmd.gate import latency, serve
 from gitmd.gate.bench import OUT_OF_MEMORY, STDOUT_TAIL_BYTES, SandboxBench, tail
 from gitmd.gate.completions import Completions
 from gitmd.gate.evidence import BASELINE, Blocked, Candidate, Delay, Refused, Sample, Served, Subject
+from gitmd.gate.outputs import equivalence
 from gitmd.gate.pairs import CALIBRATION_RUNS
 from gitmd.gate.sandbox import Outcome, Sandbox
 from gitmd.injob.shared.statistics import MIN_PAIRS
@@ -159,7 +160,7 @@ class ServerBench(SandboxBench):
             outcome = dataclasses.replace(outcome, files={COMPLETIONS: folder / COMPLETIONS})
             if self._reference:
                 outputs = equivalence.select(outcome.files, self._policy, self._sandbox.cwd)
-                return self._reference.hold(outputs, is_baseline)
+                return self._reference.hold(outputs, self._interval, is_baseline) == equivalence.Match(identical=True)
             self._adopt(outcome, folder)
         elif self._completions:
             return self._completions.hold(texts, is_baseline)

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from gitmd.gate.evidence import Evidence, Verdict, breach, medians
@@ -93,9 +94,14 @@ def _by_wall_time(evidence: Evidence, min_gain: float, job_s: float | None) -> A
         return result(
             "not-faster", f"adds {cost_s:.1f} s outside the timed part, more than a {length_s:.1f} s job saves"
         )
-    return result("kept", f"{compared(evidence.identical, evidence.same_kernels)} in {len(evidence.pairs)} fresh pairs")
+    outputs = compared(evidence.identical, evidence.same_kernels, set_aside=evidence.set_aside)
+    return result("kept", f"{outputs} in {len(evidence.pairs)} fresh pairs")
 
 
-def compared(identical: bool, same_kernels: bool, otherwise: str = "equivalent output") -> str:
+def compared(
+    identical: bool, same_kernels: bool, otherwise: str = "equivalent output", set_aside: Sequence[str] = ()
+) -> str:
     """What a proof says about results."""
+    if identical and set_aside:
+        return f"identical results ({', '.join(set_aside)} aside)"
     return "identical bytes" if identical else "the same kernels" if same_kernels else otherwise

@@ -54,6 +54,10 @@ class Queries:
         iteration_ns = None if lever.arguments(run.settings) else iteration_ns  # a knob may have resized it
         return roofline.estimate(gpu, self._peaks.get(gpu), run.model, iteration_ns, run.telemetry.values())
 
+    def _set_aside(self, kept: Kept) -> tuple[str, ...]:
+        pairs = (pair for trial in self.find(Trial, id=kept.id) for pair in trial.evidence.get("pairs", ()))
+        return tuple(sorted({each for _, sample in pairs for each in sample.get("set_aside", ())}, reverse=True))
+
     def view(self, run: Run, brief: bool = False) -> RunView:
         """With what earlier runs showed, where this one did not look. A job's end waits for a brief one."""
         earlier = None if run.profile_source else self._source.profiled(run.shape, run.context_id)
@@ -68,6 +72,7 @@ class Queries:
             earlier_profile=profile if earlier else None,
             roofline=roof,
             verified=kept,
+            set_aside=self._set_aside(kept) if kept else (),
             live_kept=tuple(each for identifier in run.live for each in self.find(Kept, id=identifier)),
             live_trials=tuple(trial for trial in made if trial.search != run.search),
             tried=None if brief and kept else self.search(run.search or (kept.search if kept else None)),

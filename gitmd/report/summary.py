@@ -44,7 +44,7 @@ def _at_start(run: RunView) -> str:
     if lost := [setting for setting, shown in run.applied.items() if shown is False]:
         return f"{name} did not take: the job set {', '.join(lost)} itself"
     verb = "applied" if run.applied and all(run.applied.values()) else "set (the process has not confirmed it)"
-    outputs = compared(kept.identical, kept.same_kernels)
+    outputs = compared(kept.identical, kept.same_kernels, set_aside=run.set_aside)
     when = "" if run.trials else "; replayed with no new trial"
     return f"{verb} {name}: verified {words.gain(kept.speedup, kept.interval)} with {outputs}{when}"
 

@@ -19,6 +19,7 @@ class RunView(Run):
     earlier_profile: Diagnosis | None
     roofline: Roofline = UNWATCHED
     verified: Kept | None
+    set_aside: tuple[str, ...] = ()  # when the outputs of `verified` were compared
     tried: SearchView | None
     live_kept: tuple[Kept, ...]
     live_trials: tuple[Trial, ...]  # made in this run

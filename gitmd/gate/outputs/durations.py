@@ -1,0 +1,72 @@
+"""Durations and rates in a log. One is set aside only if it is written as one, and baseline runs disagree on it."""
+
+import re
+from collections.abc import Hashable
+
+_NUMBER = r"\d+(?:\.\d+)?(?:e[-+]\d+)?"
+_UNIT = r"(?:[nuµμm]?s|m?secs?|(?:milli)?seconds?|mins?|minutes?|hours?)"
+_LABEL = r"(?:elapsed|took|time|duration|runtime|eta|seconds|throughput|per_sec(?:ond)?|/s(?:ec)?)"
+_DURATION = re.compile(
+    rf"""(?: (?<![a-z]) {_LABEL} ["']? [:= ] )? [ ]{{0,12}} (?<![\w.]) (?=\d) (?:
+        (?:\d|00):\d\d:\d\d(?:\.\d+)?                                          # 0:01:05.2
+      | (?:\d+[hm][ ]?){{0,2}} {_NUMBER} {_UNIT} (?:/[a-z]+)?                     # 1m 5s, 12ms/step
+      | {_NUMBER} [ ] {_UNIT} (?:/[a-z]+|(?![ ]*[-=:]?[ ]*\d))                   # 5 s, but not "0.3 min 0.1 max 0.5"
+      | {_NUMBER} [ ]?[a-z]+/s(?:ec(?:ond)?)?                                  # 12.5 it/s
+    ) (?![\w=])
+    | (?<![a-z]) {_LABEL} ["']? [:= ] [ ]{{0,12}} {_NUMBER} (?![\w.:]\d|\w)        # elapsed=5.2""",
+    re.VERBOSE | re.IGNORECASE,
+)
+_RESULT = re.compile(r"(?:loss|acc|accuracy|err|error|mae|mse|score)\W*$", re.IGNORECASE)
+_BAR = re.compile(
+    r"(?:[ \d]{3}%\|[^|]*\| *(?P<done>[\d.]+[kMGT]?)/(?P<total>[\d.]+[kMGT]?) "
+    r"|(?<![\d.])(?P<count>[\d.]+[kMGT]?) ?[A-Za-z]+ )"
+    r"\[[\d:]{5,}(?:<(?:[\d:]+|\?))?, +(?:[\d.]+|\?)[A-Za-z ]*/[A-Za-z ]+"
+)
+
+
+def without_bar(line: str) -> str:
+    """tqdm redraws a line as often as time allows. Keeps each text that stood around the bar, and the last count."""
+    if "/" not in line or not _BAR.search(line):
+        return line
+    frames: list[str] = []
+    drawn = line.rstrip("\r\n")
+    for frame in drawn.split("\r"):
+        shown = _BAR.sub(r"<bar of \g<total>>", frame).rstrip(" ")
+        if shown and frames[-1:] != [shown]:
+            frames.append(shown)
+    last = _BAR.search(drawn.rpartition("\r")[2])
+    return "\r".join(frames) + (f" <at {last['done'] or last['count']}>" if last else "") + line[len(drawn) :]
+
+
+class Durations:
+    """Compares the durations in one file. Another baseline run, for which `learns` is true, adds to `varying`."""
+
+    def __init__(self, varying: set[Hashable], learns: bool) -> None:
+        self._varying, self._learns = varying, learns
+        self.set_aside = False
+
+    def align(self, ours: str, theirs: str, line_number: int) -> str:
+        """The line `theirs`, with our durations in place of those that vary by themselves.
+
+        Lines that differ only in a counter or a time stamp come from one statement, and share what is learned."""
+        if ours == theirs or not (our_durations := list(_DURATION.finditer(ours))):
+            return theirs
+        words, has_counter = re.subn(rf" *-?{_NUMBER}", "0", _DURATION.sub("\0", ours))
+        statement, numbered = words if has_counter else line_number, enumerate(our_durations)
+
+        def replace(duration: re.Match[str]) -> str:
+            index, mine = next(numbered, (0, None))
+            if mine is None or mine[0] == duration[0] or _label(mine[0]) != _label(duration[0]):
+                return duration[0]
+            if self._learns and not _RESULT.search(ours[max(0, mine.start() - 16) : mine.start()]):
+                self._varying.add((statement, index))
+            if (statement, index) not in self._varying:
+                return duration[0]
+            self.set_aside = True
+            return mine[0]
+
+        return _DURATION.sub(replace, theirs)
+
+
+def _label(duration: str) -> str:
+    return re.split(r" *\d", duration, maxsplit=1)[0]
