@@ -253,7 +253,15 @@ def test_a_runs_own_time_is_set_aside_inside_each_format(tmp_path):
                 file.attrs.update(created=moment.isoformat(), at=now)
 
         return {
-            "a.pt": saving({"at": now + 0.5, "when": moment, "folder": f"outputs/{moment:%F/%H-%M-%S}", "n": now}),
+            "a.pt": saving(
+                {
+                    "at": now + 0.5,
+                    "when": moment,
+                    "folder": f"outputs/{moment:%F/%H-%M-%S}",
+                    "n": now,
+                    "cached": f"{moment:%H-%M-%S}",
+                }
+            ),
             "a.h5": attributes,
             "a.parquet": lambda path: pq.write_table(pa.table({"at": [moment]}), path),
         }

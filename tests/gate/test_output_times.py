@@ -35,6 +35,7 @@ FORMS = [
     "%a %b %e %H:%M:%S UTC %Y",
     "%d/%b/%Y:%H:%M:%S",
     "%H:%M:%S",
+    "%H-%M-%S",
     "saved outputs/%Y-%m-%d/%H-%M-%S/model.pt",
     "{epoch}",
     "{epoch:.0f}",

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 _NUMBER = r"\d+(?:\.\d+)?(?:e[-+]\d+)?"
 _UNIT = r"(?:[nuµμm]?s|m?secs?|(?:milli)?seconds?|mins?|minutes?|hours?)"
-_LABEL = r"(?:elapsed|took|time|duration|runtime|eta|seconds|throughput|per_sec(?:ond)?|/s(?:ec)?)"
+_LABEL = r"(?:elapsed|took|time|duration|runtime|seconds|throughput|per_sec(?:ond)?|/s(?:ec)?)"
 _DURATION = re.compile(
     rf"""(?: (?<![a-z]) {_LABEL} ["']? [:= ] )? [ ]{{0,12}} (?<![\w.]) (?=\d) (?:
         (?:\d|00):\d\d:\d\d(?:\.\d+)?                                          # 0:01:05.2
@@ -13,9 +13,10 @@ _DURATION = re.compile(
       | {_NUMBER} [ ] {_UNIT} (?:/[a-z]+|(?![ ]*[-=:]?[ ]*\d))                   # 5 s, but not "0.3 min 0.1 max 0.5"
       | {_NUMBER} [ ]?[a-z]+/s(?:ec(?:ond)?)?                                  # 12.5 it/s
     ) (?![\w=])
-    | (?<![a-z]) {_LABEL} ["']? [:= ] [ ]{{0,12}} {_NUMBER} (?![\w.:]\d|\w)        # elapsed=5.2""",
+    | (?<![a-z]) {_LABEL} ["']? [:= ] [ ]{{0,12}} (?!\d{{9}}) {_NUMBER} (?![\w.:]\d|\w)        # elapsed=5.2""",
     re.VERBOSE | re.IGNORECASE,
 )
+_CLUE = re.compile(rf"\d(?: ?(?!e[-+])[a-zµμ]|:\d)|{_LABEL}", re.IGNORECASE)  # a quick test for most lines
 _RESULT = re.compile(r"(?:loss|acc|accuracy|err|error|mae|mse|score)\W*$", re.IGNORECASE)
 _BAR = re.compile(
     r"(?:[ \d]{3}%\|[^|]*\| *(?P<done>[\d.]+[kMGT]?)/(?P<total>[\d.]+[kMGT]?) "
@@ -49,10 +50,10 @@ class Durations:
         """The line `theirs`, with our durations in place of those that vary by themselves.
 
         Lines that differ only in a counter or a time stamp come from one statement, and share what is learned."""
-        if ours == theirs or not (our_durations := list(_DURATION.finditer(ours))):
+        if ours == theirs or not (self._learns or self._varying) or not _CLUE.search(ours):
             return theirs
         words, has_counter = re.subn(rf" *-?{_NUMBER}", "0", _DURATION.sub("\0", ours))
-        statement, numbered = words if has_counter else line_number, enumerate(our_durations)
+        statement, numbered = words if has_counter else line_number, enumerate(_DURATION.finditer(ours))
 
         def replace(duration: re.Match[str]) -> str:
             index, mine = next(numbered, (0, None))

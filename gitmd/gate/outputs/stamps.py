@@ -26,9 +26,11 @@ _DAYS = "%Y%m%d %y%m%d %m%d%Y %d%m%Y %m%d%y %d%m%y %m%d %d%m %b%d %a%b%d %b%d%Y 
 
 
 def _pattern(time_alone: str) -> re.Pattern[str]:
-    """After a comma, three digits are logging's milliseconds only where they cannot be the next column of a table."""
+    """After a comma, three digits are logging's milliseconds only where they cannot be the next column of a table.
+
+    The first three tests only save time: they pass over most of a table of numbers."""
     return re.compile(
-        rf"""(?=[\dADFJMNOSTW]) (?<!\d) (?:
+        rf"""(?=[\dADFJMNOSTW]) (?<!\d) (?!(?<=\b0\.)\d+[,\s]|0\.\d\d\d) (?:
             (?P<date>{_DATE})?
             (?(date) (?:[-_T/.:]|__|--|,?[ ](?=\d\d[-:])|) | (?<!\d[.:]) (?={time_alone}))
             (?P<hour>[012]\d) (?P<colon>[-:_.]?) (?P<minute>[0-5]\d)
@@ -42,7 +44,7 @@ def _pattern(time_alone: str) -> re.Pattern[str]:
     )
 
 
-IN_TEXT = _pattern(r"\d\d:\d\d:\d\d")
+IN_TEXT = _pattern(r"\d\d[-:_]\d\d[-:_]\d\d")
 IN_NAMES = _pattern(r"\d\d[-:_]\d\d[-:_]\d\d|\d{6}")
 
 
