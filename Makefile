@@ -9,7 +9,7 @@ CFLAGS ?= -O2 -g
 HARDEN := -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Werror -U_FORTIFY_SOURCE -D_FORTIFY_SOURCE=2 -fstack-protector-strong \
           -fvisibility=hidden -fPIC -Wl,-z,relro,-z,now,-z,noexecstack
 CLIENT := spank/wire.c spank/env.c spank/ask.c spank/ballot.c spank/digest.c spank/packages.c spank/stderr.c \
-          preload/programs.c
+          spank/stamps.c preload/programs.c
 HEADERS := $(wildcard spank/*.h prolog/*.h preload/*.h)
 # pip compiles on one core, the packages' own tests included. Some ship files that are for another Python.
 COMPILE := .venv/bin/python -W ignore -m compileall -qq -j0 -x '/tests/' .venv/lib || true
@@ -27,7 +27,7 @@ slurm: build/gitm.so build/gitm-prolog build/gitm-epilog build/gitm build/polici
 packages:
 	@deploy/packages.sh build
 
-.venv/.installed: pyproject.toml
+.venv/.installed: pyproject.toml spank/front.c
 	@echo "Installing gitm and its Python packages into .venv"
 	test -x .venv/bin/pip || "$$(deploy/packages.sh python)" -m venv .venv
 	.venv/bin/pip install --quiet --no-compile --editable '.[dev]'
@@ -43,7 +43,9 @@ packages:
 include collector/build.mk pool/build.mk pod/build.mk deploy/glibc/build.mk deploy/package/build.mk
 $(NATIVE)/libgitm-collector.so: | $(SETUP)
 
-$(NATIVE)/gitm-launch: spank/launcher.c spank/ports.c $(CLIENT) $(HEADERS)
+$(NATIVE)/gitm-launch: spank/launcher.c spank/ports.c spank/signals.c $(CLIENT) $(HEADERS)
+	$(LINK) -pie
+build/command/gitm: spank/front.c
 	$(LINK) -pie
 $(NATIVE)/libgitm-preload.so: $(wildcard preload/*.[ch]) $(HEADERS)
 	$(LINK) -shared -Wl,--no-as-needed -ldl

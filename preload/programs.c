@@ -63,6 +63,26 @@ static bool is_for_glibc(int fd, const ElfW(Ehdr) *file) {
     return has_loader;
 }
 
+static const char *interpreter_in(char *script) {
+    char *word = script + 2 + strspn(script + 2, " \t");
+    word[strcspn(word, " \t\n")] = 0;
+    return word;
+}
+
+bool program_can_start(const char *path) {
+    char head[256];
+    for (int depth = 0; depth <= MAX_SCRIPTS && is_program(path); depth++) {
+        int fd = syscall(SYS_openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC);
+        if (fd < 0) return true; /* it may be a program that can only be executed */
+        memset(head, 0, sizeof head);
+        bool is_script = pread(fd, head, sizeof head - 1, 0) >= 2 && !memcmp(head, "#!", 2);
+        close(fd);
+        if (!is_script) return !memcmp(head, ELFMAG, SELFMAG);
+        path = interpreter_in(head);
+    }
+    return false;
+}
+
 bool program_takes_preload(const char *path, const char *theirs) {
     union {
         ElfW(Ehdr) elf;
@@ -76,9 +96,7 @@ bool program_takes_preload(const char *path, const char *theirs) {
         bool fits = is_elf && is_for_glibc(fd, &head.elf);
         close(fd);
         if (is_elf || !is_read) return fits;
-        char *interpreter = head.text + 2 + strspn(head.text + 2, " \t");
-        interpreter[strcspn(interpreter, " \t\n")] = 0;
-        path = memcmp(head.text, "#!", 2) ? "/bin/sh" : interpreter; /* as execvp would go on */
+        path = memcmp(head.text, "#!", 2) ? "/bin/sh" : interpreter_in(head.text); /* as execvp would go on */
     }
     return false;
 }

@@ -13,3 +13,5 @@
 bool program_search(const char *name, const char *search, char *path, size_t size);
 /* Whether this program will load the preload library, and be none the worse. `theirs` is the job's own LD_PRELOAD. */
 bool program_takes_preload(const char *path, const char *theirs);
+/* Whether the kernel would execute it: it is no script with a bad #! line, or with none. */
+bool program_can_start(const char *path);

@@ -18,9 +18,10 @@
 #include "env.h"
 #include "facts.h"
 
-#define MAX_ROUNDS 6
+#define MAX_ROUNDS 9
 #define GRACE_MS 100             /* for the child to say that the time is up, and again for it to die */
 #define MAX_READ_BYTES (2 << 20) /* for one question */
+#define MAX_SUMMED_BYTES (64 << 20)
 
 bool token_make(char token[TOKEN_LENGTH + 1]) {
     unsigned char bytes[TOKEN_LENGTH / 2];
@@ -67,13 +68,17 @@ bool facts_are_late(void) { return wire_is_late(&asking); }
 static struct message reply_to(const struct message *question) {
     struct message m = {0};
     char path[PATH_MAX];
-    long budget = MAX_READ_BYTES;
+    long budget = MAX_READ_BYTES, summed = MAX_SUMMED_BYTES;
     message_add(&m, "op=facts");
     FOR_FIELD(name, question, "env")
         if (env_get(name)) message_add(&m, "env=%s=%s", name, env_get(name));
     FOR_FIELD(file, question, "file") digest_file(&m, file, &budget);
     FOR_FIELD(name, question, "program") digest_file(&m, program_find(name, path, sizeof path) ? path : "", &budget);
     FOR_FIELD(pattern, question, "pattern") digest_pattern(&m, pattern, &budget);
+    FOR_FIELD(folder, question, "tree") digest_tree(&m, folder, &budget);
+    FOR_FIELD(file, question, "keys") digest_keys(&m, file);
+    FOR_FIELD(file, question, "stamp") stamp_file(&m, file);
+    FOR_FIELD(file, question, "checksum") checksum_file(&m, file, &summed);
     FOR_FIELD(program, question, "python")
         packages_list(&m, program, message_next(question, "packages", NULL) ?: "");
     FOR_FIELD(folder, question, "private") message_add(&m, "private=%d", make_private(folder));

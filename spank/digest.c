@@ -16,6 +16,8 @@
 #define MAX_HASHED_BYTES (1 << 20)
 #define MAX_MATCHES 256
 #define MAX_NAMED 8
+#define MAX_TREE_DEPTH 4
+#define MAX_TREE_LISTED 2000
 #define MAX_LOOKUPS 512 /* distinct names in one file */
 #define CAPITALS "ABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_"
 #define NAME_CHARACTERS CAPITALS "abcdefghijklmnopqrstuvwxyz"
@@ -98,6 +100,10 @@ static unsigned long long hash_text(const char *text, const char *end) {
 static void add_mentions(struct message *m, const char *text) {
     if (strstr(text, "apptainer") || strstr(text, "singularity") || strstr(text, ".sif"))
         message_add(m, "mentions=apptainer");
+    const char *hydra = strstr(text, "hydra.main("), *option = hydra ? strstr(hydra, "config_path") : NULL;
+    char folder[256] = "";
+    if (option) sscanf(option, "config_path = %*[\"']%255[^\"'\n)]", folder);
+    if (hydra) message_add(m, "hydra=%s", folder);
 }
 
 /* A large file is known by its size and date, so that no launch waits for it to be read. */
@@ -150,4 +156,46 @@ void digest_pattern(struct message *m, const char *pattern, long *budget) {
     if (folder) closedir(folder);
     if (listed > MAX_LISTED || matches > MAX_MATCHES) message_add(m, "digest=many");
     else message_add(m, "digest=%.0llx", sum);
+}
+
+/* `path` is the folder, and has room for what is below it. The sum is the same in any order. */
+static unsigned long long sum_tree(struct message *m, char path[PATH_MAX], size_t root, int depth, int *left, long *budget) {
+    size_t length = strlen(path);
+    unsigned long long sum = 0;
+    char digest[48];
+    DIR *folder = facts_are_late() ? NULL : opendir(path);
+    for (struct dirent *entry; folder && (*left)-- > 0 && (entry = readdir(folder));) {
+        const char *name = entry->d_name;
+        if (*name == '.' || snprintf(path + length, PATH_MAX - length, "/%s", name) >= (int)(PATH_MAX - length)) continue;
+        if (ends(name, strlen(name), ".yaml") || ends(name, strlen(name), ".yml")) {
+            describe(m, path, budget, digest);
+            sum += fnv(fnv(FNV_START, path + root, strlen(path + root) + 1), digest, strlen(digest));
+        } else if (depth && entry->d_type != DT_REG) {
+            sum += sum_tree(m, path, root, depth - 1, left, budget);
+        }
+    }
+    if (folder) closedir(folder);
+    return sum;
+}
+
+void digest_tree(struct message *m, const char *folder, long *budget) {
+    char path[PATH_MAX];
+    int left = MAX_TREE_LISTED;
+    snprintf(path, sizeof path, "%s", folder);
+    /* Beside the program lie its outputs too. */
+    bool is_beside = !strcmp(basename(path), ".") || !strcmp(basename(path), "..");
+    message_add(m, "digest=%.0llx", sum_tree(m, path, strlen(path), is_beside ? 0 : MAX_TREE_DEPTH, &left, budget));
+}
+
+void digest_keys(struct message *m, const char *path) {
+    char text[16 << 10], keys[sizeof text] = "", *end = keys, *rest;
+    int fd = facts_are_late() ? -1 : open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    ssize_t size = fd < 0 ? 0 : read(fd, text, sizeof text - 1);
+    if (fd >= 0) close(fd);
+    text[size > 0 ? size : 0] = 0;
+    for (char *line = strtok_r(text, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest)) {
+        int length = strspn(line += strspn(line, " \t"), NAME_CHARACTERS);
+        if (length && line[length + strspn(line + length, " \t")] == '=') end += sprintf(end, "%.*s ", length, line);
+    }
+    message_add(m, "keys=%s", keys);
 }

@@ -9,6 +9,14 @@
 void digest_file(struct message *m, const char *path, long *budget);
 /* Wildcards may be in the last part of `pattern`. The digest is `many` beyond the limits. */
 void digest_pattern(struct message *m, const char *pattern, long *budget);
+/* One `digest` of the YAML files in a folder and below it. */
+void digest_tree(struct message *m, const char *folder, long *budget);
+/* Adds `keys`: the names that a file of NAME=VALUE lines sets, which spaces separate. */
+void digest_keys(struct message *m, const char *path);
+/* stamps.c. Each adds one field of its name, which is empty if there is no such file. A `name` whose last part begins
+ * with * has the checksum of the names that match it. */
+void stamp_file(struct message *m, const char *name);
+void checksum_file(struct message *m, const char *name, long *budget);
 /* Adds `package=NAME-VERSION` for the Python behind `program`, and for its packages that start with one of
  * `prefixes`, which spaces separate. Adds nothing if `program` is neither a Python nor a script of one. */
 void packages_list(struct message *m, const char *program, const char *prefixes);

@@ -15,6 +15,7 @@
 #include "ballot.h"
 #include "env.h"
 #include "ports.h"
+#include "signals.h"
 
 #define TUNED_TIMEOUT_MS 5000
 #define ORPHANS_MS 10000
@@ -47,16 +48,21 @@ static pid_t fork_dependant(int death) {
     return child;
 }
 
-/* Waits for the child, and sends it `stop` at each USR1 or USR2. */
-static void await(pid_t child, const sigset_t *awaited, int stop) {
-    while (child > 0 && !waitpid(child, NULL, WNOHANG)) {
-        int caught = sigtimedwait(awaited, NULL, &(struct timespec){.tv_sec = 1});
-        if (caught == SIGUSR1 || caught == SIGUSR2) kill(child, stop);
+/* Waits for the child, and sends it `stop` at each signal. Returns its wait status. */
+static int await(pid_t child, const sigset_t *awaited, int stop) {
+    int status = 0;
+    while (child > 0 && !waitpid(child, &status, WNOHANG)) {
+        siginfo_t caught;
+        if (sigtimedwait(awaited, &caught, &(struct timespec){.tv_sec = 1}) <= 0 || caught.si_signo == SIGCHLD) continue;
+        signals_note(&caught);
+        kill(child, stop);
     }
+    return status;
 }
 
 /* The tuner may leave a dying trial or its srun, which must have given up memory, ports and GPUs before the job starts.
- * They fall to this process, and not to the launcher: that becomes the job, whose children must be its own. */
+ * They fall to this process, and not to the launcher: that becomes the job, whose children must be its own.
+ * Its status tells whether the job's signals reached it too, as those from Slurm do. */
 static _Noreturn void mind_tuner(char *const command[], const struct ticket *t, const sigset_t *awaited) {
     prctl(PR_SET_CHILD_SUBREAPER, 1);
     pid_t tuner = fork_dependant(SIGTERM);
@@ -69,48 +75,39 @@ static _Noreturn void mind_tuner(char *const command[], const struct ticket *t, 
         dup2(STDERR_FILENO, STDOUT_FILENO); /* stdout is the job's */
         execv(command[0], command);
         say("cannot start %s (%s), so there are no trials", command[0], strerror(errno));
-        _exit(1);
+        _exit(0);
     }
     await(tuner, awaited, SIGTERM);
     for (int64_t end_ms = wire_now_ms() + ORPHANS_MS; waitpid(-1, NULL, WNOHANG) >= 0 && wire_now_ms() < end_ms;)
         usleep(10000);
-    _exit(0);
+    _exit(signals_came());
 }
 
-/* USR1 and USR2 are Slurm's usual "checkpoint soon". The program would have caught them, so they must not end the
- * job here: they end the tuning. Any other fatal signal ends the launcher, and the tuner with it. */
-static void run_tuner(char *const command[], const struct ticket *t) {
-    sigset_t awaited, before;
-    sigemptyset(&awaited);
+/* A signal for the job ends the tuning. Returns whether it went to this process alone. */
+static bool run_tuner(char *const command[], const struct ticket *t) {
+    sigset_t awaited = *signals_held(), before;
     sigaddset(&awaited, SIGCHLD);
-    sigaddset(&awaited, SIGUSR1);
-    sigaddset(&awaited, SIGUSR2);
+    sigaddset(&awaited, SIGRTMAX);
     sigprocmask(SIG_BLOCK, &awaited, &before);
     pid_t minder = fork_dependant(SIGKILL);
     if (!minder) mind_tuner(command, t, &awaited);
-    await(minder, &awaited, SIGUSR1);
-    while (sigtimedwait(&awaited, NULL, &(struct timespec){0}) > 0) continue;
+    bool went_to_all = await(minder, &awaited, SIGRTMAX);
     sigprocmask(SIG_SETMASK, &before, NULL);
+    return !went_to_all;
 }
 
 /* The first task tunes for all, while the others wait. */
 static void tune_together(char *const command[], char *const job[], const struct ticket *t, const char *offer) {
     bool is_first = !strcmp(getenv("SLURM_PROCID") ?: "", "0");
-    sigset_t checkpoint, before;
-    sigemptyset(&checkpoint);
-    sigaddset(&checkpoint, SIGUSR1);
-    sigaddset(&checkpoint, SIGUSR2);
-    sigprocmask(SIG_BLOCK, &checkpoint, &before);
     if (ballot_vote(ROUND_TRIALS, offer)) {
         if (is_first) run_tuner(command, t);
         bool is_together = ballot_vote(ROUND_TRIALS_OVER, "");
-        if (!is_together || !strcmp(getenv("SLURM_LOCALID") ?: "", "0")) ports_await(job);
+        bool is_stopping = signals_came(); /* then Slurm's patience is shorter than a port's */
+        if (!is_stopping && (!is_together || !strcmp(getenv("SLURM_LOCALID") ?: "", "0"))) ports_await(job);
         ballot_vote(ROUND_TRIALS_OVER, "");
     } else if (is_first) {
         say("no trials: they need every node's gitmd, one shared ledger, and nodes that are alike");
     }
-    while (sigtimedwait(&checkpoint, NULL, &(struct timespec){0}) > 0) continue;
-    sigprocmask(SIG_SETMASK, &before, NULL);
 }
 
 int main(int argc, char *argv[]) {
@@ -136,19 +133,24 @@ int main(int argc, char *argv[]) {
     is_silent = *t.parent && stderr_is_captured();
     is_silent |= !strcmp(t.door, "step") && getenv(SILENT_VARIABLE);
 
-    struct message answer = {0};
+    struct message answer = {0}, first = {0};
+    bool was_alone = false;
     const char *stage = "launcher", *error = ask_start(&t, stage, command, &answer);
     char **tuner = vector(&answer, "tuner", command);
     if (tuner) {
         const char *offer = message_next(&answer, "offer", NULL);
+        signals_hold(strcmp(t.door, "tune"));
         if (offer) tune_together(tuner, command, &t, offer);
-        else run_tuner(tuner, &t);
+        else was_alone = run_tuner(tuner, &t);
         free(tuner);
-        message_free(&answer);
+        first = answer;
+        answer = (struct message){0};
         if (t.timeout_ms < TUNED_TIMEOUT_MS) t.timeout_ms = TUNED_TIMEOUT_MS;
         error = ask_start(&t, stage = "tuned", command, &answer);
     }
     error = ballot_settle(&t, stage, command, &answer, error);
+    signals_release(vector(&first, "signaller", NULL), was_alone);
+    message_free(&first);
     answer_apply(&answer);
     if (!strcmp(t.door, "tune")) {
         if (error) say("gitmd at %s: %s", t.socket, error);
@@ -167,5 +169,6 @@ int main(int argc, char *argv[]) {
     int cause = errno;
     is_silent = false; /* the shell would have said this too */
     say("%s: %s", command[0], strerror(cause));
+    if (!strcmp(t.door, "step")) return cause; /* as Slurm's own task does */
     return cause == ENOENT ? 127 : 126;
 }

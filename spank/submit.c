@@ -1,4 +1,6 @@
 /* Fixes the mode and the policy at submission. They travel in SLURM_* variables, which --export=NONE lets through. */
+#include <fcntl.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -18,10 +20,27 @@ static bool already_fixed(const char *policy, bool allocator) {
     return fixed && !strcmp(fixed, policy) && getenv("SLURM_GITM_POLICY") && (!allocator || access(policy, R_OK));
 }
 
+/* Trials must end before the job's --signal, which Slurm tells nobody of. A later step may be the first to opt in. */
+static void pass_on_signal(void) {
+    const char *variables[] = {"SBATCH_SIGNAL", "SALLOC_SIGNAL", "SLURM_SIGNAL"};
+    char words[16 << 10] = "", asked[256] = "";
+    int fd = open("/proc/self/cmdline", O_RDONLY | O_CLOEXEC);
+    ssize_t size = fd < 0 ? 0 : read(fd, words, sizeof words - 2);
+    if (fd >= 0) close(fd);
+    for (size_t i = 0; i < sizeof variables / sizeof *variables; i++)
+        if (given(NULL, variables[i])) sprintf(strchr(asked, 0), "--signal=%.30s ", getenv(variables[i]));
+    for (const char *word = words; word < words + size && strlen(asked) < 200; word += strlen(word) + 1)
+        if (!strncmp(word, "--sig", 5))
+            sprintf(strchr(asked, 0), "%.30s %.20s ", word, strchr(word, '=') ? "" : word + strlen(word) + 1);
+    if (*asked) setenv("SLURM_GITM_SIGNAL", asked, 1);
+    else unsetenv("SLURM_GITM_SIGNAL");
+}
+
 /* Refusals exit: Slurm ignores an error that an `optional` plugin returns from here. */
 void submit_fix_options(void) {
     const char *mode = given(shim.mode, "GITM_MODE"), *policy = given(shim.policy, "GITM_POLICY");
     bool allocator = spank_context() == S_CTX_ALLOCATOR;
+    if (allocator || !getenv("SLURM_JOB_ID")) pass_on_signal();
     if (mode && !mode_parse(mode)) {
         say("unknown mode '%s'; use --gitm=off, profile, on, replay or tune", mode);
         exit(2);

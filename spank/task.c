@@ -7,6 +7,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "../preload/programs.h"
 #include "ballot.h"
 #include "env.h"
 #include "shim.h"
@@ -90,10 +91,11 @@ static bool choose(struct ticket *t) {
 }
 
 /* Not under --multi-prog, --bcast=DIR/ or a container, where the command is no file of this node's. A command that
- * does not exist is left for Slurm to report. */
+ * cannot be executed is left for Slurm to report. */
 static bool can_wrap(char *const argv[]) {
     char path[PATH_MAX];
-    return !env_get("SLURM_CONTAINER") && !is_pyxis() && program_find(argv[0], path, sizeof path);
+    return !env_get("SLURM_CONTAINER") && !is_pyxis() && program_find(argv[0], path, sizeof path) &&
+           program_can_start(path);
 }
 
 static bool wrap(const char *launcher, char *argv[]) {

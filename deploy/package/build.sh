@@ -31,7 +31,7 @@ glibc_release() {
 place_python() {
     mkdir -p "$(dirname "$1")"
     cp -a "$venv" "$1"
-    sed -i "1s|.*|#!$2/bin/python -I|" "$1"/bin/gitm*
+    sed -i "1s|.*|#!$2/bin/python -I|" "$1"/bin/gitm?*
 }
 
 step_check() {

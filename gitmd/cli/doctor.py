@@ -99,7 +99,7 @@ def _sandbox() -> Check:
         except Unavailable as error:
             why = str(error)
     if why:
-        return Check("sandbox", "note", f"none ({why}); trials need Linux 5.12 and unprivileged user namespaces")
+        return Check("sandbox", "note", f"none: {why}")
     return Check("sandbox", "ok", "trials can run in this folder")
 
 

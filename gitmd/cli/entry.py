@@ -13,4 +13,4 @@ def main() -> None:
     sys.path.sort(key=lambda entry: entry in theirs)
     from gitmd.cli.main import main as command
 
-    command()
+    command(prog_name="gitm")

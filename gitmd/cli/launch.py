@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from gitmd.cli import place
-from gitmd.cli.relay import IGNORED_BY_PYTHON, Relay, end_like
+from gitmd.cli.relay import INHERITED, Relay, end_like, to_restore
 from gitmd.job import install, wire
 from gitmd.report import words
 
@@ -33,10 +33,10 @@ def launch(
 
 
 def run_unchanged(argv: Sequence[str]) -> NoReturn:
-    for number in IGNORED_BY_PYTHON:
+    for number in to_restore():
         signal.signal(number, signal.SIG_DFL)
     try:
-        os.execvpe(argv[0], list(argv), install.original_environment())
+        os.execvpe(argv[0], list(argv), {k: v for k, v in install.original_environment().items() if k != INHERITED})
     except OSError as error:
         words.say(f"{argv[0]}: {error.strerror}")
         sys.exit(127 if isinstance(error, FileNotFoundError) else 126)

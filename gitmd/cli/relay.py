@@ -12,9 +12,14 @@ from pathlib import Path
 from typing import NoReturn
 
 IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+INHERITED = "GITM_RUN_IGNORED"  # from front.c: those of them that were ignored before Python started
 _OWN = {signal.SIGKILL, signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU, signal.SIGCONT}
 _AWAITED = signal.valid_signals() - _OWN - set(IGNORED_BY_PYTHON)
 WITNESS_WAIT_S = 0.1
+
+
+def to_restore() -> list[signal.Signals]:
+    return [number for number in IGNORED_BY_PYTHON if str(int(number)) not in os.environ.get(INHERITED, "").split()]
 
 
 def _witness(line: socket.socket) -> NoReturn:
@@ -52,10 +57,10 @@ class Relay:
 
     def run(self, argv: Sequence[str], environment: Mapping[str, str]) -> int:
         """The wait status. Raises OSError only if nothing was started."""
-        pid = os.posix_spawn(argv[0], list(argv), environment, setsigmask=self._mask, setsigdef=IGNORED_BY_PYTHON)
+        pid = os.posix_spawn(argv[0], list(argv), environment, setsigmask=self._mask, setsigdef=to_restore())
         while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
             info = signal.sigtimedwait(_AWAITED, 0.5)
-            self.was_stopped |= bool(info and info.si_signo == signal.SIGTERM)
+            self.was_stopped |= bool(info and info.si_signo in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2))
             if info and info.si_signo != signal.SIGCHLD and not self._went_to_all(info.si_signo):
                 os.kill(pid, info.si_signo)
         return ended[1]

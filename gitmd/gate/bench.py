@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import re
 import shlex
 import shutil
@@ -18,7 +19,7 @@ from gitmd.gate.conditions import Recorder
 from gitmd.gate.evidence import BASELINE, Blocked, Candidate, Census, Delay, OutOfBudget, Refused, Sample, Setup
 from gitmd.gate.outputs import equivalence
 from gitmd.gate.outputs.stamps import Interval
-from gitmd.gate.sandbox import Outcome, Sandbox, Unavailable
+from gitmd.gate.sandbox import Outcome, Sandbox, Unavailable, Uses
 from gitmd.gate.spanning import Spanning
 from gitmd.levers import lever, libraries
 from gitmd.policy.model import Policy, Trial
@@ -33,14 +34,16 @@ _STOPS = {
     "slurm": Refused("skipped", "calls srun or another Slurm command, which would leave the sandbox"),
     "memory": Refused("oom", "came within 10% of the job's memory limit"),
     "writes": Refused("failed", f"wrote more than trial.max_write, or over {confine.MAX_FILES} files"),
+    "disk": Refused("skipped", "wrote more than the node's state disk or the site's quota for trials has room for"),
+    "pipe": Refused("skipped", "opens a named pipe, whose data is the job's; give a trial.command that reads a file"),
 }
+_READS_STDIN = "reads stdin, which is empty in a trial; give a trial.command with '< FILE' or '< /dev/null'"
 
 
 @dataclass(frozen=True)
 class Survey:
     diagnosis: Diagnosis
     libraries: frozenset[str]
-    read_stdin: bool
 
 
 def tail(path: Path, size: int) -> str:
@@ -92,6 +95,8 @@ class SandboxBench:
         self.vendor: Vendor = driver.gpus[0].vendor if driver.gpus else "nvidia"
         self.setup: Setup | None = self._recorder.setup
         self._tracer: tracers.Tracer | None = None  # once it has recorded the baseline's kernels
+        self.on_uses: Callable[[Uses], object] = lambda uses: None  # hears of each run that counts
+        self.compared = ""  # the outputs, once they are known
         self.runs = 0
         self.work: float | None = None
 
@@ -112,7 +117,7 @@ class SandboxBench:
             raise OutOfBudget
         limit_s = self._trial.timeout or (5 * self._slowest_s + 10 if self._slowest_s else math.inf)
         try:
-            outcome = sandbox.run(argv, variables, folder, cache, min(limit_s, left_s))
+            outcome = sandbox.run(argv, variables, folder, cache, min(limit_s, left_s), cache in self._finished)
         except Unavailable as error:
             raise Blocked("skipped", f"no sandbox here ({error}), so no trial runs") from None
         # Cut off by the budget, a run counts as hung only if it is its arm's first, and far slower than the baseline.
@@ -142,13 +147,17 @@ class SandboxBench:
             raise Refused("failed", f"still ran after {outcome.wall_s:.0f} s, and was killed")
         if outcome.stopped:
             raise _STOPS[outcome.stopped]
+        if outcome.read_stdin:
+            raise Refused("skipped", _READS_STDIN)
         if outcome.status:
             said = tail(outcome.stderr, 4096)
             if outcome.status in (-9, 137) or OUT_OF_MEMORY.search(said):
                 raise Refused("oom", "ran out of memory", said)
             how = f"exited with status {outcome.status}" if outcome.status > 0 else f"died of signal {-outcome.status}"
             hint = "; name the folders that it writes in trial.writable" if "Read-only file system" in said else ""
+            hint = hint or "; a trial cannot reach the Unix socket that it asked for" * outcome.met_socket
             raise Refused("failed", how + hint, said)
+        self.on_uses(outcome.uses)
         if candidate == BASELINE:
             self._slowest_s, self._usual_s = max(self._slowest_s, outcome.wall_s), time.monotonic() - started
         return outcome
@@ -183,7 +192,7 @@ class SandboxBench:
             front, extra = tracer.prepare(folder / "spool") if tracer else ([], {})
             extra |= {"LD_DEBUG": "files", "LD_DEBUG_OUTPUT": f"{confine.SPOOL}/loaded"}
             try:
-                outcome = self._run(BASELINE, folder, front, extra)
+                self._run(BASELINE, folder, front, extra)
             except Refused as refused:
                 if not tracer or refused.verdict not in tracer.blamed_for(folder / "spool"):
                     raise
@@ -193,7 +202,7 @@ class SandboxBench:
             self._identical[BASELINE.key] = True
             traced = tracer.diagnose(folder / "spool") if tracer else Diagnosis.unknown(why_not)
             self._tracer = tracer if traced.kernels else None
-            return Survey(traced, loaded, outcome.read_stdin)
+            return Survey(traced, loaded)
 
     def diagnose(self, winner: Candidate) -> Diagnosis | None:
         """From one untimed, traced run. None where the baseline's trace had no kernels, or this run fails."""
@@ -276,6 +285,7 @@ class SandboxBench:
         self._reference = equivalence.Reference(outputs, self._interval, tolerant, self._check, self._argv)
         more = f" and {len(outputs) - 3} more" if len(outputs) > 3 else ""
         unseen = "" if equivalence.STDOUT in outputs else "; stdout is not compared"
+        self.compared = ", ".join(os.path.basename(name)[-60:] for name in list(outputs)[:3]) + more
         self._tell(BASELINE, f"comparing {', '.join(list(outputs)[:3])}{more}{unseen}", True)
 
     def _check(self, command: str, baseline: Path, candidate: Path) -> str | None:

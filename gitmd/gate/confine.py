@@ -1,4 +1,4 @@
-"""The sandbox's first process: `python -I -S confine.py FOLDER`, where FOLDER holds spec.json and gets the result.
+"""The sandbox's first process: `main(FOLDER)`, where FOLDER holds spec.json and gets the result.
 
 It uses the standard library alone, to start fast. bubblewrap is not used, because the releases that clusters have
 cannot mount overlays.
@@ -16,9 +16,10 @@ import signal
 import socket
 import stat
 import struct
-import sys
 import time
 from typing import Any
+
+from gitmd.gate import intercept
 
 OWN = "/run/gitm"
 RESULT, CACHE, LAYERS, SPOOL = f"{OWN}/result", f"{OWN}/cache", f"{OWN}/layers", f"{OWN}/spool"
@@ -167,7 +168,7 @@ def copy_file(source: str, target: str) -> None:
     os.utime(target, ns=(was.st_atime_ns, was.st_mtime_ns))
 
 
-def build(spec: dict[str, Any]) -> Layers:
+def build(spec: dict[str, Any], sockets: list[str]) -> Layers:
     mount("", "/", flags=RECURSIVE | PRIVATE)
     mount("proc", "/proc", "proc", NO_SUID_DEV_EXEC)
     layers = Layers()
@@ -197,6 +198,10 @@ def build(spec: dict[str, Any]) -> Layers:
     os.chmod(f"{OWN}/refuse", 0o755)
     for program in spec["refused"]:
         mount(f"{OWN}/refuse", program, flags=BIND)
+    for path in sockets:
+        with contextlib.suppress(OSError):
+            if os.statvfs(path).f_flag & os.ST_RDONLY:
+                mount(os.devnull, path, flags=BIND)
     if names:
         copy_file(names, resolver)
     if not spec["guests"]:
@@ -216,9 +221,20 @@ def memory_bytes(source: str, field: str) -> int:
     return total
 
 
-def execute(spec: dict[str, Any], stdout: str = "stdout") -> None:
+def disk_room(spec: dict[str, Any]) -> int:
+    """What may still be written to the disk that holds the results and the lasting caches."""
+    disk = os.statvfs(RESULT)
+    return int(disk.f_bavail * disk.f_frsize - spec["keep_free"])
+
+
+def execute(spec: dict[str, Any], supervisor: socket.socket, stdout: str = "stdout") -> None:
     """In the trial's own process."""
     os.setsid()
+    try:
+        intercept.submit(supervisor, spec["sees_looks"])
+    except OSError as error:
+        supervisor.send(os.fsencode(str(error)))
+        os._exit(127)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these
         signal.signal(number, signal.SIG_DFL)
     os.dup2(os.open(f"{LAYERS}/stdin", os.O_RDONLY), 0)
@@ -269,7 +285,7 @@ def visit(meeting: str, spec: dict[str, Any], number: int) -> None:
                 call(f"joining the sandbox's {name} namespace", libc.setns(namespace, 0))
             os.close(namespace)
         if not (pid := os.fork()):
-            execute(spec, f"stdout.{number}")
+            execute(spec, host, f"stdout.{number}")
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         with contextlib.suppress(OSError):
             host.send(str(status).encode())
@@ -281,11 +297,15 @@ def run(spec: dict[str, Any]) -> dict[str, Any]:
     os.utime(f"{LAYERS}/stdin", (0, 0))  # a read moves the access time, even of an empty file
     guests = {guest.fileno(): guest for guest in welcome(*spec["guests"])} if spec["guests"] else {}
     started, limit = time.monotonic(), spec["max_memory"]
+    supervisor, (ours, theirs) = intercept.Supervisor(), socket.socketpair()
     pid = os.fork()
     if not pid:
-        execute(spec)
+        execute(spec, theirs)
+    theirs.close()
+    for line in (ours, *guests.values()):
+        supervisor.adopt(line)
     running, stopped, status = {pidfd(pid), *guests}, None, 0
-    while running and not (stopped or status):
+    while running and not (stopped or status or supervisor.met_pipe):
         if ended := select.select(running, [], [], 0.05)[0]:
             running.remove(ended[0])
             guest = guests.get(ended[0])
@@ -294,6 +314,8 @@ def run(spec: dict[str, Any]) -> dict[str, Any]:
             )
         elif time.monotonic() - started > spec["timeout_s"]:
             stopped = "timeout"
+        elif disk_room(spec) < 0:
+            stopped = "disk"
         elif limit and memory_bytes("status", "RssAnon") > limit and memory_bytes("smaps_rollup", "Pss_Anon") > limit:
             stopped = "memory"
     wall_s = time.monotonic() - started
@@ -304,17 +326,29 @@ def run(spec: dict[str, Any]) -> dict[str, Any]:
             os.wait()
     if os.path.exists(f"{OWN}/called-slurm"):
         stopped = "slurm"
+    elif supervisor.met_pipe:
+        stopped = "pipe"
     return {
         "status": status or (-signal.SIGKILL if running else 0),
         "wall_s": wall_s,
         "stopped": stopped,
         "read_stdin": os.path.getatime(f"{LAYERS}/stdin") > 0,
+        "met_socket": supervisor.met_socket,
+        "read": dict(supervisor.read),
+        "listed": list(supervisor.listed),
+        "missed": list(supervisor.missed),
     }
 
 
-def collect(spec: dict[str, Any], layers: Layers) -> list[str] | None:
-    """Copies out what was written; None if it went over the cap."""
+def collect(spec: dict[str, Any], layers: Layers) -> list[str] | str:
+    """Copies out what was written, and lists it; or says which limit it went over."""
     written = layers.written()
+    size = sum(map(os.path.getsize, written.values()))  # sparse files fit in the tmpfs, and not on the disk
+    if not os.statvfs(LAYERS).f_bavail or size > spec["max_write"] or len(written) > MAX_FILES:
+        return "writes"
+    size += sum(os.path.getsize(f"{LAYERS}/{name}") for name in os.listdir(LAYERS) if name.startswith("std"))
+    if size > min(disk_room(spec), spec["max_kept"]):
+        return "disk"
     for name in ("stdout", "stderr"):
         shutil.copyfile(f"{LAYERS}/{name}", f"{RESULT}/{name}")
     for number in range(spec["guests"][1] if spec["guests"] else 0):
@@ -324,9 +358,6 @@ def collect(spec: dict[str, Any], layers: Layers) -> list[str] | None:
             open(f"{RESULT}/stdout", "ab") as whole,
         ):
             shutil.copyfileobj(part, whole)
-    size = sum(map(os.path.getsize, written.values()))  # sparse files fit in the tmpfs, and not on the disk
-    if not os.statvfs(LAYERS).f_bavail or size > spec["max_write"] or len(written) > MAX_FILES:
-        return None
     outputs = []
     for path, copy in written.items():
         if "/__pycache__/" in path or any(inside(path, folder) for folder in spec["caches"]):
@@ -348,6 +379,7 @@ def main(folder: str) -> None:
     lifeline, held = os.pipe()  # the child cannot see this process's id
     with open(f"{folder}/result.json", "w") as report:
         try:
+            sockets = intercept.datagram_sockets()
             enter_namespaces(keeps_network=bool(spec["guests"]))
             if os.fork():
                 os.wait()
@@ -356,14 +388,10 @@ def main(folder: str) -> None:
             os.close(held)
             if select.select([lifeline], [], [], 0)[0]:
                 return
-            layers = build(spec)
+            layers = build(spec, sockets)
             result = run(spec) | {"files": collect(spec, layers)}
-            if result["files"] is None:
-                result["stopped"] = result["stopped"] or "writes"
+            if isinstance(result["files"], str):
+                result |= {"files": [], "stopped": result["stopped"] or result["files"]}
         except OSError as error:
             result = {"unavailable": str(error)}
         json.dump(result, report)
-
-
-if __name__ == "__main__":
-    main(sys.argv[1])

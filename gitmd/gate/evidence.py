@@ -198,6 +198,7 @@ class Evidence(Frozen):
     identical: bool = False
     same_kernels: bool = False  # an exact live lever's bytes differed, but only as the program's own do
     functions: Annotated[tuple[FunctionName, ...], Field(max_length=function_names.MAX_NAMES)] = ()  # replayed
+    compared: Reason | None = None  # the base names of the outputs, and the command that wrote them
     work: Annotated[float, Field(allow_inf_nan=False)] | None = None
     setup: Setup | None = None
     repeated: Annotated[tuple[Repeat, ...], Field(max_length=MAX_REPEATED)] = ()  # disturbed runs, which do not count

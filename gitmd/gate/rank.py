@@ -123,7 +123,7 @@ def _host(request: Mapping[str, Any], environment: dict[str, str], meeting: str)
         sandbox = Sandbox(
             environment=environment, shared=shared, guests=(meeting, _local_tasks() - 1), **request["sandbox"]
         )
-        outcome = sandbox.run(request["argv"], request["variables"], *place, request["timeout_s"])
+        outcome = sandbox.run(request["argv"], request["variables"], *place, request["timeout_s"], request["is_timed"])
         if not is_home:
             with tarfile.open(fileobj=_Lines(), mode="w|") as archive:
                 archive.add(place[0], ".", filter=lambda each: None if each.name == "./spool" else each)
@@ -145,6 +145,7 @@ def _serve(request: Mapping[str, Any]) -> None:
         _host(request, environment, meeting)
     else:
         spec = {"argv": request["argv"], "env": environment | request["variables"], "cwd": request["sandbox"]["cwd"]}
+        spec["sees_looks"] = not request["is_timed"]
         confine.visit(meeting, spec, int(os.environ["SLURM_LOCALID"]))
 
 

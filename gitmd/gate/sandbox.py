@@ -9,11 +9,11 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from gitmd.gate import confine
+from gitmd.gate import confine, remedies
 from gitmd.levers import caches
 
 STDOUT = "/dev/stdout"
@@ -35,6 +35,7 @@ _CACHE_VARIABLES = (
     "MIOPEN_CUSTOM_CACHE_DIR",
     "MIOPEN_USER_DB_PATH",
 )
+_CONFINE = "import sys; sys.path.append(sys.argv[1]); from gitmd.gate import confine; confine.main(sys.argv[2])"
 _SLURM_COMMANDS = ("srun", "sbatch", "salloc", "scancel")
 
 
@@ -43,13 +44,29 @@ class Unavailable(Exception):
 
 
 @dataclass(frozen=True)
+class Uses:
+    """The absolute paths that a run used, as it spelled them."""
+
+    read: Mapping[str, Sequence[int]] = field(default_factory=dict)  # each file's size and st_mtime_ns, as first seen
+    listed: Sequence[str] = ()
+    missed: Sequence[str] = ()
+    written: Sequence[str] = ()
+
+    def __or__(self, other: "Uses") -> "Uses":
+        lists = ([*getattr(self, name), *getattr(other, name)] for name in ("listed", "missed", "written"))
+        return Uses({**other.read, **self.read}, *lists)
+
+
+@dataclass(frozen=True)
 class Outcome:
     status: int  # negative after a signal
     wall_s: float
-    stopped: Literal["timeout", "memory", "slurm", "writes"] | None
+    stopped: Literal["timeout", "memory", "slurm", "writes", "disk", "pipe"] | None
     files: dict[str, Path]  # by name, relative to the working directory where they lie within it
     stderr: Path
     read_stdin: bool
+    met_socket: bool = False  # it was kept from a Unix socket of the real system
+    uses: Uses = Uses()
 
 
 def on_node(name: str, node: int) -> str:
@@ -79,8 +96,10 @@ class Sandbox:
     additions: Callable[[Mapping[str, str]], Mapping[str, str]] = lambda variables: {}  # what a run's variables need
     # For one node of a trial that spans a step, which keeps the network: where its other tasks join, and how many.
     guests: tuple[str, int] | None = None
+    keep_free: int = 0  # of the disk that holds the results and `shared`
+    room: Callable[[], int] = lambda: sys.maxsize  # how much more the user's quota lets a run leave there
 
-    def _folders(self) -> dict[str, list[str]]:
+    def folders(self) -> dict[str, list[str]]:
         env, home = self.environment, self.environment.get("HOME", "/nonexistent")
         temporary = env.get("TMPDIR", "/tmp")
         chosen = [env[name] for name in _CACHE_VARIABLES if name in env]
@@ -100,15 +119,22 @@ class Sandbox:
         }
 
     def run(
-        self, argv: Sequence[str], variables: Mapping[str, str], folder: Path, cache: Path, timeout_s: float
+        self,
+        argv: Sequence[str],
+        variables: Mapping[str, str],
+        folder: Path,
+        cache: Path,
+        timeout_s: float,
+        is_timed: bool = True,
     ) -> Outcome:
-        """`folder` gets the result, and `cache` lasts between runs. Its `spool` is confine.SPOOL inside."""
+        """`folder` gets the result, and `cache` lasts between runs. Its `spool` is confine.SPOOL inside. A run that
+        is not timed also shows the files whose existence it only tested."""
         for path in (folder / "spool", cache):
             path.mkdir(parents=True, exist_ok=True)
         paths = (self.environment.get("PATH", os.defpath), os.defpath)
         found = (shutil.which(name, path=path) for name in _SLURM_COMMANDS for path in paths)
         own = {confine.RESULT: folder, confine.CACHE: cache, confine.SPOOL: folder / "spool"}
-        spec = self._folders() | {
+        spec = self.folders() | {
             "argv": argv,
             "env": {**self.environment, **variables, **self.additions(variables)},
             "cwd": self.cwd,
@@ -117,11 +143,14 @@ class Sandbox:
             "timeout_s": timeout_s,
             "max_write": self.max_write,
             "max_memory": self.max_memory,
+            "keep_free": self.keep_free,
+            "max_kept": self.room(),
+            "sees_looks": not is_timed,
             "guests": self.guests,
             "parent": os.getpid(),
         }
         (folder / "spec.json").write_text(json.dumps(spec))
-        command = [sys.executable, "-I", "-S", confine.__file__, str(folder)]
+        command = [sys.executable, "-I", "-S", "-c", _CONFINE, str(Path(__file__).parents[2]), str(folder)]
         pmi = [int(self.environment["PMI_FD"])] if self.guests and "PMI_FD" in self.environment else []
         with contextlib.suppress(subprocess.TimeoutExpired, OSError):
             subprocess.run(command, stdin=subprocess.DEVNULL, timeout=timeout_s + SET_UP_S, env={}, pass_fds=pmi)
@@ -133,8 +162,8 @@ class Sandbox:
         except (OSError, ValueError):
             raise Unavailable("the sandbox ended without a result") from None
         if "unavailable" in result:
-            raise Unavailable(result["unavailable"])
-        files = {path.removeprefix(self.cwd + "/"): folder / f"files{path}" for path in result["files"] or ()}
+            raise Unavailable(remedies.explained(result["unavailable"]))
+        files = {path.removeprefix(self.cwd + "/"): folder / f"files{path}" for path in result["files"]}
         stopped = result["stopped"]
         return Outcome(
             result["status"],
@@ -143,4 +172,6 @@ class Sandbox:
             files | {STDOUT: folder / "stdout"},
             folder / "stderr",
             result["read_stdin"],
+            result["met_socket"],
+            Uses(result["read"], result["listed"], result["missed"], result["files"]),
         )

@@ -5,7 +5,9 @@ Outputs come back through srun's stdout, so the nodes need share no file system.
 
 import base64
 import contextlib
+import functools
 import json
+import operator
 import re
 import secrets
 import shutil
@@ -69,7 +71,8 @@ def _combined(outcomes: Mapping[int, Outcome], folder: Path) -> Outcome:
             files |= {on_node(name, node): path for name, path in outcome.files.items() if name != STDOUT}
     every = outcomes.values()
     wall_s, read_stdin = max(each.wall_s for each in every), any(each.read_stdin for each in every)
-    return replace(outcomes[0], wall_s=wall_s, files=files, read_stdin=read_stdin)
+    uses = functools.reduce(operator.or_, (each.uses for each in every))
+    return replace(outcomes[0], wall_s=wall_s, files=files, read_stdin=read_stdin, uses=uses)
 
 
 @dataclass(frozen=True)
@@ -128,14 +131,22 @@ class Spanning:
                         end()
 
     def run(
-        self, argv: Sequence[str], variables: Mapping[str, str], folder: Path, cache: Path, timeout_s: float
+        self,
+        argv: Sequence[str],
+        variables: Mapping[str, str],
+        folder: Path,
+        cache: Path,
+        timeout_s: float,
+        is_timed: bool = True,
     ) -> Outcome:
         """As Sandbox.run. The first node that fails ends the others, which may be waiting for it."""
         here, env, began = self.here, self.here.environment, time.monotonic()
         request = {
             "argv": argv,
             "variables": {**variables, **here.additions(variables)},
-            "sandbox": {name: getattr(here, name) for name in ("cwd", "writable", "max_write", "max_memory")},
+            "sandbox": {
+                name: getattr(here, name) for name in ("cwd", "writable", "max_write", "max_memory", "keep_free")
+            },
             "step": env["SLURM_STEP_ID"],
             "home": env["SLURMD_NODENAME"],
             "meeting": secrets.token_hex(8),
@@ -143,6 +154,7 @@ class Spanning:
             "cache": str(cache),
             "lasting": here.shared[1],
             "timeout_s": timeout_s,
+            "is_timed": is_timed,
         }
         folder.mkdir(parents=True, exist_ok=True)
         outcomes: dict[int, Outcome] = {}

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 
 from gitmd.diagnosis.result import Fingerprint
 from gitmd.job import drift
+from gitmd.job.arrival import Arrival
 from gitmd.ledger.records import REPLAYED, Kept, Replays, Run, Search
 from gitmd.ledger.store import Ledger
+from gitmd.levers.catalogue import tolerant
 
 EXPIRY_S = 180 * drift.DAY_S
 
@@ -25,16 +27,21 @@ def _digest(*terms: object) -> str:
     return hashlib.sha256(repr(terms).encode()).hexdigest()[:16]
 
 
-def _retire(ledger: Ledger, kept: Kept, state: str) -> Kept:
-    kept = ledger.update(kept, state=state)
-    if kept.state != state or not (search := ledger.latest(Search, id=kept.search)):
-        return kept
+def reopen(ledger: Ledger, kept: Kept) -> None:
+    if not (search := ledger.latest(Search, id=kept.search)):
+        return
     if search.proof.startswith("live:"):
         ledger.update(search, complete=False, blocks=0)
     else:  # a search resumes from its verdicts, so it takes a new one, with the same id on every node
         terms = search.model_dump(include={"uid", "shape", "context_id", "proof", "min_gain"})
         last = ledger.latest(Search, shape=search.shape, context_id=search.context_id, proof=search.proof) or search
         ledger.add(Search(id=_digest(last.id), **terms))
+
+
+def _retire(ledger: Ledger, kept: Kept, state: str) -> Kept:
+    kept = ledger.update(kept, state=state)
+    if kept.state == state:
+        reopen(ledger, kept)
     return kept
 
 
@@ -47,11 +54,16 @@ def is_check_due(ledger: Ledger, run: Run) -> bool:
     return drift.wants_window(_replays(ledger, run.kept), run.started)
 
 
-def expire(ledger: Ledger, known: Sequence[Kept]) -> list[Kept]:
-    """`known`, as it stands once those that have long gone unreplayed have expired."""
+def expire(ledger: Ledger, known: Sequence[Kept], arrival: Arrival) -> list[Kept]:
+    """`known`, as it stands once those that have long gone unreplayed have expired. An exact policy's proof of a
+    lever that can reorder arithmetic is stale: its bytes matched only on the trials' input."""
     before = time.time() - EXPIRY_S
 
     def aged(kept: Kept) -> Kept:
+        is_exact = kept.proof == arrival.proof and arrival.policy.numerics == "exact" and not arrival.site.is_exact
+        if is_exact and kept.state in REPLAYED and tolerant(kept.levers):
+            with ledger.transaction():
+                return _retire(ledger, kept, "stale")
         if kept.state != "verified" or kept.started > before:
             return kept
         if (seen := _replays(ledger, kept.id)) and seen.last > before:
@@ -94,16 +106,3 @@ def note_replay(ledger: Ledger, run: Run, check: Check | None, is_steady: bool) 
             _retire(ledger, kept, "stale")
             stale.setdefault(seen.drift, []).extend(kept.levers)
     return [f"{why}, so {', '.join(names)} is stale until it is verified again" for why, names in stale.items()]
-
-
-def is_second_kill(ledger: Ledger, run: Run) -> bool:
-    """Notes that a SIGKILL of unknown origin ended the run. Returns whether one has done so before, with no success
-    since: that is how a limit looks that something other than the kernel enforces."""
-    with ledger.transaction():
-        used = [kept for each in (run.kept, *run.live) if each and (kept := ledger.latest(Kept, id=each))]
-        is_second = False
-        for kept in used:
-            seen = kept.replays or Replays(basis="")
-            is_second |= seen.killed
-            ledger.update(kept, replays=seen.but(killed=True, last=max(time.time(), seen.last + 1e-3)))
-        return is_second

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gitmd.job import containers, install
@@ -16,7 +16,8 @@ from gitmd.levers.catalogue import TUNING_VARIABLES
 from gitmd.policy import source
 from gitmd.policy.model import Policy
 from gitmd.policy.terms import BY_SITE, MODES, NO_TERMS, Terms
-from gitmd.shape import command, identity, labels
+from gitmd.shape import command, identity, inputs, labels
+from gitmd.shape.masking import Mask
 from gitmd.telemetry import allocation, devices
 
 DOORS = ("step", "batch", "python", "run", "tune")
@@ -29,7 +30,8 @@ _VARIABLES = (
     *("SLURM_JOB_ID", "SLURM_ARRAY_JOB_ID", "SLURM_JOB_NAME", "SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS"),
     *("SLURM_STEP_NUM_NODES", "SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE", "SLURM_GITM_ALONE"),
     *("SLURM_GITM_POLICY_SHARED", "ENVIRONMENT", "CUDA_INJECTION64_PATH"),
-    *("SLURM_STEP_TASKS_PER_NODE", "SLURM_DISTRIBUTION", "SLURM_GITM_MODE"),
+    *("SLURM_STEP_TASKS_PER_NODE", "SLURM_DISTRIBUTION", "SLURM_GITM_MODE", "SLURM_RESTART_COUNT"),
+    *("HOME", "NCCL_CONF_FILE"),
     *_RANK_COUNTS,
     *allocation.VARIABLES,
 )
@@ -56,10 +58,18 @@ class Arrival:
     can_preload: bool
     awaited: bool
     ballot: str  # "open" or "lost" where srun counts the votes of the step's tasks
+    chosen: Mapping[str, str]  # the variables that choose the work
+    mask: Mask
+    named: Sequence[str]  # the files whose bytes are in the context
+    configured: Collection[str] = ()  # variables that the user or the site has set in a library's own files
     site: Terms = NO_TERMS  # which `mode` and `policy` already obey
     container_obstacle: str | None = None
     may_enter_container: bool = False  # and so needs the preload library to bring the collector along
     asks_for_trace: bool = False  # the user chose `profile`, and no default or limit of the site's
+
+    @property
+    def anchors(self) -> dict[str, inputs.Anchor]:
+        return inputs.anchors(self.workload, self.chosen, self.variables, self.mask)
 
     @property
     def is_alone(self) -> bool:
@@ -188,6 +198,9 @@ def receive(
         context_id=hasher(context.conditions),
         gpus=mine,
         ballot=field(request, "ballot"),
+        chosen=facts.chosen,
+        mask=mask,
+        named=facts.named,
         awaited=field(request, "awaited") == "1",
         can_preload=facts.sees_preload and not (obstacle or re.search(r"[:\s]", install.PRELOAD)),
         may_enter_container=workload.in_container or (workload.kind == "shell" and "apptainer" in facts.mentions),

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gitmd.injob.shared import spool_link
-from gitmd.job import ageing, containers, decide, live, spools, stops
+from gitmd.job import ageing, blame, containers, live, spools, stops
 from gitmd.job.caller import Caller
 from gitmd.job.credit import credit
 from gitmd.job.observer import Observer
@@ -79,7 +79,7 @@ class Closer:
     ) -> Run | None:
         """Ends a run, once. Without a wait status, the process's own report is used, if it left one.
         `is_late`: the job is over, so its state in Slurm no longer tells whether it was stopped.
-        `last_seen`: nobody saw it end. `was_told`: `gitm run` saw a SIGTERM, after which any status may follow."""
+        `last_seen`: nobody saw it end. `was_told`: `gitm run` saw a signal to stop, so any status may follow."""
         with self._closing.setdefault(identifier, threading.Lock()):
             try:
                 run = self._ledger.latest(Run, id=identifier)
@@ -107,10 +107,12 @@ class Closer:
         ended = max(run.started, last_seen or self.tethers.now(run.id))
         applied, contained = containers.review(folder, spools.applied(folder, run.settings))
         status, killer = (spools.exit_status(folder), None) if wait_status is None else _ending(wait_status)
-        by_slurm = functools.cache(lambda: not is_late and self._stops.by_slurm(run.job_id))
+        by_slurm = functools.cache(lambda: None if is_late else self._stops.by_slurm(run.job_id))
         is_trying = live.marked(run, spool_link.BEGAN)
         is_at_stake = run.kept or is_trying or live.marked(run, spool_link.ON)
         was_stopped = status in stops.ASKED or bool(status and is_at_stake and (was_told or by_slurm()))
+        is_on_probation = not is_at_stake and status != 0 and ledger.latest(Kept, shape=run.shape, state="stale")
+        has_timed_out = bool(status != 0 and (is_at_stake or is_on_probation) and by_slurm() == "time limit")
         # As from `scancel JOB.STEP`, a step's own time limit, or a second Ctrl-C.
         # Only the kubelet knows which signal ended a pod that left no status.
         has_vanished = run.door == "pod" and status is None and not is_late and (folder / "ran").exists()
@@ -131,7 +133,8 @@ class Closer:
             for child in (step for step in steps if step.parent == run.id):
                 child = self.close(child.id, is_late=is_late, last_seen=last_seen) or child
                 if _died_by_itself(child, status) and not was_killed and not by_slurm():
-                    self._quarantine(child)
+                    with ledger.transaction():
+                        self._add_notes(child, blame.failed(ledger, child))
             speedup, tuning_s = max([1.0, *(step.speedup or 1 for step in steps)]), sum(s.tuning_s for s in steps)
         untuned_s = None if run.door == "tune" or last_seen else max(0.0, ended - run.started - tuning_s) * speedup
         usage, traced, excuse, check = self.observer.finish(run)
@@ -150,10 +153,11 @@ class Closer:
             self.totals["replayed" if run.kept or run.live else "unchanged"] += 1
             for name in ("gpu_s", "saved_gpu_s", "tuning_gpu_s"):
                 self.totals[name] += earned.get(name, 0)
-            if has_failed or (was_killed and ageing.is_second_kill(ledger, run)):
-                return self._quarantine(run)
+            if has_failed or (was_killed and blame.is_second_kill(ledger, run)):
+                return self._add_notes(run, blame.failed(ledger, run))
             notes = ageing.note_replay(ledger, run, check, not is_trying)
-            return ledger.update(run, notes=(*run.notes, *notes)) if notes else run
+            notes += blame.ended_otherwise(ledger, run, has_timed_out)
+            return self._add_notes(run, notes + (blame.failed(ledger, run, True) if has_timed_out else []))
 
     def _effective(self, run: Run) -> Kept | None:
         """The run's start-up settings, unless they name a cache that was still empty on this node, or are a server's:
@@ -168,19 +172,5 @@ class Closer:
             return kept
         return kept if trial and self._ledger.latest(Run, id=trial.run, node=run.node) else None
 
-    def _quarantine(self, run: Run) -> Run:
-        with self._ledger.transaction():
-            known = self._ledger.find(Kept, shape=run.shape) if run.kept or run.live else []
-            blamed = [
-                self._ledger.update(kept, state="quarantined")
-                for kept in known
-                if not kept.barred
-                if kept.id in (run.kept, *run.live)
-                or (run.kept and kept.settings == run.settings and not run.context.changes(kept.context))
-            ]
-            if not blamed:
-                return run
-            self._ledger.spread_bars(run.shape)
-            names = ", ".join(dict.fromkeys(name for kept in blamed for name in kept.levers))
-            note = f"the job failed or was killed, so {names} is not replayed until {decide.AGAIN} verifies it"
-            return self._ledger.update(run, notes=(*run.notes, note))
+    def _add_notes(self, run: Run, notes: list[str]) -> Run:
+        return self._ledger.update(run, notes=(*run.notes, *notes)) if notes else run

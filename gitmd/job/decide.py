@@ -6,7 +6,7 @@ from gitmd.job import agreement, site
 from gitmd.job.arrival import Arrival
 from gitmd.job.trial import argument_obstacle, trial_command
 from gitmd.ledger.records import Kept, Run, Search
-from gitmd.levers import lever
+from gitmd.levers import catalogue, lever
 from gitmd.shape import command
 
 MAX_BLOCKS = 2
@@ -85,8 +85,12 @@ def replay(arrival: Arrival, known: Sequence[Kept], searched: bool) -> tuple[Kep
             notes.append(f"{names} not replayed: stale, as the job's {', '.join(changes)} changed")
         elif refusal := site.refusal(kept, arrival):
             notes.append(f"{names} not replayed: {refusal}; {AGAIN} searches within the site's limits")
+        elif arrival.policy.numerics == "exact" and (loose := catalogue.tolerant(kept.levers)):
+            notes.append(f"{names} not replayed: {loose[0]} can reorder arithmetic, so it needs 'numerics: tolerant'")
         elif not _holds_under(kept, arrival, searched):
             notes.append(f"{names} not replayed: proved under another policy")
+        elif kept.state == "stale" and kept.replays and kept.replays.failure:
+            return None, f"{names} not replayed: the job last failed with it, so it is being verified again"
         elif kept.state in ("stale", "expired"):
             return None, f"{names} not replayed: its proof is {kept.state}; the next trials verify it anew"
         elif kept.state == "quarantined":

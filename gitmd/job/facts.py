@@ -6,12 +6,12 @@ from collections.abc import Callable, Collection
 from gitmd.job import containers, install
 from gitmd.job.wire import Message, WireError, field
 from gitmd.policy.model import Shape
-from gitmd.shape import files, frameworks, variables
+from gitmd.shape import files, frameworks, inputs, variables
 from gitmd.shape.command import Workload
 from gitmd.shape.masking import Mask, Pair
 from gitmd.shape.nodes import Nodes
 
-MAX_QUESTIONS = 5  # the client answers six, and one is about the cache folder
+MAX_QUESTIONS = 5  # the client answers nine; the others are about what trials read, libraries' files and the cache
 
 _PYXIS_IMAGE = "GITM_PYXIS_IMAGE"  # set by the shim, while it asks
 _CONTAINER_OPTIONS = {
@@ -21,10 +21,12 @@ _CONTAINER_OPTIONS = {
 }
 _JOB_IDS = ("SLURM_JOB_ID", "SLURM_ARRAY_JOB_ID")
 _VARIABLES = (*_JOB_IDS, "SLURM_JOB_NODELIST", "LOADEDMODULES", *_CONTAINER_OPTIONS, *frameworks.CONDA_VARIABLES)
-_DIGESTED = ("file", "program", "pattern")  # in the order of the client's answers
+_GPU_NUMBERS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
+_VARIABLES += ("SLURM_ARRAY_TASK_ID", *_GPU_NUMBERS, *inputs.SEARCH_PATHS, *inputs.FOLDER_VARIABLES)
+_DIGESTED = ("file", "program", "pattern", "tree")  # in the order of the client's answers
 
 Ask = Callable[..., Message]
-"""Puts a question (env, file, program, pattern, python, packages, private or readable, each a list) to the process."""
+"""Puts a question to the process: lists under the names that `reply_to` in spank/ask.c knows."""
 
 
 class Facts:
@@ -33,6 +35,7 @@ class Facts:
         self._asked = collections.defaultdict[str, set[str]](set)
         self._digests: dict[tuple[str, str], str] = {}
         self._named: list[str] = []  # by a wrapper script
+        self._hydra: str | None = None  # the entry's config_path
         self._hashed: dict[str, list[str]] = {}
         self._sized: dict[str, list[str]] = {}
         self.workload, self.mask = workload, Mask(rules=rules)
@@ -54,16 +57,18 @@ class Facts:
         for _ in range(MAX_QUESTIONS):
             if (said := self._put(wanted)) is None:
                 break
-            before = self.workload, self.chosen, self._named
+            before = self.workload, self.chosen, self._named, self._hydra
+            self._hydra = field(said, "hydra") if "hydra" in said and self._hydra is None else self._hydra
             self._named = self._named if self._is_batch else (self._named + said.get("names", []))[: files.MAX_CONFIGS]
             ids = {self.variables[name] for name in _JOB_IDS if name in self.variables}
-            self.mask = Mask(ids, Nodes(self.variables.get("SLURM_JOB_NODELIST", "")), rules)
+            gpus = {self.variables[name] for name in _GPU_NUMBERS if name in self.variables}
+            self.mask = Mask(ids, Nodes(self.variables.get("SLURM_JOB_NODELIST", "")), rules, gpus)
             self.workload = variables.expand(self._written, self.variables, self.mask)
             read = variables.telling(set(said["reads"]).difference(tuning), self.mask) if "reads" in said else []
             telling += read
             self.chosen = {name: self.variables[name] for name in telling if name in self.variables}
-            is_plain = not (self.workload.wrapping or _PYXIS_IMAGE in self.variables)
-            is_settled = is_plain and before == (self.workload, self.chosen, self._named)
+            is_plain = not (self.workload.wrapping or _PYXIS_IMAGE in self.variables or self._submitted())
+            is_settled = is_plain and before == (self.workload, self.chosen, self._named, self._hydra)
             wanted = {"env": read, **({} if is_settled else self._paths())}
 
     def _put(self, wanted: Message) -> Message | None:
@@ -92,6 +97,7 @@ class Facts:
     def _paths(self) -> dict[str, list[str]]:
         workload = self.workload
         hashed = files.configs(workload, self.chosen, self.mask) | {"a file that the script names": self._named}
+        hashed["the submitted function"] = self._submitted()
         sized = files.sized(workload) | ({"image": [image]} if (image := self.variables.get(_PYXIS_IMAGE)) else {})
         self._hashed, self._sized = (
             {name: [at for p in paths for at in files.places(workload, p)] for name, paths in by.items() if paths}
@@ -103,8 +109,20 @@ class Facts:
             "file": [*files.entry(workload), *others],
             "program": [workload.entry] if workload.kind in ("program", "shell") else [],
             "pattern": list(self.mask.rules.files),
+            "tree": self._trees(),
             "python": frameworks.pythons(workload, self.variables) if has_python else [],
         }
+
+    def _submitted(self) -> list[str]:
+        return files.submitted(self.workload, self.variables)
+
+    def _trees(self) -> list[str]:
+        return [] if self._hydra is None else files.hydra_trees(self.workload, self._hydra)
+
+    @property
+    def named(self) -> list[str]:
+        """The files whose bytes are in the context."""
+        return [*files.entry(self.workload), *(path for paths in self._hashed.values() for path in paths)]
 
     def _found(self, kind: str, paths: list[str]) -> list[str]:
         return list(dict.fromkeys(filter(None, (self._digests.get((kind, path)) for path in paths))))
@@ -135,6 +153,7 @@ class Facts:
         found = {label: self._found("file", paths) for label, paths in self._hashed.items()}
         for label, paths in self._sized.items():
             found[label] = [digest.partition("@")[0] for digest in self._found("file", paths)]
+        found["Hydra's configurations"] = self._found("tree", self._trees())
         for number, pattern in enumerate(self.mask.rules.files, 1):
             found[f"shape.files #{number}"] = self._found("pattern", [pattern])
         return {label: digests for label, digests in found.items() if digests}

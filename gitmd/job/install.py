@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parents[1]
+PACKAGE = str(_PACKAGE)
 LAUNCHER = str(_PACKAGE / "native" / "gitm-launch")
 COLLECTOR = str(_PACKAGE / "native" / "libgitm-collector.so")
 INJECTION = {"CUDA_INJECTION64_PATH": COLLECTOR, "GITM_REHEARSE": "1"}  # for a job that may get a window midway

@@ -255,8 +255,8 @@ def close(ledger: Ledger, run: Run, has_failed: bool, was_stopped: bool) -> tupl
         if search and spool_link.ON + name in marks:
             applied += _replayed(ledger, run, search)[:1]
         elif search and not search.complete and has_failed and attempt == spool_link.BEGAN:
-            ledger.update(search, blocks=MAX_CONFIRMATIONS)
-            notes.append(f"the job failed before {name} had a verdict, so it is not tried again until `gitm tune`")
+            if ledger.update(search, blocks=search.blocks + MAX_CONFIRMATIONS - 1).blocks >= MAX_CONFIRMATIONS:
+                notes.append(f"the job failed before {name} had a verdict, so it is not tried again until `gitm tune`")
         elif search and not (search.complete or was_stopped or _screen(ledger, search, run=run.id)):
             ledger.update(search, blocks=search.blocks + 1)
     if after_torch_import.UNSUPPORTED in marks:

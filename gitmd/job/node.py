@@ -2,15 +2,17 @@
 
 import collections
 import json
+import shutil
 import socket
 import threading
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gitmd.diagnosis.result import Diagnosis
 from gitmd.injob.shared.registry import IN_JOB
-from gitmd.job import ageing, agreement, decide, install, live, recurrence, spools
+from gitmd.job import ageing, agreement, blame, decide, inputs, install, library_files, live, recurrence, spools
 from gitmd.job import arrival as arrivals
 from gitmd.job import key as keys
 from gitmd.job.advisor import Advisor
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
 
 MAX_KEPT = 50  # of one shape, looked at for a launch
 MAX_ARRIVED = 10_000
+PRUNE_EVERY_S, PRUNE_WHEN_SHORT_S = 86400, 60
 _ON_AMD = "On AMD GPUs only trials are traced, and live levers are off; `--gitm=tune` runs trials."
 
 
@@ -59,7 +62,7 @@ class Node:
         for folder in (self.spools, self.caches):
             folder.mkdir(exist_ok=True)
             folder.chmod(0o711 if shared else 0o700)
-        self._hasher = Hasher(cluster_key or keys.own(state_dir / "key"))
+        self.hasher = Hasher(cluster_key or keys.own(state_dir / "key"))
         self.tuning: dict[str, Arrival] = {}  # by run, while its trials are under way
         self.lapses: dict[str, Ending] = {}  # by run, how its search ends if the tuner is killed at the budget's end
         self.claims: Claims | None = None  # with a shared ledger
@@ -83,8 +86,17 @@ class Node:
         self.tuning.pop(identifier, None)
         self.lapses.pop(identifier, None)
 
-    def keyed(self, *parts: object) -> str:
-        return self._hasher(*parts)
+    def busy_shapes(self, run: Run) -> tuple[str, ...]:
+        others = self.ledger.find(Run, uid=run.uid, node=self.name, ended=None)
+        return tuple({other.shape for other in others if other.id != run.id})
+
+    def _pruned_at(self, uid: int) -> Path:
+        return self.caches / f"{uid}.pruned"
+
+    def _is_pruning_due(self, uid: int) -> bool:
+        is_short = shutil.disk_usage(self.caches).free < disk.kept_from_trials(self.caches)
+        last = self._pruned_at(uid).stat().st_mtime if self._pruned_at(uid).exists() else 0
+        return time.time() - last > (PRUNE_WHEN_SHORT_S if is_short else PRUNE_EVERY_S)
 
     def user_folder(self, uid: int, pod: Pod | None = None) -> Path:
         return pod.folder if pod else self.caches / str(uid) / "own"
@@ -110,17 +122,19 @@ class Node:
 
     def _start(self, caller: Caller, request: Message, ask: Ask) -> Message:
         gpus, pod = self.telemetry.gpus, caller.pod
-        asked = arrivals.receive(request, ask, caller.uid, self._hasher, gpus, self.advisor.variables, pod)
-        arrival, refused = self.site.govern(self.ledger, caller, asked, self._hasher)
+        asked = arrivals.receive(request, ask, caller.uid, self.hasher, gpus, self.advisor.variables, pod)
+        arrival, refused = self.site.govern(self.ledger, caller, asked, self.hasher)
         if not arrival or (arrival.door == "python" and arrival.workload.is_chore):
             return {}
         if arrival.stage == "tuned" and arrival.ballot == "open" and self.claims:
             self.claims.catch_up()
+        arrival, changed = inputs.checked(self.ledger, self.hasher, arrival, ask)
         arrival, shape = agreement.settled(self.ledger, arrival), arrival.family.id
         owner = self.ledger.latest(Allocation, id=arrival.job_id, ended=None) if arrival.job_id else None
         if pod:
             owner = Allocation(uid=caller.uid, account=pod.namespace)
-        withdrawals, known = self._withdrawals, ageing.expire(self.ledger, self.ledger.known(shape, MAX_KEPT))
+        withdrawals, known = self._withdrawals, ageing.expire(self.ledger, self.ledger.known(shape, MAX_KEPT), arrival)
+        known = blame.review(self.ledger, known, arrival)
         search = self.ledger.latest(Search, shape=shape, context_id=arrival.context_id, proof=arrival.proof)
         if owner and owner.uid != caller.uid:
             raise WireError(f"job {arrival.job_id} belongs to another user")
@@ -131,16 +145,24 @@ class Node:
         kept, no_replay = decide.replay(arrival, known, search is not None)
         if kept and self.advisor.has_withdrawn(kept, arrival):
             no_replay, kept = f"{', '.join(kept.levers)} not replayed: the site no longer allows it", None
+        if tunes or (kept and any(name.startswith(library_files.PREFIXES) for name in kept.settings)):
+            arrival = library_files.read(arrival, caller.uid, ask)
+        if kept and (theirs := sorted(kept.settings.keys() & set(arrival.configured))):
+            no_replay, kept = f"{', '.join(kept.levers)} not replayed: the library's own file sets {theirs[0]}", None
         folder = str(self.user_folder(caller.uid, pod))
         needs_folder = tunes or (kept and any(folder in value for value in kept.settings.values()))
         if needs_folder and not pod:
             spools.reserve(Path(folder).parent, caller.uid)
         if needs_folder and field(ask(private=[folder]), "private") != "1":
             tunes, kept, no_trials = False, None, f"no trials or caches: {folder} is not yours alone"
-        defers = arrival.stage == "shim" and (tunes or bool(kept and lever.arguments(kept.settings)))
-        if tunes or defers or arrival.door == "tune":
+        may_wait = arrival.stage in ("shim", "launcher") and arrival.context.tasks == 1 and not arrival.awaited
+        prunes = bool(needs_folder and kept and may_wait and self._is_pruning_due(caller.uid))
+        defers = arrival.stage == "shim" and (tunes or prunes or bool(kept and lever.arguments(kept.settings)))
+        if tunes or prunes or defers or arrival.door == "tune":
             kept = no_replay = None
-        notes = [note for note in (*refused, no_trials, no_replay, arrival.container_obstacle) if note]
+        notes = [
+            note for note in (*refused, no_trials, no_replay, (no_replay or tunes) and changed, arrival.container_obstacle) if note
+        ]
         run = self._record(caller, arrival, owner, kept, notes)
 
         ticket = {f"GITM_RUN_{key.upper()}": field(request, key) for key in ("socket", "timeout_ms", "mode", "policy")}
@@ -148,15 +170,26 @@ class Node:
             ticket |= {"GITM_RUN_TOKEN": arrival.token, "GITM_RUN_DOOR": arrival.door}
             ticket["GITM_RUN_HALTS"] = json.dumps(self.site.halts(run))  # for a trial's task on this node
             return {"launcher": [install.LAUNCHER], "own": _assignments(ticket)}
-        if tunes:
-            self.tuning[run.id] = arrival
-            return {"tuner": install.python_command("gitmd.job.tuner")} | agreement.on_trials(arrival)
+        if tunes or prunes:
+            self._pruned_at(caller.uid).touch()
+            return self._before_the_job(caller, arrival, run, tunes)
         self._forget_trials(run.id)
         answer = {} if arrival.door == "tune" else self._bind(caller, arrival, run, ticket, known, kept)
         if withdrawals != self._withdrawals:  # perhaps before this run's orders were written
             usable = {each.id for each in known if not each.barred}
             self.withdraw([each for each in self.ledger.find(Kept, shape=shape) if each.barred and each.id in usable])
         return answer
+
+    def _before_the_job(self, caller: Caller, arrival: Arrival, run: Run, tunes: bool) -> Message:
+        """The answer that makes the launcher wait for a process of gitm's, and then ask again."""
+        answer = {"signaller": install.python_command("gitmd.job.late_signals")}
+        if tunes:
+            self.tuning[run.id] = arrival
+            return answer | {"tuner": install.python_command("gitmd.job.tuner")} | agreement.on_trials(arrival)
+        quota = None if caller.is_admin else self.site.quotas.cache
+        terms = str(self.user_folder(run.uid, caller.pod)), run.shape, self.busy_shapes(run), quota
+        command = install.python_command("gitmd.job.cache_pruning")
+        return answer | {"tuner": [*command, json.dumps([*terms, disk.kept_from_trials(self.caches)])]}
 
     def _record(
         self, caller: Caller, arrival: Arrival, owner: Allocation | None, kept: Kept | None, notes: list[str]
@@ -225,7 +258,7 @@ class Node:
             store_profile(self.ledger, run.id, why, None)
         profiled = self.ledger.profiled(run.shape, run.context_id) if arrival.mode in ("on", "tune") else None
         orders = None if is_amd else live.plan(self.ledger, run, arrival, known)
-        offer = agreement.on_settings(arrival, kept, orders, self._hasher, self.caches)
+        offer = agreement.on_settings(arrival, kept, orders, self.hasher, self.caches)
         windows = injects and decide.wants_windows(run, profiled) and not (orders and orders.used)
         tries = orders and orders.resume(profiled)
         orders = orders if orders and (orders.used or tries or windows) else None

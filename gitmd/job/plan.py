@@ -6,6 +6,7 @@ from pydantic import Field, StringConstraints
 
 from gitmd.gate.evidence import Candidate, Evidence, Frozen
 from gitmd.policy.terms import Terms
+from gitmd.shape.inputs import Anchor
 
 
 class Plan(Frozen):
@@ -33,6 +34,11 @@ class Plan(Frozen):
     advice_s: float | None  # how long the site's model may take; None: there is none to ask
     site: Terms
     cache_bytes: int | None  # the most that `folder` may hold
+    keep_free: int  # bytes of its disk
+    busy_shapes: tuple[str, ...]  # whose caches running jobs may be using
+    anchors: dict[str, Anchor]
+    named: tuple[str, ...]  # the files whose bytes are in the context
+    configured: tuple[str, ...]  # variables that a library's own files set
     halts: tuple[str, ...]  # trials stop once one of these files exists
 
 

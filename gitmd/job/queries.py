@@ -11,6 +11,7 @@ from gitmd.ledger.reader import Reader
 from gitmd.ledger.records import Kept, Record, Run, Search, Trial
 from gitmd.ledger.store import Ledger
 from gitmd.levers import lever
+from gitmd.levers.catalogue import LEVERS
 from gitmd.report.views import RunView, SearchView
 from gitmd.telemetry.peaks import PeakFile
 
@@ -58,6 +59,12 @@ class Queries:
         pairs = (pair for trial in self.find(Trial, id=kept.id) for pair in trial.evidence.get("pairs", ()))
         return tuple(sorted({each for _, sample in pairs for each in sample.get("set_aside", ())}, reverse=True))
 
+    def _compared(self, kept: Kept) -> str | None:
+        has_knob = any(name not in LEVERS for name in kept.levers)
+        return (
+            next((trial.evidence.get("compared") for trial in self.find(Trial, id=kept.id)), None) if has_knob else None
+        )
+
     def view(self, run: Run, brief: bool = False) -> RunView:
         """With what earlier runs showed, where this one did not look. A job's end waits for a brief one."""
         earlier = None if run.profile_source else self._source.profiled(run.shape, run.context_id)
@@ -72,6 +79,7 @@ class Queries:
             earlier_profile=profile if earlier else None,
             roofline=roof,
             verified=kept,
+            compared=self._compared(kept) if kept else None,
             set_aside=self._set_aside(kept) if kept else (),
             live_kept=tuple(each for identifier in run.live for each in self.find(Kept, id=identifier)),
             live_trials=tuple(trial for trial in made if trial.search != run.search),

@@ -7,7 +7,7 @@ from typing import Any
 from gitmd.diagnosis.result import Bottleneck, Diagnosis
 from gitmd.gate.evidence import MAX_REASON, Candidate, Evidence
 from gitmd.gate.verdict import assess
-from gitmd.job import install, live, precedent, recurrence, site, verdicts
+from gitmd.job import inputs, install, live, precedent, recurrence, site, verdicts
 from gitmd.job.arrival import Arrival
 from gitmd.job.caller import Caller
 from gitmd.job.node import Node
@@ -15,10 +15,11 @@ from gitmd.job.observer import store_profile
 from gitmd.job.plan import Advice, Ending, Plan
 from gitmd.job.tethers import is_gone
 from gitmd.job.wire import WireError, run_id
-from gitmd.ledger import life
+from gitmd.ledger import disk, life
 from gitmd.ledger.records import REPLAYED, Bar, Kept, Run, Search, Trial
-from gitmd.levers.catalogue import LEVERS
+from gitmd.levers.catalogue import LEVERS, tolerant
 from gitmd.policy.model import Levers
+from gitmd.shape.inputs import unpack
 
 HISTORY = 50
 MAX_INHERITED = 8  # earlier searches, under other policies
@@ -36,7 +37,7 @@ class Searches:
         self._cache_bytes = None if caller.is_admin else node.site.quotas.cache
         self._arrival: Arrival = arrival
         self._advised = node.advisor.options(arrival).values()
-        self._terms = node.keyed(run.uid, arrival.policy.model_copy(update={"knobs": (), "levers": Levers()}).proof)
+        self._terms = node.hasher(run.uid, arrival.policy.model_copy(update={"knobs": (), "levers": Levers()}).proof)
 
     def _current(self) -> Search:
         search = self._ledger.latest(Search, id=self._run.search or "")
@@ -122,7 +123,7 @@ class Searches:
             absence = self._node.telemetry.absence if not self._node.telemetry.gpus else "none is allocated"
             return Plan(
                 complete=search.complete,
-                earlier=tuple(each for each in self._earlier(search) if not self._beyond_site(each)),
+                earlier=tuple(filter(self._may_resume_from, self._earlier(search))),
                 stalled_budget_s=0 if run.door == "tune" else search.stalled_budget_s,
                 shape=run.shape,
                 job_id=run.job_id,
@@ -144,6 +145,11 @@ class Searches:
                 favoured=favoured,
                 site=self._arrival.site,
                 cache_bytes=self._cache_bytes,
+                keep_free=disk.kept_from_trials(self._node.caches),
+                busy_shapes=self._node.busy_shapes(run),
+                anchors=self._arrival.anchors,
+                named=tuple(self._arrival.named),
+                configured=tuple(self._arrival.configured),
                 halts=self._node.site.halts(run),
                 advice_s=self._node.advisor.timeout_s if self._advised else None,
             )
@@ -155,6 +161,14 @@ class Searches:
         json.dumps(dataclasses.asdict(diagnosis), allow_nan=False)  # PostgreSQL and readers of --json refuse NaN
         if len(diagnosis.reason) <= MAX_REASON and len(repr(diagnosis)) <= MAX_PROFILE:
             store_profile(self._ledger, self._run.id, diagnosis, "trial")
+
+    def inputs(self, packed: str) -> None:
+        """What trials have read so far. It comes before the verdicts that rest on it."""
+        inputs.store(self._ledger, self._node.hasher, self._run.uid, self._arrival, unpack(packed))
+
+    def _may_resume_from(self, evidence: Evidence) -> bool:
+        is_loose = self._arrival.policy.numerics == "exact" and tolerant(evidence.candidate.levers)
+        return not (self._beyond_site(evidence) or (is_loose and not evidence.refusal))
 
     def _beyond_site(self, evidence: Evidence) -> str | None:
         terms, arms = self._arrival.site, (evidence.candidate, evidence.against)

@@ -8,6 +8,7 @@ import socket
 import sqlite3
 import threading
 import traceback
+import zlib
 from collections.abc import Callable
 from importlib import metadata
 from typing import TYPE_CHECKING
@@ -40,7 +41,7 @@ BACKLOG = 1024
 MAX_WORKERS = 4096  # over all users; each has a quota
 MAX_IDLE_WORKERS = 32
 MAX_JSON = 256 << 10  # characters
-_WRITES = ("start", "trial", "pin", "unpin", "revoke", "export")
+_WRITES = ("start", "inputs", "trial", "pin", "unpin", "revoke", "export")
 _REVIEWS = (
     *("runs", "shapes", "trials", "audit", "show", "report", "why", "savings", "fleet"),
     *("pin", "unpin", "revoke", "confirm", "export", "prune"),
@@ -96,7 +97,7 @@ def _call(node: Node, peaks: PeakFile, caller: Caller, op: str, arguments: dict[
         }
     if op == "modes":  # of the job that is named, whichever the caller is in
         return node.site.terms(node.ledger, Caller(caller.uid, 0), str(arguments.get("job"))).modes
-    if op not in ("claim", "plan", "profile", "advice", "trial", "end"):
+    if op not in ("claim", "plan", "profile", "advice", "inputs", "trial", "end"):
         raise WireError(f"unknown operation {op[:40]!r}")
     searches = Searches(node, caller, str(arguments.get("token")))
     if op == "claim":
@@ -107,7 +108,9 @@ def _call(node: Node, peaks: PeakFile, caller: Caller, op: str, arguments: dict[
         return searches.advice(_BOTTLENECK.validate_python(arguments.get("bottleneck")))
     if op == "trial":
         return searches.trial(Evidence.model_validate(arguments.get("evidence")))
-    if op == "profile":
+    if op == "inputs":
+        searches.inputs(str(arguments.get("packed")))
+    elif op == "profile":
         searches.profile(_DIAGNOSIS.validate_python(arguments.get("diagnosis")))
     else:
         searches.end(Ending.model_validate(arguments.get("ending")))
@@ -135,7 +138,7 @@ def _answer(
     caller, op = visit.caller, field(request, "op")
     if op in _WRITES:
         visit.may_write(node.ledger.added[caller.uid])
-    if op not in ("start", "plan", "profile", "trial", "end"):  # the others wait for something
+    if op not in ("start", "plan", "profile", "inputs", "trial", "end"):  # the others wait for something
         visit.step_aside()
     if op in ("start", "prolog"):
         make_way(op == "prolog" and caller.is_admin)
@@ -231,7 +234,7 @@ class Server:
                 op, reply = "answer", self._respond(line, visit)
             except (ValidationError, TypeError, RecursionError):
                 reply["why"] = ["the request is malformed"]
-            except (WireError, ValueError, TimeoutError, ConnectionError) as error:
+            except (WireError, ValueError, zlib.error, TimeoutError, ConnectionError) as error:
                 reply["why"] = [str(error)[:500]]
             except Exception as error:
                 reply["why"] = [_failure(error)[:500]]

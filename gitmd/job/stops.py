@@ -11,6 +11,7 @@ from pathlib import Path
 from gitmd.review import slurm
 
 ASKED = {128 + each for each in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)}
+ASKED |= {75, 85, 99}  # "run me again", in sysexits.h, HTCondor and Grid Engine; job scripts have kept them
 KILLED = 128 + signal.SIGKILL
 VMSTAT = Path("/proc/vmstat")
 DEFAULT_CONF = "/etc/slurm/slurm.conf"
@@ -28,11 +29,11 @@ class Stops:
         self._conf = slurm_conf or os.environ.get("SLURM_CONF") or DEFAULT_CONF
         self._oom_kills, self._calm_since = _oom_kills(), time.time()
 
-    def by_slurm(self, job_id: str | None) -> bool:
+    def by_slurm(self, job_id: str | None) -> slurm.Stop | None:
         """Only while the job's end still waits for gitmd: after that, Slurm is ending a failed job too."""
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-            return bool(job_id and os.path.exists(self._conf) and slurm.is_stopping(job_id, self._conf))
-        return False
+            return slurm.stop_of(job_id, self._conf) if job_id and os.path.exists(self._conf) else None
+        return None
 
     def look(self) -> None:
         if (count := _oom_kills()) != self._oom_kills or count is None:

@@ -12,7 +12,6 @@ import random
 import shutil
 import signal
 import sys
-import termios
 import threading
 import time
 import zlib
@@ -25,19 +24,22 @@ from gitmd.gate import confine
 from gitmd.gate.bench import SandboxBench
 from gitmd.gate.evidence import Blocked, Candidate, Evidence, OutOfBudget
 from gitmd.gate.pairs import Gate
+from gitmd.gate.reads import Reads
 from gitmd.gate.sandbox import Sandbox
 from gitmd.gate.serving import ServerBench
 from gitmd.gate.spanning import CLOSING_S, Spanning
 from gitmd.gate.verdict import assess
 from gitmd.injob.shared import spool_link
-from gitmd.job import containers, install, spools, wire
+from gitmd.job import cache_pruning, containers, install, wire
 from gitmd.job.plan import Advice, Ending, Plan
 from gitmd.job.trial import argument_obstacle, trial_command
 from gitmd.levers import live, pool, servers
 from gitmd.levers.lever import Server, Situation
 from gitmd.policy import source, terms
 from gitmd.policy.model import Trial
+from gitmd.policy.units import DEFAULT_BUDGET_S, Budget
 from gitmd.report import words
+from gitmd.shape import inputs
 from gitmd.shape.command import unwrap
 from gitmd.tuning import budget, candidates, flags
 from gitmd.tuning.sampler import Sampler
@@ -46,7 +48,6 @@ from gitmd.tuning.search import Space, search
 MEMORY_SHARE = 0.9
 CLAIM_S = 15  # gitmd may have to wait for the shared ledger
 HALT_EVERY_S = 0.25
-MAX_CACHE_FILES = 1_000_000
 CONTAINER_MEMORY = Path("/sys/fs/cgroup/memory.max")  # only a container's own root has this file
 
 
@@ -63,15 +64,6 @@ def _memory_limit(environment: Mapping[str, str]) -> int | None:
 def _seconds_since_start() -> float:
     ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
     return max(0.0, time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK"))
-
-
-def _sweep(home: Path, own: Path) -> None:
-    """Removes what searches that were killed left behind."""
-    shutil.rmtree(own, ignore_errors=True)
-    for folder in home.glob("*.trials"):
-        with contextlib.suppress(OSError), open(folder.with_suffix(".lock")) as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(folder)
 
 
 def _loading(environment: Mapping[str, str], cache: Path | None, settings: Mapping[str, str]) -> dict[str, str]:
@@ -101,12 +93,6 @@ def _obeying(halts: Sequence[str]) -> Iterator[None]:
         yield
     finally:
         done.set()
-
-
-def _has_input() -> bool:
-    with contextlib.suppress(OSError):
-        return not os.isatty(0) and any(fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
-    return False
 
 
 class _BarredError(Exception):
@@ -191,10 +177,15 @@ class Tuner:
             clock = budget.slurm_clock(plan.job_id, plan.step, self._environment) if plan.job_id else None
         except budget.ClockError as error:
             return Ending(how="paused", note=f"no trials: {error}")
-        budget_s = budget.budget_s(self._policy.budget, clock, plan.needs_s, plan.spent_s)
+        wanted = self._policy.budget
+        if not plan.job_follows:  # the allocation is for the trials
+            wanted = dataclasses.replace(wanted or Budget(DEFAULT_BUDGET_S), is_asked=True)
+        budget_s = budget.budget_s(wanted, clock, plan.needs_s, plan.spent_s)
         cut = ""
-        if clock and plan.needs_s is None and budget_s < budget.budget_s(self._policy.budget, clock, 0, plan.spent_s):
+        if clock and plan.needs_s is None and budget_s < budget.budget_s(wanted, clock, 0, plan.spent_s):
             cut = f" ({budget.BLIND_SHARE:.0%} of the time limit, until the job has succeeded once)"
+        elif clock and not wanted and budget_s < DEFAULT_BUDGET_S:
+            cut = f" (by default at most {budget.BLIND_SHARE:.0%} of the time limit)"
         if budget_s < budget.least_s(plan.stalled_budget_s):
             note = f"a budget of {budget_s:.0f} s{cut} is too short for a verdict"
             if plan.has_winner:  # or each of its replays would wait for this process
@@ -220,10 +211,14 @@ class Tuner:
                 except BlockingIOError:
                     return Ending(how="paused", note="no trials: this shape or job is already being tuned on this node")
             work, cache = home / f"{plan.shape}.trials", home / plan.shape
-            _sweep(home, work)
-            if plan.cache_bytes and spools.usage(home, MAX_CACHE_FILES).bytes > plan.cache_bytes:
+            shutil.rmtree(work, ignore_errors=True)
+            held = cache_pruning.prune(home, plan.shape, plan.busy_shapes, plan.cache_bytes, plan.keep_free)
+            if plan.cache_bytes and held > plan.cache_bytes:
                 quota = f"the site's quota of {plan.cache_bytes >> 20} MiB"
-                return Ending(how="paused", note=f"no trials: {home} is over {quota}; empty it while no job uses it")
+                return Ending(how="paused", note=f"no trials: the caches of your running jobs are over {quota}")
+            if shutil.disk_usage(home).free < plan.keep_free:
+                return Ending(how="paused", note="no trials: the node's state disk is nearly full")
+            stack.callback(cache_pruning.prune, home, plan.shape, plan.busy_shapes, plan.cache_bytes, plan.keep_free)
             stack.callback(shutil.rmtree, work, ignore_errors=True)
             for folder in (work, cache):
                 folder.mkdir(exist_ok=True)
@@ -232,6 +227,10 @@ class Tuner:
                 return self._search(work, cache, stack)
             except OutOfBudget:
                 return self._lapse.model_copy(update={"due_s": None})
+
+    def _room(self) -> int:
+        quota = self._plan.cache_bytes
+        return quota - cache_pruning.used_bytes(Path(self._plan.folder)) if quota else sys.maxsize
 
     def _server(self, bench: ServerBench, command: Sequence[str], user_set: set[str]) -> Server:
         """Adds the flags that the job or its trial gives to `user_set`."""
@@ -256,6 +255,7 @@ class Tuner:
         )
         shared, loading = (str(work), str(cache)), functools.partial(_loading, env, cache if may_enter else None)
         sandbox = Sandbox(os.getcwd(), env, trial.writable, shared, trial.max_write, _memory_limit(env), loading)
+        sandbox = dataclasses.replace(sandbox, keep_free=plan.keep_free, room=self._room)
         spanning = Spanning(sandbox, install.python_command("gitmd.gate.rank")) if plan.spans else None
         if spanning:
             stack.callback(spanning.tidy)
@@ -267,10 +267,13 @@ class Tuner:
             )
         )
         job = Situation("unknown", frozenset(), plan.cpus, str(cache), plan.capability, bench.vendor, nodes=plan.nodes)
-        job, user_set = dataclasses.replace(job, server=Server({}, 0) if policy.serving else None), set(env)
+        job, user_set = (
+            dataclasses.replace(job, server=Server({}, 0) if policy.serving else None),
+            {*env, *plan.configured},
+        )
 
         no_arguments = argument_obstacle(policy, self._argv)
-        knobs = [knob for knob in policy.knobs if not candidates.knob_obstacle(knob, env, no_arguments)]
+        knobs = [knob for knob in policy.knobs if not candidates.knob_obstacle(knob, user_set, no_arguments)]
         proves_live = plan.job_follows and not policy.limits_latency
 
         def choices(bottleneck: str) -> list[candidates.Choice]:
@@ -285,9 +288,17 @@ class Tuner:
 
         judged = {evidence.candidate.key for evidence in plan.earlier}
 
+        reads = Reads(plan.anchors, plan.named, [*sandbox.folders()["caches"], plan.folder, install.PACKAGE], env)
+        bench.on_uses, sent = reads.add, set[inputs.Entry]()
+
         def store(evidence: Evidence) -> None:
             judged.add(evidence.candidate.key)
-            self._store(evidence)
+            if bench.runs and evidence.stage != "untried" and not (entries := reads.entries()) <= sent:
+                self._call("inputs", packed=inputs.pack(entries))
+                sent.update(entries)
+            source = "the policy's trial.command" if trial.command else "the job's own command"
+            compared = f"{bench.compared} of {source}" if bench.compared and evidence.pairs else None
+            self._store(evidence.model_copy(update={"compared": compared}))
 
         def set_aside(refusal: tuple[Any, str]) -> None:
             for candidate, _ in () if self._has_winner else choices(job.bottleneck):
@@ -301,10 +312,6 @@ class Tuner:
             diagnosis = survey.diagnosis
             if plan.no_gpu and not diagnosis.kernels:
                 diagnosis = dataclasses.replace(diagnosis, reason=plan.no_gpu)
-            if survey.read_stdin and not trial.command and _has_input():
-                raise Blocked(
-                    "skipped", "the job reads stdin, which is empty in a trial; give a trial.command with '< FILE'"
-                )
             self._call("profile", diagnosis=dataclasses.asdict(diagnosis))
             words.say(f"  baseline: {words.bottleneck(diagnosis)}")
             job = dataclasses.replace(job, bottleneck=diagnosis.bottleneck, libraries=survey.libraries)

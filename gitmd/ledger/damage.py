@@ -17,10 +17,12 @@ from typing import Any
 import sqlalchemy as sql
 
 from gitmd.ledger import schema
-from gitmd.ledger.records import KINDS, Kept, Search
+from gitmd.ledger.records import KINDS, Inputs, Kept, Search
 
 MAX_MISSES = 10_000  # unreadable rows in a row, after which the rest of a table is read from its end
 _PARTS = ("", "-wal", "-shm", "-journal")
+
+_IN_EVERY_SCHEMA = [kind for kind in KINDS if kind is not Inputs]
 
 log = logging.getLogger("gitmd.ledger")
 
@@ -97,7 +99,7 @@ def _opened(path: Path, options: str) -> contextlib.closing[sqlite3.Connection]:
 def _has_schema(old: Path) -> bool:
     with _opened(old, "mode=ro") as connection:
         try:
-            return all(connection.execute(f"SELECT 1 FROM {kind.table} LIMIT 0") for kind in KINDS)
+            return all(connection.execute(f"SELECT 1 FROM {kind.table} LIMIT 0") for kind in _IN_EVERY_SCHEMA)
         except sqlite3.Error as error:
             if _passes(error):
                 raise

@@ -25,8 +25,17 @@ def network_kind(path: Path) -> str | None:
     return None
 
 
+def _reserve_bytes(disk: os.statvfs_result) -> int:
+    return min(RESERVE_BYTES, disk.f_blocks * disk.f_frsize // RESERVE_SHARE)
+
+
+def kept_from_trials(folder: Path) -> int:
+    """The bytes that trials and caches leave free, so that others' launches stay well clear of the reserve."""
+    return 3 * _reserve_bytes(os.statvfs(folder))
+
+
 def is_nearly_full(folder: Path) -> bool:
     """What is left is for closing the runs under way, and for the compile caches that their settings name."""
     disk = os.statvfs(folder)
-    lacks_bytes = disk.f_bavail * disk.f_frsize < min(RESERVE_BYTES, disk.f_blocks * disk.f_frsize // RESERVE_SHARE)
+    lacks_bytes = disk.f_bavail * disk.f_frsize < _reserve_bytes(disk)
     return lacks_bytes or disk.f_favail < min(RESERVE_FILES, disk.f_files // RESERVE_SHARE)

@@ -72,7 +72,7 @@ class Run(Record):
     search: str | None = None
     trials: int = 0
     tuning_s: float = 0.0
-    profile_source: Literal["trial", "window"] | None = None
+    profile_source: Literal["samples", "trial", "window"] | None = None
     profile: Diagnosis | None = None
     telemetry: dict[str, dict[str, float | None]] = {}
     model: Model | None = None  # the policy's
@@ -128,6 +128,27 @@ class Trial(Record):
     self_reported: bool = True
 
 
+class Inputs(Record):
+    """The files that trials read; see job/inputs.py."""
+
+    table = "inputs"
+    shape: str
+    basis: str  # keyed hash of the program and of the files that its command names
+    label: str
+    sealed: str  # encrypted under the cluster's key, since paths may not leave a job
+
+
+class Failure(BaseModel):
+    """A job that failed with a setting, which has not been seen to work since."""
+
+    model_config = ConfigDict(frozen=True)
+
+    job_id: str | None
+    how: Literal["crash", "status", "time limit"]
+    state: Literal["verified", "pinned"]  # the proof's, before it
+    is_reopened: bool = False  # its search
+
+
 class Replays(BaseModel):
     """What a proof's replays have looked like. It is kept with the proof because runs do not reach other nodes."""
 
@@ -147,6 +168,8 @@ class Replays(BaseModel):
     traceable: bool = True
     suspect: bool = False  # a window is due early
     killed: bool = False
+    failure: Failure | None = None
+    outlasts_limit: bool = False  # the job meets its time limit without the setting too
     drift: str | None = None  # why the proof is stale
 
     def but(self, **changes: object) -> Self:
@@ -192,4 +215,4 @@ class Action(Record):
     detail: dict[str, str | int | float] = {}
 
 
-KINDS: tuple[type[Record], ...] = (Kept, Search, Action, Shape, Trial, Allocation, Run)
+KINDS: tuple[type[Record], ...] = (Kept, Search, Action, Shape, Trial, Allocation, Run, Inputs)

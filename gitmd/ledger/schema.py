@@ -4,7 +4,7 @@ from typing import Any
 
 from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Index, Integer, MetaData, String, Table, false, text
 
-REVISION = "0001"
+REVISION = "0002"
 metadata = MetaData()
 
 
@@ -184,4 +184,15 @@ audit = _records(
     Column("reason", String),
     Column("detail", JSON, nullable=False),
     Column("started", Double, nullable=False),
+)
+inputs = _records(
+    "inputs",
+    Column("id", String, primary_key=True),
+    Column("uid", BigInteger, nullable=False),
+    Column("shape", String, nullable=False),
+    Column("basis", String, nullable=False),
+    Column("label", String, nullable=False),
+    Column("sealed", String, nullable=False),
+    Column("started", Double, nullable=False),
+    Index("inputs_by_shape", "shape", "basis", "started"),
 )

@@ -1,5 +1,7 @@
 """Every lever, in the order in which they are tried."""
 
+from collections.abc import Iterable
+
 from gitmd.injob.shared.registry import IN_JOB
 from gitmd.levers import allocator, caches, collectives, live, malloc, pool, precision, queues, rocm, servers, threads
 
@@ -26,3 +28,8 @@ NAMES = tuple(LEVERS)
 TUNING_VARIABLES = tuple(
     sorted({name for lever in LEVERS.values() for name in lever.variables + lever.vetoes} - servers.FLAGS)
 )
+
+
+def tolerant(names: Iterable[str]) -> list[str]:
+    """Those of these levers that may change a result. A user's own knob is not judged here."""
+    return [name for name in names if name in LEVERS and LEVERS[name].numerics == "tolerant"]

@@ -1,7 +1,7 @@
 """How ranks talk to each other. Ranks with different values can hang, so a step gets these on every rank or none.
 
-Several change the order of a reduction, and so its bytes; the gate measures that, as for any lever. No eager limit is
-lowered: a program that counts on its sends being buffered would then hang.
+Those that choose a reduction's algorithm, rings or chunks change the order of its sum, and are tolerant. No eager limit
+is lowered: a program that counts on its sends being buffered would then hang.
 """
 
 from collections.abc import Sequence
@@ -20,6 +20,7 @@ def _lever(
     by_library: dict[str, Sequence[Settings]],
     between_nodes: bool = False,
     vetoes: tuple[str, ...] = (),
+    reorders: bool = False,
 ) -> Lever:
     def propose(job: Situation) -> list[Settings]:
         applies = job.nodes > 1 or not between_nodes
@@ -29,7 +30,16 @@ def _lever(
 
     choices = [each for proposals in by_library.values() for each in proposals]
     variables = tuple(dict.fromkeys(variable for each in choices for variable in each))
-    return Lever(name, treats, variables, propose, applies_to, vetoes=vetoes, several=len(choices) > 1)
+    return Lever(
+        name,
+        treats,
+        variables,
+        propose,
+        applies_to,
+        "tolerant" if reorders else "exact",
+        vetoes,
+        several=len(choices) > 1,
+    )
 
 
 LEVERS = (
@@ -46,8 +56,9 @@ LEVERS = (
         "NCCL on several nodes",
         {"nccl": [{"NCCL_IB_QPS_PER_CONNECTION": "4"}, {"NCCL_CROSS_NIC": "1"}]},
         between_nodes=True,
+        reorders=True,
     ),
-    _lever("nccl-buffers", _GPU, "NCCL", {"nccl": [{"NCCL_BUFFSIZE": str(8 << 20)}]}),
+    _lever("nccl-buffers", _GPU, "NCCL", {"nccl": [{"NCCL_BUFFSIZE": str(8 << 20)}]}, reorders=True),
     _lever(
         "mpi-eager",
         _HOST,
@@ -70,6 +81,7 @@ LEVERS = (
             ],
         },
         vetoes=(f"{_OMPI}coll_tuned_dynamic_rules_filename", "MPIR_CVAR_COLL_SELECTION_TUNING_JSON_FILE"),
+        reorders=True,
     ),
     _lever("ucx-rendezvous", _HOST, "programs that load UCX", {"ucx": [{"UCX_RNDV_THRESH": "1m"}]}),
 )

@@ -13,6 +13,7 @@ _PATTERNS = {
     "jax": r"/jaxlib/",
     "cupy": r"/cupy/",
     "threads": r"/lib(gomp|i?omp|mkl_|\w*openblas|blis)[^/]*$",
+    "intel": r"/lib(mkl_|intlc|ifcore|svml)[^/]*$",
     "nccl": r"/libnccl\.so",
     "openmpi": r"/libopen-pal\.so",
     "mpich": r"/libmpich\.so|/libmpi\.so\.12$",

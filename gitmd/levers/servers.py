@@ -1,11 +1,11 @@
 """vLLM's and SGLang's own settings. Each is offered only if the installed server's help lists the flag.
 
+All are tolerant: each changes which requests or tokens share a kernel, and a kernel's sums depend on its batch.
 Checked against the source of vLLM 0.6.3, 0.10.2 and 0.35.0, and of SGLang 0.4.1, 0.5.2 and 1.0.1.
 """
 
 import re
 from collections.abc import Callable, Iterable
-from typing import Literal
 
 from gitmd.levers.lever import SWITCH, Lever, Server, Settings, Situation
 
@@ -27,9 +27,7 @@ def _accepts(server: Server, flag: str, value: str) -> bool:
     return f"(default: {value})" not in text and (not choices or value in choices[1].split(","))
 
 
-def _lever(
-    name: str, flags: dict[str, Values], vetoes: str = "", numerics: Literal["exact", "tolerant"] = "exact"
-) -> Lever:
+def _lever(name: str, flags: dict[str, Values], vetoes: str = "") -> Lever:
     def propose(job: Situation) -> list[Settings]:
         if not (server := job.server):
             return []
@@ -37,7 +35,7 @@ def _lever(
         return [{flag: value} for flag, value in wanted if _accepts(server, flag, value)]
 
     applies_to = f"a vLLM or SGLang server, under a 'serving' policy, that has use for {' or '.join(flags)}"
-    return Lever(name, frozenset(), tuple(flags), propose, applies_to, numerics, tuple(vetoes.split()), several=True)
+    return Lever(name, frozenset(), tuple(flags), propose, applies_to, "tolerant", tuple(vetoes.split()), several=True)
 
 
 def _each(*values: object) -> Values:
@@ -104,14 +102,9 @@ LEVERS = (
         "--disable-cuda-graph --disable-decode-cuda-graph --cuda-graph-bs --cuda-graph-bs-decode --cuda-graph-max-bs "
         "--cuda-graph-config --cuda-graph-backend-decode",
     ),
-    _lever("server-compile", {"--enable-torch-compile": _ON}, "--disable-cuda-graph", "tolerant"),
-    _lever("server-fp8-cache", {"--kv-cache-dtype": _fp8_cache}, numerics="tolerant"),
-    _lever(
-        "server-fp8-weights",
-        {"--quantization": _each("fp8")},
-        "--quantization-config --torchao-config --dtype",
-        "tolerant",
-    ),
+    _lever("server-compile", {"--enable-torch-compile": _ON}, "--disable-cuda-graph"),
+    _lever("server-fp8-cache", {"--kv-cache-dtype": _fp8_cache}),
+    _lever("server-fp8-weights", {"--quantization": _each("fp8")}, "--quantization-config --torchao-config --dtype"),
 )
 NAMES = frozenset(lever.name for lever in LEVERS)
 FLAGS = frozenset(flag for lever in LEVERS for flag in lever.variables + lever.vetoes)

@@ -16,5 +16,6 @@ HOST_THREADS = Lever(
     variables=_VARIABLES,
     propose=_propose,
     applies_to="programs that load OpenMP or a threaded BLAS",
+    numerics="tolerant",  # each thread sums its own part
     several=True,
 )

@@ -78,6 +78,7 @@ class Terms:
         return Budget(
             min(filter(None, (seconds, self.budget_s)), default=None),
             min(filter(None, (wanted.share, self.budget_share)), default=None),
+            is_asked=bool(wanted.seconds or wanted.share),
         )
 
 

@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 DEFAULT_BUDGET_S = 600.0
 _NUMBER = r"(\d+\.?\d*|\.\d+)"
@@ -16,6 +16,7 @@ class Budget:
 
     seconds: float | None = None
     share: float | None = None  # of the time limit
+    is_asked: bool = field(default=True, compare=False)  # or else it only limits the default
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

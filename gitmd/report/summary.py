@@ -32,7 +32,9 @@ def settings(run: RunView) -> list[str]:
         + (" during this run" if kept.id in fresh else "; replayed from the start")
         for kept in run.live_kept
     ]
-    return live if live and not run.verified else [_at_start(run), *live]
+    doubt = "on other inputs, only you know whether your knob keeps the results"
+    knob = [f"the trials compared {run.compared}; {doubt}"] if run.compared else []
+    return live if live and not run.verified else [_at_start(run), *knob, *live]
 
 
 def _at_start(run: RunView) -> str:

@@ -19,6 +19,7 @@ class RunView(Run):
     earlier_profile: Diagnosis | None
     roofline: Roofline = UNWATCHED
     verified: Kept | None
+    compared: str | None = None  # for the user's own knob: the outputs, and the command that wrote them
     set_aside: tuple[str, ...] = ()  # when the outputs of `verified` were compared
     tried: SearchView | None
     live_kept: tuple[Kept, ...]

@@ -3,8 +3,9 @@
 from typing import Literal
 
 from gitmd.ledger import life
-from gitmd.ledger.records import Action, Kept
+from gitmd.ledger.records import Action, Kept, Run
 from gitmd.ledger.store import Ledger
+from gitmd.levers.catalogue import tolerant
 
 Decision = Literal["pin", "unpin", "revoke", "confirm"]
 
@@ -40,6 +41,15 @@ def _targets(ledger: Ledger, decision: Decision, identifier: str, viewer: int | 
     return usable
 
 
+def _why_unreplayable(ledger: Ledger, kept: Kept) -> str | None:
+    latest = ledger.latest(Run, shape=kept.shape)
+    if latest and (changes := latest.context.changes(kept.context, any_layout=latest.context.tasks > 1)):
+        return f"it is stale, as the job's {', '.join(changes)} changed by its latest run"
+    if kept.portable and (loose := tolerant(kept.levers)):
+        return f"it was proved as exact, and {loose[0]} can reorder arithmetic"
+    return None
+
+
 def decide(ledger: Ledger, action: Action, decision: Decision, identifier: str, viewer: int | None) -> list[Kept]:
     """`action` says who, where and why. `viewer` may touch only their own. Returns what was decided on."""
 
@@ -50,6 +60,11 @@ def decide(ledger: Ledger, action: Action, decision: Decision, identifier: str, 
 
     with ledger.transaction():
         targets = _targets(ledger, decision, identifier, viewer)
+        if decision == "pin":
+            refusals = {kept.id: why for kept in targets if (why := _why_unreplayable(ledger, kept))}
+            if not (targets := [kept for kept in targets if kept.id not in refusals]):
+                refused, why = next(iter(refusals.items()))
+                raise ValueError(f"{refused} would not be replayed: {why}; `gitm tune` proves the job as it is now")
         shape, terms = targets[0].shape, [(kept.proof, kept.context) for kept in targets]
         for earlier in ledger.find(Kept, shape=shape, state="pinned") if decision == "pin" else ():
             if (earlier.proof, earlier.context) in terms:

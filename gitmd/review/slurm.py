@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
 
@@ -15,6 +15,8 @@ TIMEOUT_S = 20
 MAX_JOBS = 200  # in one question
 STATE_TIMEOUT_S = 1.0  # a failed job's end waits for it
 _STOPPING = ("COMPLETING", "CANCELLED", "TIMEOUT", "DEADLINE", "PREEMPTED", "NODE_FAIL", "PENDING", "REQUEUE")
+
+Stop = Literal["time limit", "other"]
 
 
 class Facts(BaseModel):
@@ -54,11 +56,17 @@ def _from_squeue(job_ids: Collection[str], conf: str) -> list[Facts]:
     ]
 
 
-def is_stopping(job_id: str, conf: str) -> bool:
-    """A job that is preempted with a grace time is still running, and has a preemption time."""
-    options = ("--noheader", "--all", "--states=all", "--Format=JobID:24,State:24,PreemptTime:24", f"--jobs={job_id}")
+def stop_of(job_id: str, conf: str) -> Stop | None:
+    """Why Slurm is ending the job, if it is. One that is preempted with a grace time is still running, and has a
+    preemption time. One that has timed out is only COMPLETING until its steps have gone."""
+    columns = ",".join(f"{name}:24" for name in ("JobID", "State", "PreemptTime", "TimeLimit", "TimeUsed"))
+    options = ("--noheader", "--all", "--states=all", f"--Format={columns}", f"--jobs={job_id}")
     rows = map(str.split, _output(["squeue", *options], conf, STATE_TIMEOUT_S).splitlines())
-    return any(row[1].startswith(_STOPPING) or row[2][0].isdigit() for row in rows if len(row) > 2 and row[0] == job_id)
+    for _, state, preempted, limit, used in (row for row in rows if len(row) == 5 and row[0] == job_id):
+        if state.startswith(_STOPPING) or preempted[0].isdigit():
+            is_spent = state == "TIMEOUT" or 0 < (_limit_s(limit) or 0) <= (_limit_s(used) or 0)
+            return "time limit" if is_spent else "other"
+    return None
 
 
 def ask(job_ids: Collection[str], conf: str, helper: Sequence[str]) -> list[Facts]:

@@ -21,7 +21,8 @@ _CHORES = {
     *("true", "false", ":", ".", "source", "cd", "export", "set", "unset", "ulimit", "module", "ml", "echo", "printf"),
     *("hostname", "date", "sleep", "wait", "ls", "cat", "cp", "mv", "rm", "mkdir", "ln", "tar", "unzip", "gzip"),
     *("rsync", "tee", "grep", "printenv", "env", "id", "pwd", "which", "nproc", "nvidia-smi", "git", "wget", "curl"),
-    *("pip", "pip3", "venv", "virtualenv", "scontrol", "squeue", "sinfo", "sbatch", "srun", "gitm", "gitmd"),
+    *("pip", "pip3", "venv", "virtualenv", "scontrol", "squeue", "sinfo", "sbatch", "srun"),
+    *("gitm", "gitm-cli", "gitmd"),
 }
 _BARE_REFERENCE = re.compile(r"\$\w+|\$\{\w+\}")
 

@@ -12,6 +12,7 @@ from gitmd.shape.launchers import IMAGE_SUFFIXES
 MAX_CONFIGS = 16
 MAX_FOLDERS = 4
 
+_HYDRA_FOLDERS = ("conf", "config", "configs")
 _CONFIG_NAME = re.compile(r"conf|cfg|deepspeed|param|recipe|setting|hyp", re.IGNORECASE)
 _CONFIG_OPTION = re.compile(r"(?:^|-)(?:config|conf|cfg|flagfile)(?:-?(?:file|path))?$")
 _INPUT_DECK = re.compile(r"in\.\w+|.*\.(?:in|inp|lmp)")
@@ -41,9 +42,28 @@ def _is_config(option: str | None, path: str, is_alone: bool) -> bool:
 
 def _hydra(workload: Workload, given: dict[str | None, str | None]) -> list[str]:
     name, folder = given.get("--config-name") or given.get("-cn"), given.get("--config-path") or given.get("-cp")
-    folders = [folder] if folder else ["conf", "config", "configs"]
+    folders = [folder] if folder else _HYDRA_FOLDERS
     beside = os.path.dirname(workload.entry)
     return [os.path.join(beside, each, name.removesuffix(".yaml") + ".yaml") for each in folders] if name else []
+
+
+def hydra_trees(workload: Workload, written: str) -> list[str]:
+    """For a program that calls `hydra.main`. `written` is its `config_path`, if that is a plain string."""
+    given = dict(masking.pairs(workload.args))
+    own = given.get("--config-path") or given.get("-cp") or written
+    beside = os.path.dirname(entry(workload)[0])
+    more = given.get("--config-dir") or given.get("-cd")
+    return [*(os.path.join(beside, each) for each in ([own] if own else _HYDRA_FOLDERS)), *([more] if more else [])]
+
+
+def submitted(workload: Workload, variables: Mapping[str, str]) -> list[str]:
+    """submitit's command names only a folder, where the job finds its pickled function under its own id."""
+    if workload.entry != "submitit.core._submit" or not workload.args:
+        return []
+    job, array, index = (variables.get(f"SLURM_{name}_ID", "") for name in ("JOB", "ARRAY_JOB", "ARRAY_TASK"))
+    job = f"{array}_{index}" if array else job
+    folder = workload.args[-1].replace("%j", job).replace("%A", array).replace("%a", index).replace("%t", "0")
+    return [f"{folder}/{job}_submitted.pkl"]
 
 
 def configs(workload: Workload, chosen: Mapping[str, str], mask: masking.Mask) -> dict[str, list[str]]:

@@ -26,7 +26,7 @@ _DATE = re.compile(
 _ADDRESS = re.compile(
     r"(?:(?<![\w./-])|(?<=://))(?:\d{1,3}(?:\.\d{1,3}){3}(?::\d+)?|localhost:\d+)(?![\w.])|(?<=tcp://)[\w.-]+:\d+"
 )
-_RANDOM = re.compile(r"\btmp\.[A-Za-z\d]{10}\b|[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}")
+_RANDOM = re.compile(r"\btmp\.[A-Za-z\d]{10}\b|\btmp\.?[a-z\d_]{8}\b|[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}")
 _PROGRESS = re.compile(r"(?<![A-Za-z])(?:epoch[-_=]?\d+|(?:checkpoint|ckpt|step|iter)[-_=]?\d{3,})(?![A-Za-z\d])")
 _CHECKPOINT = re.compile(
     r"(?:last|latest|best|final|auto|true|checkpoints?|ckpt|epoch|step|iter|global|model|state|snapshot|[-_.=\d])++"
@@ -34,6 +34,9 @@ _CHECKPOINT = re.compile(
     re.IGNORECASE,
 )
 _DIGITS = re.compile(r"(?<![A-Za-z\d])(?<!\d\.)\d+(?![A-Za-z\d])")
+_GPU_NUMBER = re.compile(r"(?<![\w-])(?:\d+|(?:GPU|MIG)-[\da-f-]+)(?![\w.])")
+_CUDA_DEVICE = re.compile(r"\bcuda:\d+")
+_SLOTS = re.compile(r"[\w.-]+:\d{1,2}(?:,\d{1,2})*(?:@[\w.-]+:\d{1,2}(?:,\d{1,2})*)*")  # DeepSpeed's --include
 _DIGIT = re.compile(r"\d")
 _NUMBER = re.compile(r"[-+]?(?:\d+(?:\.\d+)?|\.\d+)(?:e[-+]?\d+)?")
 _NO_PATH = re.compile(
@@ -53,7 +56,9 @@ _KINDS = {
         r"|(?:job|run|rdzv|wandb|exp)-?id|(?:node|machine)-rank|wandb-(?:name|group|notes)"
         r"|time-?limit|wall-?time|exit-duration-in-mins|maxh|trainer-max-time)$|" + _CREDENTIAL.pattern
     ),
-    "list": re.compile(r"(?:^|-)(?:hosts?|visible-devices|gpu-ids)$"),
+    "list": re.compile(r"(?:^|-)hosts?$"),
+    "gpu numbers": re.compile(r"(?:^|-)(?:(?:visible|gpu|cuda)-devices?|(?:gpu|device|cuda)-?(?:ids?|index|list))$"),
+    "maybe gpu numbers": re.compile(r"(?:^|-)(?:gpus?|devices?|cuda)$"),
     "resume": re.compile(r"(?:^|-)resume(?:-from)?(?:-checkpoint)?$"),
     "path": re.compile(
         r"(?:^|-)(?:out|output|outfile|(?:run|exp|experiment|job)-?name|(?:checkpoint|ckpt)-?dir"
@@ -112,11 +117,16 @@ def _span(given: Sequence[Pair]) -> list[Pair]:
     return [("days=", str((days[_END] - days[_START]).bit_length()))] if len(days) == 2 else []
 
 
+def _from_zero(numbers: str) -> str:
+    return ",".join(map(str, range(numbers.count(",") + 1)))
+
+
 @dataclass(frozen=True)
 class Mask:
     job_ids: Collection[str] = ()
     nodes: Nodes | None = None
     rules: Shape = DEFAULT.shape
+    gpus: Collection[str] = ()  # the allocation's numbers, as each variable lists them
 
     def text(self, text: str, dates: bool = True) -> str:
         """A bare number is a size until shown otherwise, unless it is the job's id and too long to be chance."""
@@ -160,6 +170,14 @@ class Mask:
             return value
         if kind == "list":  # how many, and with how many slots
             return re.sub(r":\d{4,}|(?<![^,])[^,:]+", lambda match: "" if match[0][0] == ":" else MASKED, value)
+        if kind == "gpu numbers":  # how many; -1 and "cpu" choose other work
+            return _GPU_NUMBER.sub(MASKED, value)
+        is_count = plain_name(option).endswith("s") and "," not in value
+        if kind == "maybe gpu numbers" and value in self.gpus and not is_count:
+            return _from_zero(value)  # so a fixed 0 matches too, whichever GPU the job was given
+        if option == "--include" and _SLOTS.fullmatch(value):
+            value = re.sub(r"(?<=:)[\d,]+", lambda slots: _from_zero(slots[0]), value)
+        value = _CUDA_DEVICE.sub("cuda:0", value) if value.count("cuda:") == 1 else value
         key, equals, rest = value.partition("=")  # as in --set seed=3
         if equals and key.replace(".", "_").isidentifier() and not set(rest) & set(",; \n"):
             if self.hides(key, rest):

@@ -1,0 +1,194 @@
+"""Sees each path that a trial's processes use, through a seccomp filter whose calls wait for this process.
+
+It records what they read, in any language, and keeps them from the named pipes and Unix sockets of the real system,
+which a read-only mount does not protect. Like confine.py, it uses the standard library alone.
+"""
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import os
+import select
+import socket
+import stat
+import struct
+import threading
+from typing import Literal, NamedTuple
+
+MAX_PATHS = 200_000
+THREADS = 4  # a look at a file may wait for the network
+NAME_SERVICES = ("/var/lib/sss/pipes/nss", "/var/lib/samba/winbindd_privileged/pipe")  # they only tell who a user is
+
+_SET_FILTER, _NEW_LISTENER, _SPECULATE, _WAIT_KILLABLE = 1, 8, 4, 32
+_RECEIVE, _SEND, _SET_FLAGS, _WAKE_AT_ONCE, _CONTINUE = 0xC0502100, 0xC0182101, 0x40082104, 1, 1
+_LOAD, _IF_EQUAL, _RETURN, _ALLOW, _ASK, _FAIL = 0x20, 0x15, 0x06, 0x7FFF0000, 0x7FC00000, 0x50000
+_IO_URING_SETUP, _AT_FDCWD, _PATH_MAX = 425, -100, 4096
+_NOTICE, _RESPONSE = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
+
+
+class _Call(NamedTuple):
+    kind: Literal["open", "run", "look", "make", "connect", "send"]
+    path: int  # which argument holds it. If it is the second of a call on files, the first is its folder.
+
+
+class _Machine(NamedTuple):
+    architecture: int
+    seccomp: int
+    calls: dict[int, _Call]
+
+
+def _calls(**numbers: tuple[tuple[int, int], ...]) -> dict[int, _Call]:
+    return {number: _Call(kind, path) for kind, each in numbers.items() for number, path in each}  # type: ignore[arg-type]
+
+
+_MACHINES = {
+    "x86_64": _Machine(
+        0xC000003E,
+        317,
+        _calls(
+            open=((2, 0), (85, 0), (257, 1), (437, 1)),  # open, creat, openat, openat2
+            run=((59, 0), (322, 1)),  # execve, execveat
+            look=((4, 0), (6, 0), (21, 0), (262, 1), (269, 1), (332, 1), (439, 1)),  # the forms of stat and access
+            make=((133, 0), (259, 1)),  # mknod, mknodat
+            connect=((42, 1),),
+            send=((44, 4),),  # sendto
+        ),
+    ),
+    "aarch64": _Machine(
+        0xC00000B7,
+        277,
+        _calls(
+            open=((56, 1), (437, 1)),
+            run=((221, 0), (281, 1)),
+            look=((48, 1), (79, 1), (291, 1), (439, 1)),
+            make=((33, 1),),
+            connect=((203, 1),),
+            send=((206, 4),),
+        ),
+    ),
+}
+
+
+def _rules(machine: _Machine, sees_looks: bool) -> bytes:
+    """Each is an operation, the rules to skip if a test holds and if it fails, and a value."""
+    rules = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, machine.architecture), (_RETURN, 0, 0, _ALLOW), (_LOAD, 0, 0, 0)]
+    rules += [(_IF_EQUAL, 0, 1, _IO_URING_SETUP), (_RETURN, 0, 0, _FAIL | errno.ENOSYS)]  # it would open unseen
+    for number, call in machine.calls.items():
+        if call.kind == "send":  # only with an address, whose length is the next argument
+            rules += [(_IF_EQUAL, 0, 4, number), (_LOAD, 0, 0, 16 + 8 * (call.path + 1)), (_IF_EQUAL, 1, 0, 0)]
+            rules += [(_RETURN, 0, 0, _ASK), (_RETURN, 0, 0, _ALLOW)]
+        elif sees_looks or call.kind != "look":
+            rules += [(_IF_EQUAL, 0, 1, number), (_RETURN, 0, 0, _ASK)]
+    return b"".join(struct.pack("HBBI", *rule) for rule in (*rules, (_RETURN, 0, 0, _ALLOW)))
+
+
+def submit(line: socket.socket, sees_looks: bool) -> None:
+    """Puts this process and its descendants under the filter, and sends its other end down `line`.
+    `sees_looks`: calls that only ask whether a file exists wait too, which is too slow for a timed run."""
+    if not (machine := _MACHINES.get(os.uname().machine)):
+        raise OSError(f"the system calls of {os.uname().machine} are not known")
+    rules = ctypes.create_string_buffer(text := _rules(machine, sees_looks))
+    program, libc = struct.pack("HP", len(text) // 8, ctypes.addressof(rules)), ctypes.CDLL(None, use_errno=True)
+    for newer in (_WAIT_KILLABLE, 0):
+        if (listener := libc.syscall(machine.seccomp, _SET_FILTER, _NEW_LISTENER | _SPECULATE | newer, program)) >= 0:
+            socket.send_fds(line, [b"."], [listener])
+            return os.close(listener)
+    raise OSError(f"installing a seccomp filter: {os.strerror(ctypes.get_errno())}")
+
+
+def datagram_sockets() -> list[str]:
+    """Those with a path. They take messages with no `connect`, so the sandbox covers them."""
+    with open("/proc/net/unix", errors="surrogateescape") as file:
+        rows = [line.rstrip("\n").split(None, 7) for line in file]
+    return [row[7] for row in rows if len(row) == 8 and row[4] == "0002" and row[7].startswith("/")]
+
+
+def _memory(pid: int, address: int, size: int) -> bytes:
+    descriptor = os.open(f"/proc/{pid}/mem", os.O_RDONLY)
+    try:
+        return os.pread(descriptor, size, address)
+    finally:
+        os.close(descriptor)
+
+
+def _is_read_only(path: str) -> bool:
+    return bool(os.statvfs(path).f_flag & os.ST_RDONLY)
+
+
+class Supervisor:
+    def __init__(self) -> None:
+        self.read: dict[str, tuple[int, int]] = {}  # each file's size and time of change, when it was first opened
+        self.listed, self.missed = set[str](), set[str]()  # folders; and paths at which there was nothing
+        self.met_pipe = self.met_socket = False  # of the real system
+        self._made_pipes = set[str]()
+
+    def adopt(self, line: socket.socket) -> None:
+        """Serves the process that has called `submit` at the line's other end."""
+        said, listeners, _, _ = socket.recv_fds(line, 200, 1)
+        if not listeners:
+            raise OSError(os.fsdecode(said) or "a task of the trial has gone")
+        with contextlib.suppress(OSError):  # Linux 6.6
+            fcntl.ioctl(listeners[0], _SET_FLAGS, _WAKE_AT_ONCE)
+        for _ in range(THREADS):
+            threading.Thread(target=self._serve, args=listeners, daemon=True).start()
+
+    def _serve(self, listener: int) -> None:
+        calls, has_gone = _MACHINES[os.uname().machine].calls, select.poll()
+        has_gone.register(listener, 0)
+        while True:
+            try:
+                fcntl.ioctl(listener, _RECEIVE, notice := bytearray(_NOTICE.size))
+                identifier, pid, _, number, _, _, *arguments = _NOTICE.unpack(notice)
+                error = 0
+                with contextlib.suppress(OSError, OverflowError):  # the kernel will refuse the call too
+                    error = self._judge(pid, calls[number], arguments)
+                fcntl.ioctl(listener, _SEND, bytearray(_RESPONSE.pack(identifier, 0, -error, _CONTINUE * (not error))))
+            except OSError:  # the caller was killed
+                if has_gone.poll(0):
+                    return
+
+    def _judge(self, pid: int, call: _Call, arguments: list[int]) -> int:
+        """The error with which the call fails, or 0 for it to go on."""
+        is_socket, folder = call.kind in ("connect", "send"), "cwd"
+        if is_socket:
+            address = _memory(pid, arguments[call.path], min(arguments[call.path + 1] & 0xFFFF, 110))
+            text = address[2:] if address[:2] == struct.pack("H", socket.AF_UNIX) else b""
+        else:
+            text = _memory(pid, arguments[call.path], _PATH_MAX)
+            if call.path and (descriptor := ctypes.c_int(arguments[0]).value) != _AT_FDCWD:
+                folder = f"fd/{descriptor}"
+        if not (path := os.fsdecode(text.partition(b"\0")[0])):
+            return 0
+        if not path.startswith("/"):
+            path = os.path.join(os.readlink(f"/proc/{pid}/{folder}"), path)
+        if path.startswith(("/proc/", "/sys/", "/dev/")):
+            return 0
+        seen = f"/proc/{pid}/root{path}"  # it may be in a container
+        if not is_socket:
+            return self._judge_file(call.kind, path, seen)
+        if path in NAME_SERVICES or not _is_read_only(seen):
+            return 0  # an overlay has sockets of its own
+        self.met_socket = True
+        return errno.ECONNREFUSED
+
+    def _judge_file(self, kind: str, path: str, seen: str) -> int:
+        if kind == "make":
+            self._made_pipes.add(os.path.basename(path))
+            return 0
+        has_room = len(self.read) + len(self.listed) + len(self.missed) < MAX_PATHS
+        try:
+            found = os.stat(seen)
+        except FileNotFoundError:
+            self.missed.update([path] * has_room)
+            return 0
+        if kind == "look":
+            return 0
+        if stat.S_ISFIFO(found.st_mode) and (_is_read_only(seen) or os.path.basename(path) not in self._made_pipes):
+            self.met_pipe = True
+            return errno.EACCES
+        if has_room and stat.S_ISDIR(found.st_mode):
+            self.listed.add(path)
+        elif has_room and stat.S_ISREG(found.st_mode):
+            self.read.setdefault(path, (found.st_size, found.st_mtime_ns))
+        return 0
