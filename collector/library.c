@@ -119,6 +119,12 @@ static void *open_best(char *problem, size_t size)
     return library;
 }
 
+bool library_is_in_process(void)
+{
+    struct loaded own = {.prefix = "libcupti"};
+    return dl_iterate_phdr(match_loaded, &own);
+}
+
 const char *library_load(void)
 {
     static char problem[160];

@@ -30,6 +30,7 @@ static unsigned returned_before_drain;
 static bool attached; /* CUPTI has recorded, and slows each launch until it is finalized; a probe alone does not */
 static bool yielded;  /* another profiler came in during a window */
 static bool newly_attached;
+static bool is_unrehearsed; /* for the sake of a profiler that may be there */
 static const char *pinned; /* why CUPTI must never be finalized */
 
 static bool saw_graphs(void)
@@ -148,6 +149,11 @@ static void decline(void)
     enter(DORMANT);
 }
 
+static bool is_permitted(void)
+{
+    return !window.is_unasked || spool_is_vouched_for();
+}
+
 static void begin_window(bool midway)
 {
     const char *problem = NULL;
@@ -161,6 +167,10 @@ static void begin_window(bool midway)
         problem = GRAPHS_REASON;
     else if (!publish()) /* Timings would otherwise pass for untraced ones. */
         problem = "the status could not be written";
+    else if (!is_permitted()) /* After the status: whoever stops vouching then waits for it to be clean. */
+        problem = "nothing shows that tracing is safe for this process";
+    else if (midway && is_unrehearsed)
+        problem = "attaching now could crash it; start it with --gitm=profile";
     else
         problem = library_load() ?: midway ? midway_hazard() : NULL;
     if (problem) {
@@ -222,7 +232,7 @@ static void drain(void)
 static bool window_is_open(void)
 {
     struct window marker;
-    return now_ms() < window.deadline_ms && spool_read_window(&marker) && marker.id == window.id;
+    return now_ms() < window.deadline_ms && spool_read_window(&marker) && marker.id == window.id && is_permitted();
 }
 
 static bool is_detaching(bool cancel)
@@ -278,7 +288,10 @@ static void rehearse(void)
 
 void session_start(void)
 {
-    if (strcmp(getenv("GITM_REHEARSE") ?: "", "1") == 0)
+    const char *wish = getenv("GITM_REHEARSE") ?: "";
+    bool is_cautious = strcmp(wish, "if-safe") == 0;
+    is_unrehearsed = is_cautious && library_is_in_process() && !spool_is_vouched_for();
+    if (strcmp(wish, "1") == 0 || (is_cautious && !is_unrehearsed))
         rehearse();
     wait_for_window(false);
     publish();

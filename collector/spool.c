@@ -84,19 +84,26 @@ bool spool_read_window(struct window *window)
     text[length > 0 ? length : 0] = '\0';
 
     uint64_t id, opened_ms, duration_ms, max_bytes;
-    unsigned calls, graphs;
+    unsigned calls, graphs, is_unasked = 0;
     int fields = sscanf(text,
                         "gitm-window 1 id=%19" SCNu64 " opened_ms=%15" SCNu64 " duration_ms=%9" SCNu64
-                        " max_bytes=%10" SCNu64 " calls=%1u graphs=%1u",
-                        &id, &opened_ms, &duration_ms, &max_bytes, &calls, &graphs);
-    if (fields != 6 || !id || id > INT64_MAX || opened_ms > INT64_MAX || duration_ms > MAX_DURATION_MS ||
+                        " max_bytes=%10" SCNu64 " calls=%1u graphs=%1u unasked=%1u",
+                        &id, &opened_ms, &duration_ms, &max_bytes, &calls, &graphs, &is_unasked);
+    if (fields < 6 || !id || id > INT64_MAX || opened_ms > INT64_MAX || duration_ms > MAX_DURATION_MS ||
         max_bytes < MIN_BYTES || max_bytes > MAX_BYTES)
         return false;
     /* A wall clock that was set back must not lengthen the window. */
     int64_t age_ms = clock_ns(CLOCK_REALTIME) / 1000000 - (int64_t)opened_ms;
     int64_t left_ms = (int64_t)duration_ms - (age_ms > 0 ? age_ms : 0);
-    *window = (struct window){id, max_bytes, duration_ms, now_ms() + left_ms, calls, graphs};
+    *window = (struct window){id, max_bytes, duration_ms, now_ms() + left_ms, calls, graphs, is_unasked};
     return true;
+}
+
+bool spool_is_vouched_for(void)
+{
+    char name[sizeof status_name + 8], path[PATH_BYTES];
+    snprintf(name, sizeof name, "safe%s", strchr(status_name, '-'));
+    return access(locate(path, name), F_OK) == 0;
 }
 
 static int describe(char *text, const struct status *status)

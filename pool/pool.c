@@ -18,8 +18,8 @@
 #define PATIENCE_MS 1000
 #define SIZES 64
 
-/* The driver's fresh memory is zero in practice. A block is cleared while the next free waits for the device anyway. */
-enum state { UNUSED, LENT, FREEING, DIRTY, CLEARING, CLEAN };
+/* The driver's fresh memory is zero in practice, so a block is cleared as it is freed. */
+enum state { UNUSED, LENT, FREEING, CLEAN };
 
 static struct block {
     enum state state;
@@ -27,7 +27,6 @@ static struct block {
     CUdeviceptr address;
     size_t bytes;
     unsigned long long id; /* the driver never gives one out twice, as it does addresses and context handles */
-    const void *cleared_by;
     int64_t since_ms;
 } blocks[128];
 #define EACH(b) for (struct block *b = blocks; b < blocks + sizeof blocks / sizeof *blocks; b++)
@@ -106,7 +105,7 @@ static void release(bool all) {
         int64_t idle_ms = now_ms() - IDLE_MS;
         pthread_mutex_lock(&table);
         EACH(b)
-            if (!leaving.state && (b->state == DIRTY || b->state == CLEAN) && (all || b->since_ms < idle_ms))
+            if (!leaving.state && b->state == CLEAN && (all || b->since_ms < idle_ms))
                 leaving = *b, b->state = UNUSED;
         pthread_mutex_unlock(&table);
         if (!leaving.state) return;
@@ -122,7 +121,7 @@ static void release(bool all) {
 static size_t held_bytes(bool verified) {
     size_t bytes = 0;
     EACH(b)
-        if (b->state >= DIRTY && (!verified || exists(b))) bytes += footprint(b);
+        if (b->state == CLEAN && (!verified || exists(b))) bytes += footprint(b);
     return bytes;
 }
 
@@ -198,23 +197,19 @@ static struct block *find(CUdeviceptr address) {
     return NULL;
 }
 
-/* With both locks held; lets go of `table` while it waits. Leaves the block DIRTY, or UNUSED if it is not held. */
+/* With both locks held; lets go of `table` while it waits. Leaves the block CLEAN, or UNUSED if it is not held.
+ * It is cleared only once the program's kernels have ended well: when kernels of several processes crash at once, the
+ * driver can lose the error in a wait for two busy streams, and never return. */
 static CUresult hold(struct block *freed) {
     freed->state = FREEING;
-    EACH(b) {
-        if (b->state != DIRTY) continue;
-        if (exists(b) && !driver.cuMemsetD8Async(b->address, 0, b->bytes, stream)) b->state = CLEARING;
-        else stopped = true;
-        b->cleared_by = freed;
-    }
     pthread_mutex_unlock(&table);
     CUresult result = driver.cuCtxSynchronize();
+    bool is_clear = !result && !stopped && !driver.cuMemsetD8Async(freed->address, 0, freed->bytes, stream) &&
+                    !driver.cuStreamSynchronize(stream);
     pthread_mutex_lock(&table);
-    if (result) stopped = true;
-    EACH(b)
-        if (b->state == CLEARING && b->cleared_by == freed) b->state = CLEAN;
+    if (!is_clear) stopped = true;
     freed->since_ms = now_ms();
-    freed->state = !stopped && held_bytes(false) + footprint(freed) <= limit_bytes ? DIRTY : UNUSED;
+    freed->state = !stopped && held_bytes(false) + footprint(freed) <= limit_bytes ? CLEAN : UNUSED;
     return result;
 }
 
@@ -232,7 +227,7 @@ CUresult pool_free(CUdeviceptr address) {
         if (worth && !has_stream()) stopped = true;
         if (worth && !stopped) result = hold(b);
         else b->state = UNUSED;
-        taken = b->state == DIRTY;
+        taken = b->state == CLEAN;
     } else if (b) {
         result = CUDA_ERROR_INVALID_VALUE; /* freed twice */
         taken = true;

@@ -80,7 +80,7 @@ static void put_line(FILE *script, const char *command, const char *name, const 
 
 /* Its commands are defined in gitmd/injob/container.sh. */
 static bool write_script(const char *path, const struct mount *mounts) {
-    static const char *const own[] = {"GITM_SPOOL", "GITM_RUN_LIVE", "GITM_RUN_BOOTSTRAP"};
+    static const char *const own[] = {"GITM_SPOOL", "GITM_RUN_LIVE", "GITM_RUN_VOUCH", "GITM_RUN_BOOTSTRAP"};
     FILE *script = fopen(path, "we");
     if (!script) return false;
     fputs(". " INSIDE "/gitmd/injob/container.sh\n", script);

@@ -71,6 +71,7 @@ static _Noreturn void mind_tuner(char *const command[], const struct ticket *t, 
         setenv("GITM_RUN_SOCKET", t->socket, 1);
         setenv("GITM_RUN_TOKEN", t->token, 1);
         setenv("GITM_RUN_POLICY", t->policy, 1);
+        signals_invite_tuner();
         if (is_silent) dup2(open("/dev/null", O_WRONLY), STDERR_FILENO);
         dup2(STDERR_FILENO, STDOUT_FILENO); /* stdout is the job's */
         execv(command[0], command);

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -13,7 +14,7 @@ static const int for_the_job[] = {SIGHUP, SIGINT, SIGQUIT, SIGUSR1, SIGUSR2, SIG
 static sigset_t held, before;
 static int64_t began_ms;
 static bool has_job;
-static int fatal;
+static int fatal, handled = -1; /* the second is a file, empty until a trial has shown a mask */
 static char news[256], *end = news; /* "NUMBER@MILLISECONDS " for each */
 
 void signals_hold(bool job_follows) {
@@ -26,6 +27,19 @@ void signals_hold(bool job_follows) {
     sigprocmask(SIG_BLOCK, &held, NULL);
     began_ms = wire_now_ms();
     has_job = job_follows;
+    handled = syscall(SYS_memfd_create, "gitm-signals", 0);
+}
+
+void signals_invite_tuner(void) {
+    char number[16];
+    snprintf(number, sizeof number, "%d", handled);
+    if (handled > STDERR_FILENO) setenv("GITM_RUN_HANDLED", number, 1);
+}
+
+/* Then there is no point in starting it. */
+static bool would_kill_the_job(int number) {
+    char mask[17] = "";
+    return number != SIGURG && pread(handled, mask, 16, 0) == 16 && !(strtoull(mask, NULL, 16) >> (number - 1) & 1);
 }
 
 const sigset_t *signals_held(void) { return &held; }
@@ -33,7 +47,7 @@ const sigset_t *signals_held(void) { return &held; }
 void signals_note(const siginfo_t *caught) {
     if (!sigismember(&held, caught->si_signo)) return;
     bool is_from_keyboard = caught->si_code == SI_KERNEL && (caught->si_signo == SIGINT || caught->si_signo == SIGQUIT);
-    if (!has_job || is_from_keyboard) fatal = caught->si_signo;
+    if (!has_job || is_from_keyboard || would_kill_the_job(caught->si_signo)) fatal = caught->si_signo;
     if (end < news + sizeof news - 32) end += sprintf(end, "%d@%lld ", caught->si_signo, (long long)(wire_now_ms() - began_ms));
 }
 
@@ -58,7 +72,9 @@ static void start_signaller(char *const command[], bool was_alone) {
 
 void signals_release(char *const signaller[], bool was_alone) {
     if (!began_ms) return;
-    if (signals_came() && !fatal && signaller) start_signaller(signaller, was_alone);
+    bool has_news = signals_came();
+    close(handled);
+    if (has_news && !fatal && signaller) start_signaller(signaller, was_alone);
     if (fatal) raise(fatal);
     sigprocmask(SIG_SETMASK, &before, NULL);
 }

@@ -43,10 +43,12 @@ def _storm(site: Site, cluster: Cluster, work: Path, steps: int, seed: int) -> t
     chance, room, counts = random.Random(seed), threading.Semaphore(AT_ONCE), collections.Counter[str]()
     started, left, faults = list[Future[Outcome]](), steps, _faults(random.Random(seed))
 
+    first_kinds = iter(jobs.STEPS)  # so that a short storm has them all
+
     def submit(count: int) -> None:
         nonlocal left
         while count > 0 and left:
-            job = Job.draw(chance)
+            job = Job.draw(chance, next(first_kinds, None))
             if (size := jobs.STEPS[job.kind]) <= left:
                 room.acquire()
                 started.append(pool.submit(jobs.run, cluster, work, job))
@@ -102,7 +104,9 @@ def measure(folder: Path, steps: int, seed: int, shim: Path) -> dict[str, Any]:
     try:
         with Cluster(folder / "slurm", site.daemon.socket, nodes=2, build=site.build) as cluster:
             site.start()
-            kinds = [Job(kind, status) for kind in jobs.STEPS for status in (0, 3) if (kind, status) != ("tuned", 3)]
+            kinds = [
+                Job(kind, status) for kind in jobs.STEPS for status in (0, 3) if not status or kind in jobs.SHELL_KINDS
+            ]
             with ThreadPoolExecutor(AT_ONCE) as pool:
                 plain = dict(zip(kinds, pool.map(lambda job: jobs.run(cluster, work, job), kinds), strict=True))
             assert all(outcome.seen[0] == job.status for job, outcome in plain.items()), plain
@@ -122,6 +126,7 @@ def measure(folder: Path, steps: int, seed: int, shim: Path) -> dict[str, Any]:
         result = judge(outcomes, plain, last | site.closed_before_damage)
         result["harm"]["drained"] = drained
         overwritten = len(site.closed_before_damage.keys() - last.keys())
+        result["kinds"] = dict(collections.Counter(outcome.job.kind for outcome in outcomes))
         result |= {"faults": faults, "ledgers_set_aside": site.set_aside(), "records_overwritten": overwritten}
         return result | {"seed": seed, "seconds": round(time.monotonic() - began)}
     finally:

@@ -1,14 +1,22 @@
 """The jobs, and what their user sees of each step."""
 
+import contextlib
+import itertools
+import os
 import random
 import re
+import secrets
 import shutil
+import socket
+import subprocess
 import sys
 import tempfile
+import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from demo.cluster import Cluster
+from demo.cluster import BUILD, Cluster
 
 POLICY = """version: 1
 budget: 60s
@@ -16,15 +24,25 @@ trial: {command: python job.py --timed, seconds: 'seconds=(\\S+)'}
 knobs: [{env: NAP, values: [0.05]}]
 levers: {allow: []}
 """
-_TASK = "echo step $SLURM_JOB_ID.${SLURM_STEP_ID:-batch} >&2; sleep $1; seq 999 | cksum | tee -a result; exit $2\n"
+_TASK = """echo step $SLURM_JOB_ID.${SLURM_STEP_ID:-batch} >&2; echo ${LD_PRELOAD:-no library}
+sleep $1; seq 999 | cksum | tee -a result; exit $2
+"""
 _SCRIPT = """#!/bin/bash
-for step in 0 1; do srun sh task.sh $1 $step 2> step$step.err; echo $?; done
-python -m this | cksum
+for step in 0 1; do srun --error=step$step.err --export=ALL,LD_PRELOAD=libm.so.6 sh task.sh $1 $step; echo $?; done
+echo "$(python -m this 2>&1)" | cksum
 exec sh task.sh 0 $2
 """
+_DIGEST = "import hashlib, os\ndef of(data): return hashlib.sha256(data).hexdigest()"
+_EDITED_DIGEST = _DIGEST + " + os.environ.get('NAP', '')"  # the setting now changes the result
 _TOLD = re.compile(r"gitm: warning: gitmd at .*; (the job runs unchanged|this step's record may be missing)")
 _NOT_THE_JOBS = re.compile(r"(slurmstepd\S* )?gitm: |srun: |step \d+\.\w+$")
-STEPS = {"one task": 1, "three tasks": 1, "tuned": 1, "script": 3}
+# Each of these is a new shape every time, so that it meets its trials.
+HOSTILE = ("late input", "pipe and socket", "large trial", "signalled")
+WEIGHTS = {"one task": 50, "three tasks": 20, "tuned": 25, "script": 10, "edited module": 5} | dict.fromkeys(
+    HOSTILE, 1.5
+)
+STEPS = dict.fromkeys(WEIGHTS, 1) | {"script": 3}
+SHELL_KINDS = ("one task", "three tasks", "script")
 
 
 @dataclass(frozen=True)
@@ -35,11 +53,13 @@ class Job:
     nap_s: float = 0.0
 
     @staticmethod
-    def draw(chance: random.Random) -> "Job":
-        [kind] = chance.choices(list(STEPS), (5, 2, 3, 1))
-        status = 0 if kind == "tuned" else chance.choice((0, 0, 3))
-        mode = "on" if kind == "tuned" else chance.choice(("on", "profile", "replay"))
-        return Job(kind, status, mode, chance.choice((0, 0, 0.3, 1.2)))
+    def draw(chance: random.Random, kind: str | None = None) -> "Job":
+        kind = kind or chance.choices(list(WEIGHTS), list(WEIGHTS.values()))[0]
+        if kind not in SHELL_KINDS:
+            return Job(kind, mode="replay" if kind == "edited module" else "on")
+        return Job(
+            kind, chance.choice((0, 0, 3)), chance.choice(("on", "profile", "replay")), chance.choice((0, 0, 0.3, 1.2))
+        )
 
 
 @dataclass(frozen=True)
@@ -63,22 +83,59 @@ def _step(said: str, status: int, told_before: bool = False) -> Step:
     return Step(name[1] if name else "?", status, told_before or bool(_TOLD.search(said)), "report: `" in said, said)
 
 
+@contextlib.contextmanager
+def _outside(env: dict[str, str], seen: dict[str, str]) -> Iterator[None]:
+    """A named pipe with one writer, and a socket that counts its callers, where a trial's mounts are read-only."""
+    with tempfile.TemporaryDirectory(dir=BUILD) as folder, socket.socket(socket.AF_UNIX) as database:
+        env["OUTSIDE_SCRATCH"] = folder
+        os.mkfifo(f"{folder}/pipe")
+        database.bind(f"{folder}/socket")
+        database.listen(64)
+        database.setblocking(False)
+        with subprocess.Popen(["timeout", "200", "sh", "-c", "seq 50000 > pipe"], cwd=folder):
+            yield
+        with contextlib.suppress(BlockingIOError):
+            for calls in itertools.count(1):
+                database.accept()[0].close()
+                seen["calls"] = str(calls)
+
+
+def _run(cluster: Cluster, job: Job, command: Sequence[str], folder: Path, env: dict[str, str]) -> tuple[int, str, str]:
+    """The status, stdout and stderr."""
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, cwd=folder, env=cluster.environment | env, bufsize=0, **pipes) as process:
+        said = b""
+        while job.kind in ("signalled", "late input") and (line := process.stderr.readline()):
+            said += line
+            if line.startswith((b"gitm: trying", b"gitm: ready") if job.kind == "signalled" else b"step"):
+                break
+        if job.kind == "signalled":
+            time.sleep(1.5)  # the plain job has its handler by then, and so must this one have had
+            number = cluster.run("squeue", "--noheader", "--format=%A", f"--name={folder.name}").stdout.strip()
+            cluster.run("scancel", "--signal=TERM", f"{number}.0")
+        out, err = process.communicate(b"some input\n", timeout=300)
+    return process.returncode, out.decode(), (said + err).decode()
+
+
 def run(cluster: Cluster, parent: Path, job: Job) -> Outcome:
     folder = Path(tempfile.mkdtemp(dir=parent))
     shutil.copy(Path(__file__).with_name("job.py"), folder)
     given = {"task.sh": _TASK, "script.sh": _SCRIPT, "policy.yaml": POLICY}
+    given["digest.py"] = _EDITED_DIGEST if job.kind == "edited module" else _DIGEST
     for name, text in given.items():
         (folder / name).write_text(text)
     mode, arguments = f"--gitm={job.mode}", (str(job.nap_s), str(job.status))
     command = {
         "one task": ("srun", mode, "sh", "task.sh", *arguments),
         "three tasks": ("srun", mode, "-N1", "-n3", "sh", "task.sh", *arguments),
-        "tuned": ("srun", mode, "--gitm-policy=policy.yaml", "python", "job.py"),
         "script": ("sbatch", mode, "--wait", "--quiet", "--output=out", "--error=batch.err", "script.sh", *arguments),
-    }[job.kind]
+    }.get(job.kind, ("srun", mode, f"--job-name={folder.name}", "--gitm-policy=policy.yaml", "python", "-B", "job.py"))
+    command += (f"--case={secrets.token_hex(4)}",) * (job.kind in HOSTILE)
     env = {"XDG_CACHE_HOME": str(parent), "PATH": f"{Path(sys.executable).parent}:{cluster.environment['PATH']}"}
-    done = cluster.run(*command, cwd=folder, input="some input\n", env=env, timeout=300)
-    files = {path.name: path.read_text() for path in sorted(folder.iterdir()) if path.name not in given}
+    env["SLURM_TEST_KIND"], files = job.kind, dict[str, str]()
+    with _outside(env, files) if job.kind == "pipe and socket" else contextlib.nullcontext():
+        done = subprocess.CompletedProcess(command, *_run(cluster, job, command, folder, env))
+    files |= {path.name: path.read_text() for path in sorted(folder.iterdir()) if path.name not in given}
     errors = {name: files.pop(name) for name in list(files) if name.endswith(".err")} or {"": done.stderr}
     shutil.rmtree(folder)
 

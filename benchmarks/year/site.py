@@ -38,11 +38,11 @@ class Site(contextlib.ExitStack):
         replaced = {
             "time.time": self._tick,
             "gitmd.job.closing.Observer": stand_ins.Observer,
-            "gitmd.job.stops.Stops.by_slurm": lambda *_: self._is_stopping,
+            "gitmd.job.stops.Stops.by_slurm": lambda *_: "other" if self._is_stopping else None,
             "gitmd.job.install.original_environment": lambda: self._environment,
             "gitmd.job.wire.call": self._call,
             "gitmd.job.tuner.SandboxBench": self._new_bench,
-            "gitmd.job.tuner.Sandbox": lambda *_: None,
+            "gitmd.job.tuner.Sandbox": lambda *_, **__: mock.Mock(folders=lambda: {"caches": []}),
             "gitmd.job.tuner.signal": mock.Mock(),
             "gitmd.job.tuner.random": mock.Mock(Random=lambda: self._job.rng),
             "gitmd.job.tuner._seconds_since_start": lambda: 0,
@@ -60,6 +60,7 @@ class Site(contextlib.ExitStack):
         self.seconds = collections.defaultdict[str, collections.Counter[str]](collections.Counter)
         self._proved: dict[str, tuple[tuple[int, int, int], int]] = {}  # the versions, and the drifts so far
         self._ended: dict[str, str] = {}  # every proof ever seen in a state that is not replayed
+        self._suspended: set[str] = set()
         self._revoked: set[str] = set()  # shapes and settings
         self._late = collections.Counter[str]()
 
@@ -123,7 +124,10 @@ class Site(contextlib.ExitStack):
         known = {kept.id: kept for kept in self.ledger.find(Kept, shape=shape)}
         for kept in known.values():
             self._proved.setdefault(kept.id, ((self.driver, job.framework, job.script), job.drifts))
-            if kept.state not in REPLAYED and kept.id not in self._ended:
+            if kept.state == "stale" and kept.replays and kept.replays.failure and kept.replays.failure.state:
+                self.counts["suspended"] += kept.id not in self._suspended  # and may come back
+                self._suspended.add(kept.id)
+            elif kept.state not in REPLAYED and kept.id not in self._ended:
                 self._ended[kept.id] = kept.state
                 self.counts[kept.state] += 1
                 if kept.state == "stale" and self._proved[kept.id][1] == job.drifts:
@@ -166,10 +170,12 @@ class Site(contextlib.ExitStack):
         used = [known[each] for each in (run.kept, *ended.live) if each in known]
         self.counts["live_levers_on_without_a_proof"] += len(levers) - len(ended.live)
         self._judge_replays(job, used)
-        before = self.counts["quarantined"]
+        before = self.counts["quarantined"] + self.counts["suspended"]
         known = self._audit(job, run.shape)
         self.counts["stops"] += self._is_stopping
-        self.counts["stops_held_against_a_setting"] += self._is_stopping and self.counts["quarantined"] > before
+        self.counts["stops_held_against_a_setting"] += (
+            self._is_stopping and self.counts["quarantined"] + self.counts["suspended"] > before
+        )
         if job.happens("revoke") and any(kept.state in REPLAYED for kept in known.values()):
             for kept in Review(self.node, self._peaks, None, ME, Request(id=run.shape)).answer("revoke"):
                 self._revoked.add(_terms(kept))

@@ -25,7 +25,7 @@ class Card:
 
 class Bench:
     work = setup = None
-    vendor = "nvidia"
+    vendor, runs, compared = "nvidia", 0, ""  # with no runs, no files were read
 
     def __init__(self, job: Job, deadline: float) -> None:
         self._job, self._primed = job, set[str]()
@@ -41,7 +41,7 @@ class Bench:
 
     def survey(self, *_: object) -> Survey:
         self._run(BASELINE)
-        return Survey(Diagnosis("launch-bound", "made up", graphs=self._job.has_graphs), frozenset(), False)
+        return Survey(Diagnosis("launch-bound", "made up", graphs=self._job.has_graphs), frozenset())
 
     def diagnose(self, candidate: Candidate) -> None:
         self._run(candidate)

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import re
 import shlex
 import shutil
@@ -285,7 +284,7 @@ class SandboxBench:
         self._reference = equivalence.Reference(outputs, self._interval, tolerant, self._check, self._argv)
         more = f" and {len(outputs) - 3} more" if len(outputs) > 3 else ""
         unseen = "" if equivalence.STDOUT in outputs else "; stdout is not compared"
-        self.compared = ", ".join(os.path.basename(name)[-60:] for name in list(outputs)[:3]) + more
+        self.compared = self._reference.describe()
         self._tell(BASELINE, f"comparing {', '.join(list(outputs)[:3])}{more}{unseen}", True)
 
     def _check(self, command: str, baseline: Path, candidate: Path) -> str | None:

@@ -221,6 +221,22 @@ def memory_bytes(source: str, field: str) -> int:
     return total
 
 
+def handled_signals() -> int:
+    """Those that any process of the trial catches or ignores, as a mask."""
+    mask = 0
+    for pid in {name for name in os.listdir("/proc") if name.isdigit()} - {"1"}:
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as file:
+            for found in re.findall(rb"Sig(?:Ign|Cgt):\s*(\w+)", file.read()):
+                mask |= int(found, 16)
+    return mask
+
+
+def note_signals(descriptor: int) -> None:
+    """For the launcher, which reads it if a signal comes; see spank/signals.c."""
+    mask = int(os.pread(descriptor, 16, 0) or b"0", 16) | handled_signals()
+    os.pwrite(descriptor, b"%016x" % mask, 0)
+
+
 def disk_room(spec: dict[str, Any]) -> int:
     """What may still be written to the disk that holds the results and the lasting caches."""
     disk = os.statvfs(RESULT)
@@ -230,6 +246,8 @@ def disk_room(spec: dict[str, Any]) -> int:
 def execute(spec: dict[str, Any], supervisor: socket.socket, stdout: str = "stdout") -> None:
     """In the trial's own process."""
     os.setsid()
+    if spec.get("signals"):
+        os.close(spec["signals"])
     try:
         intercept.submit(supervisor, spec["sees_looks"])
     except OSError as error:
@@ -318,6 +336,8 @@ def run(spec: dict[str, Any]) -> dict[str, Any]:
             stopped = "disk"
         elif limit and memory_bytes("status", "RssAnon") > limit and memory_bytes("smaps_rollup", "Pss_Anon") > limit:
             stopped = "memory"
+        elif spec["signals"] and spec["sees_looks"]:
+            note_signals(spec["signals"])
     wall_s = time.monotonic() - started
     with contextlib.suppress(ProcessLookupError):
         os.kill(-1, signal.SIGKILL)  # all that is in this namespace, of which this is process 1
@@ -342,6 +362,8 @@ def run(spec: dict[str, Any]) -> dict[str, Any]:
 
 def collect(spec: dict[str, Any], layers: Layers) -> list[str] | str:
     """Copies out what was written, and lists it; or says which limit it went over."""
+    for name in ("stdout", "stderr"):
+        os.mknod(f"{RESULT}/{name}")
     written = layers.written()
     size = sum(map(os.path.getsize, written.values()))  # sparse files fit in the tmpfs, and not on the disk
     if not os.statvfs(LAYERS).f_bavail or size > spec["max_write"] or len(written) > MAX_FILES:

@@ -200,4 +200,6 @@ class Reads:
             if not _holds(path, entry):
                 raise Blocked("skipped", f"{os.path.basename(path)[:100]} changed while trials were reading it")
         data = sorted(self._data.values(), key=lambda entry: (-entry.size, entry))[:MAX_DATA]
-        return {*self._fixed, *self._own.values(), *data, *self._absent.values(), *self._listings(), *self._installed()}
+        origins = {label: path for path, (label, role) in self._anchors.items() if role == "place"}
+        found = (*self._own.values(), *data, *self._absent.values(), *self._listings(), *self._installed())
+        return {*self._fixed, *(entry._replace(origin=origins.get(entry.anchor, "")) for entry in found)}

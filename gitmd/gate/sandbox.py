@@ -96,6 +96,7 @@ class Sandbox:
     additions: Callable[[Mapping[str, str]], Mapping[str, str]] = lambda variables: {}  # what a run's variables need
     # For one node of a trial that spans a step, which keeps the network: where its other tasks join, and how many.
     guests: tuple[str, int] | None = None
+    signals: int | None = None  # a file's descriptor, in which untimed runs note the signals that they handle
     keep_free: int = 0  # of the disk that holds the results and `shared`
     room: Callable[[], int] = lambda: sys.maxsize  # how much more the user's quota lets a run leave there
 
@@ -145,6 +146,7 @@ class Sandbox:
             "max_memory": self.max_memory,
             "keep_free": self.keep_free,
             "max_kept": self.room(),
+            "signals": self.signals,
             "sees_looks": not is_timed,
             "guests": self.guests,
             "parent": os.getpid(),
@@ -152,8 +154,9 @@ class Sandbox:
         (folder / "spec.json").write_text(json.dumps(spec))
         command = [sys.executable, "-I", "-S", "-c", _CONFINE, str(Path(__file__).parents[2]), str(folder)]
         pmi = [int(self.environment["PMI_FD"])] if self.guests and "PMI_FD" in self.environment else []
+        kept = [*pmi, *filter(None, [self.signals])]
         with contextlib.suppress(subprocess.TimeoutExpired, OSError):
-            subprocess.run(command, stdin=subprocess.DEVNULL, timeout=timeout_s + SET_UP_S, env={}, pass_fds=pmi)
+            subprocess.run(command, stdin=subprocess.DEVNULL, timeout=timeout_s + SET_UP_S, env={}, pass_fds=kept)
         return self.outcome(folder)
 
     def outcome(self, folder: Path) -> Outcome:

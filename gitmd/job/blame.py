@@ -67,12 +67,14 @@ def failed(ledger: Ledger, run: Run, has_timed_out: bool = False) -> list[str]:
     # A live lever is back before the job has shown that it can end in time without it.
     suspects = [kept for kept in used if _failure(kept) and (kept.settings or not has_timed_out)]
     again = [kept for kept in used if any((kept.levers, kept.settings) == (s.levers, s.settings) for s in suspects)]
-    first = [kept for kept in used if kept not in again and kept.state in REPLAYED]
+    first = [kept for kept in used if kept not in again]
     for kept in again:
         ledger.update(kept, state="quarantined")
     for kept in first:
-        failure = Failure(job_id=run.job_id, how=how, state="pinned" if kept.state == "pinned" else "verified")
-        ledger.update(_note(ledger, kept, failure=failure), state="stale")
+        state = kept.state if kept.state in REPLAYED else None
+        _note(ledger, kept, failure=Failure.model_validate({"job_id": run.job_id, "how": how, "state": state}))
+        if state:
+            ledger.update(kept, state="stale")
     ledger.spread_bars(run.shape)
     notes = [f"the job {what} again, so {_names(again)} is not replayed until {decide.AGAIN} verifies it"] * bool(again)
     return notes + [f"the job {what}, so {_names(first)} is verified again before it is replayed"] * bool(first)
@@ -98,7 +100,7 @@ def ended_otherwise(ledger: Ledger, run: Run, has_timed_out: bool) -> list[str]:
         if kept in used:
             if not has_timed_out:
                 _note(ledger, kept, failure=None)
-        elif kept.state == "stale" and (failure.how == "time limit" or not has_timed_out):
+        elif kept.state == "stale" and failure.state and (failure.how == "time limit" or not has_timed_out):
             if has_timed_out:
                 kept = _note(ledger, kept, failure=None, outlasts_limit=True)
             if not _is_superseded(ledger, run, kept):
@@ -114,7 +116,7 @@ def review(ledger: Ledger, known: Sequence[Kept], arrival: Arrival) -> list[Kept
     def reviewed(stale: Kept) -> Kept:
         with ledger.transaction():
             kept = ledger.latest(Kept, id=stale.id) or stale
-            if not (failure := _failure(kept)) or kept.state != "stale":
+            if not (failure := _failure(kept)) or not failure.state or kept.state != "stale":
                 return kept
             is_restart = failure.job_id == arrival.job_id and arrival.variables.get("SLURM_RESTART_COUNT", "0") != "0"
             if is_restart and failure.how == "status":

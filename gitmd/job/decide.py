@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from gitmd.injob.shared.registry import IN_JOB
 from gitmd.job import agreement, site
 from gitmd.job.arrival import Arrival
 from gitmd.job.trial import argument_obstacle, trial_command
@@ -52,7 +53,14 @@ def wants_windows(run: Run, profiled: Run | None) -> bool:
     the collector cannot detach, and for one with settings, where a window would show the bottleneck that is left."""
     if profiled is None or profiled.profile is None:
         return True
-    return not (profiled.profile_source == "window" or profiled.profile.graphs or run.settings)
+    return not (profiled.profile_source != "trial" or profiled.profile.graphs or run.settings)
+
+
+def may_vouch(arrival: Arrival) -> bool:
+    """Whether gitm's code enters the job's Python, to tell the collector when tracing is safe."""
+    is_workload = arrival.door != "batch" and not arrival.workload.is_chore
+    is_let_in = arrival.policy.levers.live or any(name in IN_JOB for name in arrival.policy.levers.allow or ())
+    return is_workload and is_let_in and arrival.can_preload and not arrival.asks_for_trace
 
 
 def allows_check(run: Run, profiled: Run | None) -> bool:
@@ -83,6 +91,8 @@ def replay(arrival: Arrival, known: Sequence[Kept], searched: bool) -> tuple[Kep
             continue
         if changes:
             notes.append(f"{names} not replayed: stale, as the job's {', '.join(changes)} changed")
+        elif kept.context.has_inputs and not arrival.context.has_inputs:
+            notes.append(f"{names} not replayed: this ledger lacks the list of the files that its trials read")
         elif refusal := site.refusal(kept, arrival):
             notes.append(f"{names} not replayed: {refusal}; {AGAIN} searches within the site's limits")
         elif arrival.policy.numerics == "exact" and (loose := catalogue.tolerant(kept.levers)):

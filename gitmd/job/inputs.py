@@ -43,8 +43,14 @@ def _sealed(hasher: Hasher, entries: Iterable[Entry]) -> str:
 
 @functools.lru_cache(maxsize=256)
 def _opened(hasher: Hasher, sealed: str) -> Sequence[Entry]:
-    data = base64.b64decode(sealed)
-    return inputs.unpack(_cipher(hasher).decrypt(data[:NONCE_BYTES], data[NONCE_BYTES:], None).decode())
+    """One that is damaged never holds."""
+    from cryptography.exceptions import InvalidTag
+
+    try:
+        data = base64.b64decode(sealed)
+        return inputs.unpack(_cipher(hasher).decrypt(data[:NONCE_BYTES], data[NONCE_BYTES:], None).decode())
+    except (InvalidTag, ValueError):
+        return [Entry("searched", "the ledger's list of files", "")]
 
 
 def _basis(hasher: Hasher, arrival: Arrival) -> str:
@@ -108,9 +114,9 @@ def checked(ledger: Ledger, hasher: Hasher, arrival: Arrival, ask: Ask) -> tuple
         label = hasher(sorted(lists), sorted((*entry[:3], now) for entry, now in changes.items()))
         names = sorted(set(map(_named, next(iter(lists.values())).intersection(changes))))
         note = f"changed since the last trials: {', '.join(names[:3])}{' and more' * (len(names) > 3)}"
-    if not label:
-        return arrival, None
-    context = replace(arrival.context, files={**arrival.context.files, LABEL: label})
+    context = replace(
+        arrival.context, files={**arrival.context.files, **({LABEL: label} if label else {})}, has_inputs=True
+    )
     return replace(arrival, context=context, context_id=hasher(context.conditions)), note
 
 

@@ -10,6 +10,7 @@ PACKAGE = str(_PACKAGE)
 LAUNCHER = str(_PACKAGE / "native" / "gitm-launch")
 COLLECTOR = str(_PACKAGE / "native" / "libgitm-collector.so")
 INJECTION = {"CUDA_INJECTION64_PATH": COLLECTOR, "GITM_REHEARSE": "1"}  # for a job that may get a window midway
+UNASKED_INJECTION = INJECTION | {"GITM_REHEARSE": "if-safe"}
 PRELOAD = str(_PACKAGE / "native" / "libgitm-preload.so")
 LOADS = "GITM_LOADS"  # the libraries that each new program of a job is given; see preload/programs.h
 BOOTSTRAP = str(_PACKAGE / "injob" / "bootstrap")

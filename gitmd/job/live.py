@@ -13,6 +13,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from gitmd.diagnosis.result import Diagnosis
 from gitmd.gate.evidence import Candidate, Conditions, Evidence
 from gitmd.gate.verdict import assess
 from gitmd.injob.shared import spool_link
@@ -85,6 +86,11 @@ def unproved(run: Run) -> list[str]:
     return [name for name in LIVE_LEVERS if not os.path.lexists(f"{run.spool}/{spool_link.USE}{name}")]
 
 
+def to_treat(diagnosis: Diagnosis) -> str | None:
+    """Samples cannot tell what a program that replays graphs of its own has left to gain."""
+    return None if diagnosis.graphs and diagnosis.kernels is None else diagnosis.bottleneck
+
+
 @dataclass
 class Orders:
     """A run's live levers: those that it uses from the start, and those that a diagnosis may call for."""
@@ -98,7 +104,7 @@ class Orders:
     def resume(self, profiled: Run | None) -> bool:
         """At launch, from an earlier run's diagnosis."""
         is_short = profiled and profiled.exit_status == 0 and (profiled.untuned_s or 0) < MIN_JOB_S
-        return self.give(profiled.profile.bottleneck if profiled and profiled.profile and not is_short else None)
+        return self.give(to_treat(profiled.profile) if profiled and profiled.profile and not is_short else None)
 
     def give(self, bottleneck: str | None) -> bool:
         """Orders what there is reason to; returns whether there was any."""

@@ -95,8 +95,9 @@ class Node:
 
     def _is_pruning_due(self, uid: int) -> bool:
         is_short = shutil.disk_usage(self.caches).free < disk.kept_from_trials(self.caches)
-        last = self._pruned_at(uid).stat().st_mtime if self._pruned_at(uid).exists() else 0
-        return time.time() - last > (PRUNE_WHEN_SHORT_S if is_short else PRUNE_EVERY_S)
+        if not (mark := self._pruned_at(uid)).exists():
+            mark.touch()
+        return time.time() - mark.stat().st_mtime > (PRUNE_WHEN_SHORT_S if is_short else PRUNE_EVERY_S)
 
     def user_folder(self, uid: int, pod: Pod | None = None) -> Path:
         return pod.folder if pod else self.caches / str(uid) / "own"
@@ -158,11 +159,10 @@ class Node:
         may_wait = arrival.stage in ("shim", "launcher") and arrival.context.tasks == 1 and not arrival.awaited
         prunes = bool(needs_folder and kept and may_wait and self._is_pruning_due(caller.uid))
         defers = arrival.stage == "shim" and (tunes or prunes or bool(kept and lever.arguments(kept.settings)))
+        changed = changed if no_replay or tunes else None
         if tunes or prunes or defers or arrival.door == "tune":
             kept = no_replay = None
-        notes = [
-            note for note in (*refused, no_trials, no_replay, (no_replay or tunes) and changed, arrival.container_obstacle) if note
-        ]
+        notes = [note for note in (*refused, no_trials, no_replay, changed, arrival.container_obstacle) if note]
         run = self._record(caller, arrival, owner, kept, notes)
 
         ticket = {f"GITM_RUN_{key.upper()}": field(request, key) for key in ("socket", "timeout_ms", "mode", "policy")}
@@ -250,7 +250,7 @@ class Node:
         is_amd = any(gpu.vendor == "amd" for gpu in arrival.gpus)
         injects = arrival.mode != "replay" and not is_amd and "CUDA_INJECTION64_PATH" not in arrival.variables
         if injects:
-            variables |= install.INJECTION
+            variables |= install.INJECTION if arrival.asks_for_trace else install.UNASKED_INJECTION
         elif arrival.mode != "replay":
             why = Diagnosis.unknown(
                 _ON_AMD if is_amd else "Not traced: CUDA_INJECTION64_PATH already names another tool."
@@ -263,13 +263,17 @@ class Node:
         tries = orders and orders.resume(profiled)
         orders = orders if orders and (orders.used or tries or windows) else None
         windows = windows and not (tries and profiled)  # levers may replay graphs
-        if orders:
+        may_check = injects and not (windows or orders) and decide.allows_check(run, profiled)
+        vouches = injects and decide.may_vouch(arrival)
+        if orders or (vouches and (windows or may_check)):
             own |= {"GITM_RUN_LIVE": "on", "GITM_RUN_BOOTSTRAP": install.BOOTSTRAP}
+        if vouches:
+            own |= {"GITM_RUN_VOUCH": "1", "GITM_RUN_BOOTSTRAP": install.BOOTSTRAP}
         if any(value.startswith(f"{self.caches}/") for value in run.settings.values()):
             own["GITM_RUN_CACHE"] = str(
                 self.user_folder(caller.uid, caller.pod) / run.shape
             )  # for a container to be given
-        is_needed = run.settings or orders or (injects and arrival.may_enter_container)
+        is_needed = run.settings or orders or vouches or (injects and arrival.may_enter_container)
         if arrival.can_preload and (is_needed or arrival.door in ("batch", "python", "pod")):
             own[install.LOADS] = pool.preloads(install.PRELOAD, run.settings)
         if arrival.door == "batch":
@@ -277,7 +281,6 @@ class Node:
             own |= {"GITM_RUN_LAUNCHER": install.LAUNCHER, "GITM_RUN_BOOTSTRAP": install.BOOTSTRAP}
 
         pid = caller.pid if arrival.door == "python" else 0
-        may_check = injects and not (windows or orders) and decide.allows_check(run, profiled)
         self._observer.watch(run, arrival, windows, pid, orders, may_check)
         answer = {"set": _assignments(variables), "own": _assignments(own)}
         if arguments := lever.arguments(run.settings):

@@ -30,11 +30,12 @@ log = logging.getLogger(__name__)
 
 
 def store_profile(ledger: Ledger, run_id: str, diagnosis: Diagnosis, source: str | None) -> None:
-    """A later diagnosis replaces an earlier one, but `unknown` replaces nothing."""
+    """A later diagnosis replaces an earlier one, but `unknown` replaces nothing, and samples no trace."""
     with ledger.transaction():
         run = ledger.latest(Run, id=run_id)
         informs = diagnosis.bottleneck != "unknown"
-        if run and (informs or run.profile_source is None):
+        is_coarser = source == "samples" and run and run.profile_source in ("trial", "window")
+        if run and not is_coarser and (informs or run.profile_source is None):
             ledger.update(run, profile=diagnosis, profile_source=source if informs or diagnosis.graphs else None)
 
 
@@ -83,10 +84,10 @@ class Observer:
             submit = self._submit_check if may_check else self._submit
             is_check_due = functools.partial(ageing.is_check_due, self._ledger, run) if may_check else None
             analyse = functools.partial(submit, run.id, Path(run.spool)) if windows or may_check else None
-            trace_graphs, is_asked = run.mode == "profile", arrival.asks_for_trace
+            on_samples, is_asked = functools.partial(self._submit_samples, run.id), arrival.asks_for_trace
             uuids = [gpu.uuid for gpu in arrival.gpus]
             self._watches[run.id] = Watch(
-                Path(run.spool), uuids, self._telemetry, analyse, pid, trace_graphs, is_check_due, run, is_asked
+                Path(run.spool), uuids, self._telemetry, analyse, pid, on_samples, is_check_due, run, is_asked
             )
         if orders and run.id in self._watches:  # those of a step that lost its vote replace the first
             self._orders[run.id] = orders
@@ -107,10 +108,15 @@ class Observer:
         self._checks[run_id] = self._pool.submit(analysis.fingerprint, folder, window_id)
 
     def _analyse(self, run_id: str, folder: Path, window_id: int) -> None:
-        diagnosis = analysis.analyse(folder, window_id)
-        store_profile(self._ledger, run_id, diagnosis, "window")
+        self._act_on(run_id, analysis.analyse(folder, window_id), "window")
+
+    def _submit_samples(self, run_id: str, diagnosis: Diagnosis) -> None:
+        self._analyses[run_id] = self._pool.submit(self._act_on, run_id, diagnosis, "samples")
+
+    def _act_on(self, run_id: str, diagnosis: Diagnosis, source: str) -> None:
+        store_profile(self._ledger, run_id, diagnosis, source)
         orders, watch = self._orders.get(run_id), self._watches.get(run_id)
-        if orders and orders.give(diagnosis.bottleneck) and watch:
+        if orders and orders.give(live.to_treat(diagnosis)) and watch:
             watch.stop_tracing()  # levers may replay graphs
 
     def finish(self, run: Run) -> tuple[dict[str, dict[str, float | None]], bool, Diagnosis | None, Check | None]:

@@ -165,6 +165,7 @@ class Searches:
     def inputs(self, packed: str) -> None:
         """What trials have read so far. It comes before the verdicts that rest on it."""
         inputs.store(self._ledger, self._node.hasher, self._run.uid, self._arrival, unpack(packed))
+        self._ledger.update(self._run, context=dataclasses.replace(self._run.context, has_inputs=True))
 
     def _may_resume_from(self, evidence: Evidence) -> bool:
         is_loose = self._arrival.policy.numerics == "exact" and tolerant(evidence.candidate.levers)

@@ -9,6 +9,7 @@ import fcntl
 import functools
 import os
 import random
+import re
 import shutil
 import signal
 import sys
@@ -48,6 +49,8 @@ from gitmd.tuning.search import Space, search
 MEMORY_SHARE = 0.9
 CLAIM_S = 15  # gitmd may have to wait for the shared ledger
 HALT_EVERY_S = 0.25
+MAX_PROGRAM_BYTES = 1 << 20
+_OF_SIGNALS = re.compile(rb"signal|sigaction|trap|SIG[A-Z]|KeyboardInterrupt")
 CONTAINER_MEMORY = Path("/sys/fs/cgroup/memory.max")  # only a container's own root has this file
 
 
@@ -95,6 +98,16 @@ def _obeying(halts: Sequence[str]) -> Iterator[None]:
         done.set()
 
 
+def _shows_signal_handlers(trial: Sequence[str], job: Sequence[str]) -> bool:
+    """Whether the job handles no signal that the trial does not: it is the same program, and its own code, which might
+    act on other arguments or at a later step, never speaks of signals."""
+    workload = unwrap(job)
+    with contextlib.suppress(OSError), open(workload.entry, "rb") as program:
+        text = program.read(MAX_PROGRAM_BYTES) + os.fsencode(" ".join(job))
+        return workload.entry == unwrap(trial).entry and not program.read(1) and not _OF_SIGNALS.search(text)
+    return False
+
+
 class _BarredError(Exception):
     """The winner is revoked or quarantined, so nothing may be built on it."""
 
@@ -104,6 +117,7 @@ class Tuner:
         received = install.original_environment()
         self._argv, self._socket, self._token = argv, received["GITM_RUN_SOCKET"], received["GITM_RUN_TOKEN"]
         self._environment = {k: v for k, v in received.items() if not k.startswith("GITM_RUN_") and k != "GITM_FRESH"}
+        self._signals = int(received.get("GITM_RUN_HANDLED", 0)) or None
         self._plan = Plan(**self._call("plan", fresh="GITM_FRESH" in received))
         self._policy = terms.govern(self._plan.site, source.from_hex(received["GITM_RUN_POLICY"]))[0]
         self._has_winner = self._plan.has_winner
@@ -254,8 +268,18 @@ class Tuner:
             shutil.which(name, path=env.get("PATH")) for name in containers.ENTERED
         )
         shared, loading = (str(work), str(cache)), functools.partial(_loading, env, cache if may_enter else None)
-        sandbox = Sandbox(os.getcwd(), env, trial.writable, shared, trial.max_write, _memory_limit(env), loading)
-        sandbox = dataclasses.replace(sandbox, keep_free=plan.keep_free, room=self._room)
+        sandbox = Sandbox(
+            os.getcwd(),
+            env,
+            trial.writable,
+            shared,
+            trial.max_write,
+            _memory_limit(env),
+            loading,
+            signals=self._signals if _shows_signal_handlers(command, self._argv) and not policy.serving else None,
+            keep_free=plan.keep_free,
+            room=self._room,
+        )
         spanning = Spanning(sandbox, install.python_command("gitmd.gate.rank")) if plan.spans else None
         if spanning:
             stack.callback(spanning.tidy)

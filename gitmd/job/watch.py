@@ -1,13 +1,20 @@
-"""Watches one running workload: samples its GPUs, and opens windows once it is past start-up."""
+"""Watches one running workload: samples its GPUs, and looks for its bottleneck once it is past start-up.
 
+A look is a window if the user asked for one, or if the job's own process says that tracing is safe. Otherwise it is a
+diagnosis from samples.
+"""
+
+import collections
 import contextlib
 import functools
 import math
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from gitmd.diagnosis import sampled
 from gitmd.diagnosis.result import Diagnosis
+from gitmd.injob.shared import spool_link
 from gitmd.ledger.records import Run
 from gitmd.telemetry import tenants
 from gitmd.telemetry.devices import Reading, Telemetry, Usage
@@ -19,16 +26,14 @@ PATIENCE_S = 30.0  # after CUDA's start, when the GPU shows no work
 BUSY_PERCENT = 3
 WINDOW_S = 1.5
 FLUSH_S = 5.0
+ANSWER_S = 3.0  # for a process to answer its inspection
+RECENT_SAMPLES = 4
 LATER_S = 300.0  # one more window, for jobs whose first minutes are not typical
 MAX_WINDOWS = 2
 CHECK_AFTER_S = 120.0  # of work on the GPU before a replay's one window
 NEIGHBOUR = "neighbour"  # a mark in the spool: another job has been seen on this one's GPU
 _LOST = "Not traced: the GPU could not be read."
-_SPINNING = "Not traced: the GPU was always busy and its memory idle, as under a kernel that never ends."
-_BLIND = (
-    "Not traced: {}, so gitm cannot rule out a kernel that never ends, which tracing would deadlock. "
-    "If the job has none, run it once with --gitm=profile; later runs get live levers from that."
-)
+_SPINNING = "the GPU was always busy and its memory idle, as under a kernel that never ends"
 
 
 def may_wait_for_the_host(reading: Reading) -> bool:
@@ -54,14 +59,13 @@ class Watch:
         telemetry: Telemetry,
         analyse: Callable[[int], None] | None,
         pid: int,
-        trace_graphs: bool = False,
+        on_samples: Callable[[Diagnosis], None] = lambda diagnosis: None,
         is_check_due: Callable[[], bool] | None = None,
         run: Run | None = None,
         is_asked: bool = False,
     ) -> None:
         """`analyse` is given each finished window's id; None means that no window is wanted. With `is_check_due`,
-        which no launch waits for, there is at most one. `is_asked`: the user wants a trace, even where nothing shows
-        whether a kernel never ends."""
+        which no launch waits for, there is at most one. `is_asked`: the user wants a trace, at its risks."""
         self.folder, self.pid = folder, pid
         self._uuids, self._telemetry, self._analyse = set(uuids) - {""}, telemetry, analyse
         self._run, self._has_neighbour, self._is_asked = run, False, is_asked
@@ -72,9 +76,11 @@ class Watch:
         self._busy_since: float | None = None
         self._opened: float | None = None
         self._is_open = False
-        self._obstacle: str | None = None  # to a window, as of the last sample
+        self._recent = collections.deque[list[Reading]](maxlen=RECENT_SAMPLES)  # less those of shared GPUs
+        self._is_lost = self._may_spin = False  # as of the last sample
+        self._inspected, self._inspected_at = 0, 0.0  # the look for which an inspection was asked, and when
         self._windows = 0
-        self._trace_graphs, self._is_check_due = trace_graphs, is_check_due and functools.cache(is_check_due)
+        self._on_samples, self._is_check_due = on_samples, is_check_due and functools.cache(is_check_due)
 
     def tick(self, now: float) -> None:
         statuses = spool.read_statuses(self.folder) if self._analyse else []
@@ -92,9 +98,35 @@ class Watch:
                     self._close_window()
             elif self._has_seen_enough(statuses):
                 self._analyse = None
-            elif now >= self._due(self._cuda_since) and not (self._obstacle or spool.open_window_id(self.folder)):
-                self._windows, self._opened, self._is_open = self._windows + 1, now, True
-                spool.open_window(self.folder, spool.Window(self._windows, WINDOW_S, graphs=self._trace_graphs))
+            elif not (self._is_lost or spool.open_window_id(self.folder)):
+                self._look(now, now - self._due(self._cuda_since))
+
+    def _look(self, now: float, overdue_s: float) -> None:
+        number = self._windows + 1
+        if not self._is_asked and overdue_s >= -SETTLE_S and self._inspected < number:
+            self._inspected, self._inspected_at = number, now
+            spool.put(self.folder, spool_link.INSPECT, str(number))
+        if overdue_s < 0 or (self._is_asked and self._may_spin):
+            return
+        answers = [] if self._is_asked else self._inspections(number)
+        if not (self._is_asked or answers or now - self._inspected_at >= ANSWER_S):
+            return
+        self._windows, self._opened = number, now
+        if self._is_asked or (not self._may_spin and any(not each.hazard for each in answers)):
+            self._is_open = True
+            window = spool.Window(number, WINDOW_S, graphs=self._is_asked, is_unasked=not self._is_asked)
+            spool.open_window(self.folder, window)
+        elif not self._is_check_due:
+            why = (answers[0].hazard or _SPINNING) if answers else sampled.NO_ANSWER
+            readings = [reading for sample in self._recent for reading in sample]
+            self._on_samples(sampled.diagnose(readings, next(iter(answers), None), why))
+
+    def _inspections(self, number: int) -> list[sampled.Inspection]:
+        found = []
+        for path in spool.entries(self.folder, f"{spool_link.INSPECTION}{number}.")[:64]:
+            with contextlib.suppress(OSError, ValueError):
+                found.append(sampled.Inspection.model_validate_json(spool.read_regular(path, spool.MAX_STATUS_BYTES)))
+        return found
 
     def _has_seen_enough(self, statuses: Sequence[spool.Status]) -> bool:
         if self._is_check_due:
@@ -128,23 +160,12 @@ class Watch:
                     self._usage[uuid].skip(reading.memory_bytes if uuid.startswith("MIG-") else None)
                 else:
                     self._usage[uuid].add(reading)
-        self._obstacle = self._find_obstacle(readings.values(), bool(shared), announced <= self._uuids)
+            self._recent.append([reading for uuid, reading in readings.items() if uuid not in shared])
+        self._is_lost = any(reading.is_lost for reading in readings.values())
+        self._may_spin = any(map(may_wait_for_the_host, readings.values()))
         busy = [reading.busy_percent for reading in readings.values() if reading.busy_percent is not None]
         if self._cuda_since is not None and self._busy_since is None and max(busy, default=100) >= BUSY_PERCENT:
             self._busy_since = now
-
-    def _find_obstacle(self, readings: Collection[Reading], is_shared: bool, reads_all: bool) -> str | None:
-        if any(reading.is_lost for reading in readings):
-            return _LOST
-        if any(map(may_wait_for_the_host, readings)):
-            return _SPINNING
-        if self._is_asked:
-            return None
-        if is_shared:
-            return _BLIND.format("the GPU is shared, and its utilization is not this job's alone")
-        if not (readings and reads_all) or any(reading.busy_percent is None for reading in readings):
-            return _BLIND.format("the GPU's utilization is unknown")
-        return None
 
     def _sees_neighbour(self, reading: Reading) -> bool:
         run = self._run
@@ -174,7 +195,9 @@ class Watch:
             if self._is_open:
                 self._close_window()
             elif self._analyse and not self._windows and not self._is_check_due:
-                excuse = self._obstacle or "The job ended before a window was due."
+                is_held_up = self._is_asked and self._may_spin
+                excuse = f"Not traced: {_SPINNING}." if is_held_up else "The job ended before a window was due."
+                excuse = _LOST if self._is_lost else excuse
                 if excuse != _LOST and not spool.read_statuses(self.folder):
                     gpus, absence = self._telemetry.gpus, self._telemetry.absence
                     excuse = "No process of the job started CUDA." if gpus else f"This node has no GPU ({absence})."

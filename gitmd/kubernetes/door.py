@@ -22,7 +22,7 @@ from gitmd.telemetry.peaks import PeakFile
 MAX_FIRST_BYTES = 1 << 20  # of a connection's first message, which is read before any quota applies
 MAX_STRANGERS = 64  # connections whose first message is still to come
 STRANGER_S = 1.0
-_TUNER_OPS = ("claim", "plan", "profile", "advice", "trial", "end")
+_TUNER_OPS = ("claim", "plan", "profile", "inputs", "advice", "trial", "end")
 
 
 def _token(request: Message) -> str:

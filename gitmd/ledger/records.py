@@ -145,7 +145,7 @@ class Failure(BaseModel):
 
     job_id: str | None
     how: Literal["crash", "status", "time limit"]
-    state: Literal["verified", "pinned"]  # the proof's, before it
+    state: Literal["verified", "pinned"] | None  # to which the proof may return
     is_reopened: bool = False  # its search
 
 

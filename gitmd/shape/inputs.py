@@ -40,6 +40,7 @@ class Entry(NamedTuple):
     size: int = 0
     stamp: str = ""  # as spank/stamps.c gives it. While it is the same, the file is not read.
     checksum: str = ""  # the same; none for a file that only its stamp vouches for
+    origin: str = ""  # the anchor's absolute path, for a launch that lacks it
 
     @property
     def version(self) -> tuple[int, str]:
@@ -49,9 +50,10 @@ class Entry(NamedTuple):
         """Where the job's process is to look. Only the name of a program has no slash."""
         if self.anchor in ("", ON_PATH):
             return self.path
-        if self.anchor not in anchors:
+        start = anchors[self.anchor].path if self.anchor in anchors else self.origin
+        if not start:
             return None
-        path = f"{anchors[self.anchor].path}/{self.path}" if self.path else anchors[self.anchor].path
+        path = f"{start}/{self.path}" if self.path else start
         return path if "/" in path else f"./{path}"
 
 

@@ -40,6 +40,7 @@ class Window:
     max_bytes: int = 64 << 20
     calls: bool = True
     graphs: bool = False
+    is_unasked: bool = False  # only a process that is vouched for serves it
 
     def __post_init__(self) -> None:
         if not 0 < self.id < 1 << 63:
@@ -68,7 +69,7 @@ def open_window(spool: Path, window: Window) -> None:
     text = (
         f"gitm-window 1\nid={window.id}\nopened_ms={time.time_ns() // 1_000_000}\n"
         f"duration_ms={max(1, round(window.seconds * 1000))}\nmax_bytes={window.max_bytes}\n"
-        f"calls={window.calls:d}\ngraphs={window.graphs:d}\n"
+        f"calls={window.calls:d}\ngraphs={window.graphs:d}\nunasked={window.is_unasked:d}\n"
     )
     put(spool, MARKER, text)
 

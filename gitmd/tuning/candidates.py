@@ -50,7 +50,7 @@ def _lever(
         if swept := [knob.arg for knob in policy.knobs if (knob.arg or "").replace("_", "-") in settings]:
             obstacle = f"the policy has a knob for {swept[0]}"
         if lever.numerics == "tolerant" and policy.numerics == "exact":
-            obstacle = "changes result bits, so it needs 'numerics: tolerant'"
+            obstacle = obstacle or "changes result bits, so it needs 'numerics: tolerant'"
         yield Candidate(levers=(lever.name,), settings=settings), obstacle
 
 

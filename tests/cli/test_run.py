@@ -59,13 +59,12 @@ def test_an_edited_program_is_stale_until_verified_again(tuned):
     assert "fast" in run(tuned, *NEXT_WEEK).stdout
 
 
-def test_a_setting_under_which_the_job_fails_waits_to_be_verified_anew(tuned):
+def test_a_setting_under_which_the_job_fails_is_verified_again_unasked(tuned):
     tuned.write("make-it-fail", "")
-    assert "is not replayed until" in run(tuned, *NEXT_WEEK, status=7).stderr
+    assert "is verified again before" in run(tuned, *NEXT_WEEK, status=7).stderr
     (tuned.folder / "make-it-fail").unlink()
-    assert "fast" not in run(tuned, *NEXT_WEEK).stdout
-    tuned.tune(*NEXT_WEEK)
-    assert "fast" in run(tuned, *NEXT_WEEK).stdout
+    again = run(tuned, *NEXT_WEEK)
+    assert "HOW=fast: kept" in again.stderr and "fast" in again.stdout
 
 
 def test_byte_identical_levers_replay_without_their_policy_unless_denied(user):
@@ -257,7 +256,7 @@ def test_the_users_modules_do_not_shadow_gitms(user):
 def test_a_job_fed_on_stdin_is_not_proved_on_empty_input(user):
     user.policy()
     done = run(user, "sh", "-c", "cat > result.json; python job.py --out /dev/null", input="data")
-    assert "the job reads stdin" in done.stderr
+    assert "reads stdin" in done.stderr
     assert (done.stdout[-5:], (user.folder / "result.json").read_text()) == ("how=\n", "data")
     assert "how=fast" in run(user, input="never read").stdout
 

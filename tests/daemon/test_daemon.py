@@ -229,10 +229,13 @@ def test_a_tolerant_proof_holds_only_at_its_tolerance(daemon):
         assert (line.order("bf16"), line.order("graphs")) == (None, spool_link.Order(proved=False))
 
 
-def test_a_lever_that_was_being_tried_when_the_job_died_is_not_tried_again(daemon):
-    token, line = live_run(daemon)
-    line.mark(spool_link.BEGAN, "scans")
-    assert "failed before scans had a verdict" in str(converse(daemon, "exit", token=token, wait_status="11")["say"])
+def test_a_lever_that_was_being_tried_when_the_job_died_twice_is_not_tried_again(daemon):
+    for is_second in (False, True):
+        token, line = live_run(daemon)
+        assert line.order("scans")
+        line.mark(spool_link.BEGAN, "scans")
+        said = str(converse(daemon, "exit", token=token, wait_status="11")["say"])
+        assert ("failed before scans had a verdict" in said) == is_second
     assert live_run(daemon)[1].order("scans") is None
 
 

@@ -149,7 +149,7 @@ def test_the_first_releases_shim_is_still_understood(node):
     converse(b"op=prolog\0" + hook)
     start = b"parent=\0door=step\0stage=shim\0mode=on\0policy=\0awaited=0\0socket=/s\0timeout_ms=600\0cpus=2\0arg=./a\0"
     answer = converse(b"op=start\0" + token + start)
-    assert {f"CUDA_INJECTION64_PATH={install.COLLECTOR}", "GITM_REHEARSE=1"} <= set(answer["set"])
+    assert {f"CUDA_INJECTION64_PATH={install.COLLECTOR}", "GITM_REHEARSE=if-safe"} <= set(answer["set"])
     assert answer.keys() <= {"op", "set", "own", "say", "launcher"}
     assert converse(b"op=exit\0" + token + b"wait_status=768\0")["say"]
     converse(b"op=epilog\0" + hook)

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from benchmarks.faults.__main__ import AROUND_IT, OF_GITMD, judge
-from benchmarks.faults.jobs import Job, Outcome, Step
+from benchmarks.faults.jobs import STEPS, Job, Outcome, Step
 from benchmarks.faults.site import Record
 from tests.support import ROOT
 
@@ -15,7 +15,7 @@ def test_steps_through_slurm_under_every_fault():
     done = subprocess.run([sys.executable, "-m", "benchmarks.faults", "80"], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     result = json.loads(done.stdout)
-    assert result["faults"].keys() == {*OF_GITMD, *AROUND_IT}
+    assert result["faults"].keys() == {*OF_GITMD, *AROUND_IT} and result["kinds"].keys() == STEPS.keys()
     assert result["recorded"] + result["told_only"] == 80 and result["recorded"] and result["told_only"]
 
 

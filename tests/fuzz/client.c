@@ -25,6 +25,7 @@ static const char *inside(const char *path) { return *path == '/' || strstr(path
 #include "../../spank/digest.c"
 #include "../../spank/env.c"
 #include "../../spank/packages.c"
+#include "../../spank/stamps.c"
 #include "../../spank/wire.c"
 
 const char *ballot_state(void) { return ""; }

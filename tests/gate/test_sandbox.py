@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import shutil
 import socket
 import subprocess
@@ -160,3 +161,46 @@ def test_an_unprivileged_trial_can_write_in_a_project_folder_of_another_group(in
     os.chown(results, 4321, 4321)
     done = user.run("python", "-c", DRIVER, "echo x > results/new; id -u", "{}", results)
     assert json.loads(done.stdout)["files"] == {"results/new": "x\n", "/dev/stdout": "4321\n"}, done.stdout
+
+
+SENDING = """
+import socket
+print(socket.socket(socket.AF_UNIX).connect_ex("{0}/stream") != 0)
+for send in (lambda s: s.sendto(b"x", "{0}/datagram"), lambda s: s.sendmsg([b"x"], [], 0, "{0}/datagram")):
+    try:
+        send(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+    except OSError:
+        print(True)
+own = socket.socket(socket.AF_UNIX); own.bind("own"); own.listen()
+print(socket.socket(socket.AF_UNIX).connect_ex("own") == 0)
+"""
+
+
+def test_no_unix_socket_of_the_real_system_is_reached(trial, user, outside):
+    with socket.socket(socket.AF_UNIX) as stream, socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as datagram:
+        stream.bind(f"{outside}/stream"), stream.listen(), datagram.bind(f"{outside}/datagram")
+        result = trial(f"python {user.write('sending.py', SENDING.format(outside))}")
+        assert result["files"]["/dev/stdout"] == "True\n" * 4
+        assert select.select([stream, datagram], [], [], 0)[0] == []
+
+
+@pytest.mark.parametrize("use", ["cat {}/pipe", "cd {}; echo x > pipe", "cat link", "cat here"])
+def test_a_named_pipe_of_the_real_system_ends_the_trial_untouched(trial, user, outside, use):
+    for path in (outside / "pipe", user.folder / "here"):
+        os.mkfifo(path)
+    (user.folder / "link").symlink_to(outside / "pipe")
+    with open(outside / "pipe", "r+b", buffering=0) as pipe:
+        pipe.write(b"the job's")
+        assert trial(use.format(outside))["stopped"] == "pipe"
+        assert pipe.read(100) == b"the job's"
+
+
+def test_a_trials_own_pipes_work(trial):
+    result = trial("mkfifo own; echo 1 > own & cat own; bash -c 'cat <(echo 2)'")
+    assert (result["stopped"], result["files"]["/dev/stdout"]) == (None, "1\n2\n")
+
+
+def test_a_trial_leaves_the_disks_reserve(trial, tmp_path):
+    keep_free = shutil.disk_usage(tmp_path).free - (400 << 20)
+    assert trial("truncate -s 1G checkpoint", keep_free=keep_free)["stopped"] == "disk"
+    assert trial("truncate -s 1M checkpoint", keep_free=keep_free)["stopped"] is None

@@ -11,12 +11,15 @@ from tests.load import real
 from tests.serving.support import with_workers
 
 pytestmark = pytest.mark.timeout(900)
+TOLERANT = "numerics: tolerant\nlevers: {deny: [server-fp8-cache, server-fp8-weights]}"
 
 
 def test_only_the_setting_that_serves_more_of_the_same_within_the_limits_is_kept_and_replayed(user, card):
     user.env |= card.env
     prompts = "".join(json.dumps({"prompt": f"confidential {number}"}) + "\n" for number in range(20))
-    policy = install(user, "model: {bytes: 1e6}", serving=f"{SERVING}, prompts: {user.write('prompts.jsonl', prompts)}")
+    policy = install(
+        user, "model: {bytes: 1e6}", TOLERANT, serving=f"{SERVING}, prompts: {user.write('prompts.jsonl', prompts)}"
+    )
     command = (*VLLM, "--max_num_seqs=64", "--api-key", "sesame-4711")
     result, said = tune(user, *command)
     expected = {
@@ -27,7 +30,6 @@ def test_only_the_setting_that_serves_more_of_the_same_within_the_limits_is_kept
         "--num-scheduler-steps": ("invalid", "20 output tokens against the baseline's 40"),
         "--gpu-memory-utilization": ("oom", "at its start"),
         "--enable-prefix-caching": ("rolled-back", "20 of 20 greedy completions differ"),
-        "--kv-cache-dtype": ("skipped", "numerics: tolerant"),
     }
     assert {flag: each["verdict"] for flag, each in found(result).items()} == {f: v for f, (v, _) in expected.items()}
     for flag, (_, cause) in expected.items():

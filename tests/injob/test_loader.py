@@ -193,11 +193,17 @@ def test_a_workers_threads_sleep_where_the_programs_would_spin(user):
         ({}, {"job/cpu.max": "200000 100000"}, (1, 8)),
         ({}, {"job/memory.max": str(3 << 30), "job/memory.current": str(1 << 30)}, (8, 0)),
         ({}, {"job/memory.max": str(3 << 30), "job/memory.current": str(3 << 28)}, (8, 2)),
+        ({"SLURM_MEM_PER_NODE": "10240"}, {}, (8, 2)),  # Slurm may add up resident sizes
+        ({"SLURM_MEM_PER_CPU": "1024", "SLURM_CPUS_ON_NODE": "6"}, {}, (5, 0)),
+        ({"SLURM_MEM_PER_NODE": "10240"}, {"job/memory.max": str(10 << 30)}, (8, 8)),
     ],
 )
 def test_workers_fit_the_allocation(monkeypatch, variables, files, expected):
     files = {f"/sys/fs/cgroup//{name}": text for name, text in files.items()}
-    files |= {"/proc/self/cgroup": "0::/job/step\n", "/proc/self/status": f"RssAnon:\t{1 << 20} kB\n"}
+    files |= {
+        "/proc/self/cgroup": "0::/job/step\n",
+        "/proc/self/status": f"RssAnon:\t{1 << 20} kB\nVmRSS:\t{3 << 19} kB\n",
+    }
     monkeypatch.setattr(resource_limits, "_read", lambda path: files.get(path, ""))
     monkeypatch.setattr(resource_limits.os, "sched_getaffinity", lambda pid: range(16))
     monkeypatch.setattr(resource_limits.os, "environ", variables)

@@ -166,9 +166,9 @@ def test_a_revocation_outlasts_an_upgrade_until_gitm_tune(job):
     ("statuses", "vmstat", "state"),
     [
         ([9, 0, 9], "oom_kill 4\n", "verified"),
-        ([9, 9], "oom_kill 4\n", "quarantined"),
-        ([9], "oom_kill 5\n", "quarantined"),
-        ([9], "", "quarantined"),
+        ([9, 9], "oom_kill 4\n", "stale"),
+        ([9], "oom_kill 5\n", "stale"),
+        ([9], "", "stale"),
     ],
 )
 def test_a_sigkill_counts_if_memory_may_be_the_cause_or_it_recurs(job, statuses, vmstat, state):
@@ -202,7 +202,7 @@ def test_a_year_replays_nothing_that_was_withdrawn(tmp_path, monkeypatch):
     for event, chance in {"script": 0.05, "drift": 0.1, "revoke": 0.02, "fail": 0.02}.items():
         monkeypatch.setitem(CHANCES, event, chance)
     counts = simulate(tmp_path, shapes=8, seed=0)["counts"]
-    assert all(counts.get(name) for name in ("replays", "stale", "revoked", "expired", "quarantined", "check_windows"))
+    assert all(counts.get(name) for name in ("replays", "stale", "revoked", "expired", "suspended", "check_windows"))
     wrong = ("replays_of_a_withdrawn_proof", "replays_across_an_upgrade", "replays_of_revoked_settings_proved_anew")
     wrong += ("live_levers_on_without_a_proof", "check_windows_with_graphs", "stops_held_against_a_setting")
     assert {name: counts[name] for name in wrong} == dict.fromkeys(wrong, 0)

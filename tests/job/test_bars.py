@@ -41,7 +41,7 @@ def search(member, token, *candidates, **terms):
 
 
 def bar(member, kept, state):
-    member.ask("revoke", id=kept.id) if state == "revoked" else member.run(status=1)
+    member.ask("revoke", id=kept.id) if state == "revoked" else member.fail_twice()
 
 
 @pytest.mark.parametrize("state", ["revoked", "quarantined"])
@@ -128,6 +128,12 @@ def order(member, policy, status=0):
     return given
 
 
+def fail_twice(member, policy):
+    order(member, policy, 1)
+    member.run(policy=policy)
+    order(member, policy, 1)
+
+
 @pytest.mark.parametrize(("stage", "replayed"), [("screen", {}), ("untried", {"HOW": "fast"})])
 @pytest.mark.parametrize("verdict", ["rolled-back", "invalid", "failed"])
 def test_a_pin_does_not_outlast_a_trial_that_refutes_its_settings(member, verdict, stage, replayed):
@@ -151,7 +157,9 @@ def test_a_barred_setting_does_not_come_back_in_a_combination(member, state):
 def test_a_barred_live_lever_does_not_come_back_at_another_tolerance_or_by_trial(member, state):
     tolerant = "version: 1\nnumerics: tolerant\nlevers: {allow: [graphs], tolerance: %s}"
     assert order(member, tolerant % 0.01)
-    member.ask("revoke", id=member.ledger.latest(Kept).id) if state == "revoked" else order(member, tolerant % 0.01, 1)
+    member.ask("revoke", id=member.ledger.latest(Kept).id) if state == "revoked" else fail_twice(
+        member, tolerant % 0.01
+    )
     assert not order(member, tolerant % 0.02)
     search(member, member.start(mode="on", policy=GRAPHS_POLICY)[0], GRAPHS)
     assert not order(member, GRAPHS_POLICY)
@@ -160,7 +168,7 @@ def test_a_barred_live_lever_does_not_come_back_at_another_tolerance_or_by_trial
 @pytest.mark.parametrize("state", ["revoked", "quarantined"])
 def test_a_lever_that_a_trial_proved_is_not_tried_live_once_it_is_barred(member, state):
     search(member, member.start(mode="on", policy=GRAPHS_POLICY)[0], GRAPHS)
-    member.ask("revoke", id=member.ledger.latest(Kept).id) if state == "revoked" else order(member, GRAPHS_POLICY, 1)
+    member.ask("revoke", id=member.ledger.latest(Kept).id) if state == "revoked" else fail_twice(member, GRAPHS_POLICY)
     assert not order(member, GRAPHS_POLICY)
 
 
@@ -183,15 +191,16 @@ def test_a_failure_counts_against_a_proof_that_was_retired_while_the_job_ran(mem
     kept, run = member.tune(), member.start()[1]
     ageing._retire(member.ledger, kept, state)
     member.finish(run, 1)
-    member.tune(door="step")
-    assert not member.run().settings
+    again = member.tune(door="step")
+    member.run(status=1)
+    assert member.states()[again.id] == "quarantined"
 
 
 def test_a_failure_on_a_new_driver_leaves_the_old_drivers_proof(member):
     old = member.tune()
     upgrade(member)
     new = member.tune()
-    member.run(status=1)
+    member.fail_twice()
     assert member.states() == {old.id: "verified", new.id: "quarantined"}
 
 

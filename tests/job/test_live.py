@@ -47,8 +47,13 @@ def start(node, mode="on", env=()):
     return run_id(fields["token"]), Path(own["GITM_SPOOL"]), "GITM_RUN_LIVE" in own
 
 
-def start_cuda(spool):
+def publish_status(spool):
     (spool / "status-1").write_text("gitm-status 1\npid=1\nstate=clean\ngraphs=0\nfinished_window=1\ngpus=\nreason=\n")
+
+
+def start_cuda(spool, hazard=None):
+    publish_status(spool)
+    spool_link.Link(str(spool)).answer_inspection("1", hazard=hazard, graphs=False, loading_share=0, pytorch_share=1)
 
 
 @pytest.mark.parametrize(("bottleneck", "ordered"), [("serialized", True), ("collective-bound", False)])
@@ -81,16 +86,26 @@ def test_a_job_that_every_lever_has_skipped_returns_without_the_runtime(node_wit
     assert not start(node)[2]
 
 
-def test_with_no_utilization_only_the_users_own_profile_traces_and_later_runs_use_it(node_with):
+def test_a_job_that_must_not_be_traced_gets_its_levers_from_samples(node_with):
+    node = node_with("serialized", 10)
+    first, spool, _ = start(node)
+    start_cuda(spool, "it also uses cupy")
+    wait_for((spool / "try.graphs").exists, "the order")
+    run = node.closer.close(first, None)
+    assert (run.profile.bottleneck, run.profile_source) == ("launch-bound", "samples")
+    assert "Not traced, as it also uses cupy" in run.profile.reason and not (spool / "window").exists()
+    assert (start(node)[1] / "try.graphs").exists()
+
+
+def test_only_the_users_own_profile_traces_a_process_that_nobody_vouches_for(node_with, monkeypatch):
+    monkeypatch.setattr(watch, "ANSWER_S", 0)
     node = node_with("serialized", None)
-    unasked = [start(node), start(node, "profile")]  # the second is a site's default
-    asked = start(node, "profile", ["SLURM_GITM_MODE=profile"])
-    for _, spool, _ in (*unasked, asked):
-        start_cuda(spool)
-    wait_for(lambda: node.ledger.latest(Run, id=asked[0]).profile, "the window's diagnosis")
-    for identifier, *_ in unasked:
-        assert "run it once with --gitm=profile" in node.closer.close(identifier, 0).profile.reason
-    assert (start(node)[1] / "try.scans").exists()
+    runs = [start(node), start(node, "profile"), start(node, "profile", ["SLURM_GITM_MODE=profile"])]
+    for _, spool, _ in runs:  # the second has a site's default
+        publish_status(spool)
+    for identifier, *_ in runs:
+        wait_for(lambda identifier=identifier: node.ledger.latest(Run, id=identifier).profile, "a diagnosis")
+    assert [node.ledger.latest(Run, id=each[0]).profile.bottleneck for each in runs] == ["unknown"] * 2 + ["serialized"]
 
 
 def test_a_job_that_ends_before_its_analysis_is_not_held_and_the_ledger_gets_the_diagnosis(node_with, monkeypatch):

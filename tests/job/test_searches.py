@@ -163,11 +163,11 @@ def test_levers_are_ordered_by_how_many_users_they_won_for_and_nothing_else_is_s
         win(member, 2001, "malloc", "MALLOC_TRIM_THRESHOLD_", name)
     for uid in (2002, 2003):
         win(member, uid, "allocator", "PYTORCH_ALLOC_CONF")
-    win(member, 2004, "host-threads", "OMP_NUM_THREADS", bottleneck="launch-bound")
+    win(member, 2004, "stream-queues", "CUDA_SCALE_LAUNCH_QUEUES", bottleneck="launch-bound")
     attempt(member, {"candidate": FAST, "bottleneck": "host-bound"}, caller=Caller(2005, 0))
 
     plan = attempt(member)
-    assert plan.favoured == {"host-bound": ("allocator", "malloc"), "launch-bound": ("host-threads",)}
+    assert plan.favoured == {"host-bound": ("allocator", "malloc"), "launch-bound": ("stream-queues",)}
     assert plan.earlier == () and member.run().settings == {}
     job = Situation("host-bound", frozenset({"torch", "cuda", "glibc"}), 1, "/cache")
     policy = Policy(version=1, knobs=[{"env": "HOW", "values": ["fast"]}])

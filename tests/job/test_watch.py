@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from gitmd.injob.shared import spool_link
 from gitmd.job import watch
 from gitmd.telemetry import tenants
 from gitmd.telemetry.allocation import allocated
@@ -20,7 +21,8 @@ class Job:
 
     def __init__(self, folder, **options):
         self.folder, self.now, self.analysed, self.reading = folder, 0.0, [], Reading(0, 10, None, 0)
-        self.watch = watch.Watch(folder, UUIDS[:1], self, self.analysed.append, 0, **options)
+        self.sampled, self.answer = [], {"hazard": None, "graphs": False}
+        self.watch = watch.Watch(folder, UUIDS[:1], self, self.analysed.append, 0, self.sampled.append, **options)
 
     def read(self, uuid):
         return self.reading
@@ -34,6 +36,8 @@ class Job:
         while self.now < end:
             self.now += 0.5
             self.watch.tick(self.now)
+            if self.answer and (number := (link := spool_link.Link(str(self.folder))).inspection_wanted()):
+                link.answer_inspection(number, **self.answer)
             if (self.folder / "window").exists():
                 return True
         return False
@@ -97,24 +101,40 @@ def test_a_replay_gets_none_until_one_is_due(tmp_path):
     assert not job.opens_within(2 * watch.CHECK_AFTER_S)
 
 
-def test_no_window_opens_while_a_kernel_may_be_waiting_for_the_host(job):
+@pytest.mark.parametrize("is_asked", [False, True])
+def test_no_window_opens_while_a_kernel_may_be_waiting_for_the_host(tmp_path, is_asked):
+    job = Job(tmp_path, is_asked=is_asked)
     job.publish()
     job.reading = Reading(100, 30, 100, 0)
     assert not job.opens_within(100)
-    assert "never ends" in job.watch.finish()[1].reason
+    assert "never ends" in (job.watch.finish()[1] or job.sampled[0]).reason
 
 
-@pytest.mark.parametrize("is_asked", [False, True])
 @pytest.mark.parametrize(
-    ("busy", "share", "gpus", "why"),
-    [(None, 1, GPUS, "is unknown"), (60, 0.25, GPUS, "is shared"), (60, 1, GPUS[:1], "is unknown")],
+    ("answer", "busy", "memory", "bottleneck"),
+    [
+        (None, 20, 5, "host-bound"),
+        (None, 95, 80, "memory-bound"),
+        ({"hazard": "it uses CUDA graphs", "graphs": True}, 99, 10, "compute-bound"),
+        ({"hazard": "why", "graphs": False, "loading_share": 0.1, "pytorch_share": 0.8}, 10, 1, "launch-bound"),
+        ({"hazard": "why", "graphs": False, "loading_share": 0.7, "pytorch_share": 0.2}, 10, 1, "host-bound"),
+        ({"nonsense": 1}, None, None, "unknown"),
+    ],
 )
-def test_where_such_a_kernel_would_not_show_a_window_must_be_asked_for(tmp_path, busy, share, gpus, why, is_asked):
-    job = Job(tmp_path, is_asked=is_asked, run=SimpleNamespace(door="step", context=SimpleNamespace(gpu_share=share)))
-    job.reading, job.gpus = Reading(busy, 30, None, busy), gpus
+def test_a_process_that_is_not_shown_safe_is_sampled_and_never_traced(job, answer, busy, memory, bottleneck):
+    job.answer, job.reading = answer, Reading(busy, 30, None, memory)
     job.publish()
-    assert job.opens_within(100) == is_asked
-    assert is_asked or why in job.watch.finish()[1].reason
+    assert not job.opens_within(3 * watch.LATER_S)
+    assert [each.bottleneck for each in job.sampled] == [bottleneck] * watch.MAX_WINDOWS
+    assert bool(job.sampled[0].graphs) == bool(answer and answer.get("graphs"))
+
+
+@pytest.mark.parametrize(("busy", "share"), [(None, 1), (60, 0.25)])
+def test_a_safe_process_is_traced_where_the_gpus_utilization_says_nothing(tmp_path, busy, share):
+    job = Job(tmp_path, run=SimpleNamespace(door="step", context=SimpleNamespace(gpu_share=share)))
+    job.reading = Reading(busy, 30, None, busy)
+    job.publish()
+    assert job.opens_within(100) and "unasked=1" in (tmp_path / "window").read_text()
 
 
 @pytest.mark.parametrize(
@@ -139,8 +159,7 @@ def test_a_window_that_the_user_opened_is_left_alone(job):
     assert spool.open_window_id(job.folder) == theirs.id
     spool.close_window(job.folder)
     job.publish(theirs.id)
-    job.opens_within(1)
-    assert job.opens_within(1) and not job.analysed
+    assert job.opens_within(2) and not job.analysed
     spool.open_window(job.folder, theirs)
     job.publish(1)
     job.opens_within(1)

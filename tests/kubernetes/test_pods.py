@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -118,7 +119,7 @@ def test_settings_go_after_two_deaths_that_left_no_status(node, user):
     for _ in range(3):
         run(node, given, "faulty", -signal.SIGSEGV)
         last = runs(node, "faulty")[-1]
-    assert last["settings"] == {} and "the job failed with it" in last["notes"][0]
+    assert last["settings"] == {} and "the job last failed with it" in last["notes"][0]
 
 
 @pytest.mark.heavy
@@ -136,7 +137,8 @@ def test_a_request_to_stop_during_trials_ends_the_container(node, user):
     annotations = {"gitm/policy": policy_text()}
     given = pod(PYTHON, JOB.name, "--how", "hang", annotations=annotations, workingDir=str(user.folder))
     container = node.start(admit(given, "stopped")[0])
-    assert "trying settings" in container.stderr.readline()
+    wait_for(lambda: user.is_running("sleep", "987"), "the trial")
+    time.sleep(0.3)  # for the sandbox's next look at its handlers
     container.stop_signal()
     assert container.finish(143).out == ""
 

@@ -53,6 +53,10 @@ class Member:
     def run(self, status=0, **options):
         return self.finish(self.start(**options)[1], status)
 
+    def fail_twice(self, **options):
+        """With a success between, which only shows that the job can do without its settings."""
+        return [self.run(status, **options) for status in (1, 0, 1)][-1]
+
     def begin_search(self, door="tune", fresh=False):
         """Returns what ends it with a proof of the given settings."""
         token, run = self.start(door, "tune")

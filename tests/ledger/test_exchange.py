@@ -83,7 +83,7 @@ def test_a_bar_is_not_lost_to_a_later_write(nodes, bar, later, order):
     a, b = nodes
     kept = a.tune()
     settle(a, b)
-    a.ask("revoke", id=kept.id) if bar == "revoked" else a.run(status=1)
+    a.ask("revoke", id=kept.id) if bar == "revoked" else a.fail_twice()
     b.tune(fresh=True) if later == "tune again" else b.ask(later, id=kept.id)
     settle(*nodes[::order])
     assert a.ledger.find(Kept) == b.ledger.find(Kept)

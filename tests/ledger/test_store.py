@@ -30,10 +30,11 @@ def test_records_and_tables_have_the_same_fields(kind):
 def test_a_ledger_of_each_schema_opens_whole(dump, tmp_path):
     with sqlite3.connect(tmp_path / "l.db") as old:
         old.executescript(dump.read_text())
-        counts = [old.execute(f"SELECT count(*) FROM {kind.table}").fetchone()[0] for kind in KINDS]
+        kinds = [kind for kind in KINDS if f"CREATE TABLE {kind.table} " in dump.read_text()]
+        counts = [old.execute(f"SELECT count(*) FROM {kind.table}").fetchone()[0] for kind in kinds]
     ledger = Ledger(f"sqlite:///{tmp_path}/l.db")
-    assert [len(ledger.find(kind)) for kind in KINDS] == counts
-    assert all(counts)
+    assert [len(ledger.find(kind)) for kind in kinds] == counts
+    assert len(counts) >= 7 and all(counts)
     assert ledger.latest(records.Kept).settings == {"HOW": "fast"}
 
 

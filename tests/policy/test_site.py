@@ -68,7 +68,7 @@ def test_limits_outrank_the_job_say_so_and_keep_its_proofs():
 
 @pytest.mark.parametrize(
     ("limit", "job", "seconds"),
-    [("5m", "budget: 50%", 300), ("1%", "budget: 1h", 100), ("1h", "", 600), ("50%", "budget: 2%", 200)],
+    [("5m", "budget: 50%", 300), ("1%", "budget: 1h", 100), ("1h", "", 500), ("50%", "budget: 2%", 200)],
 )
 def test_the_lesser_budget_holds(limit, job, seconds):
     assert budget_s(under(f"limits: {{budget: {limit}}}", job)[0].budget, Clock(10_000, 10_000), 1, 0) == seconds

@@ -40,6 +40,6 @@ def test_it_is_proved_by_trial_and_replayed_beside_the_users_own_preload(built, 
     assert (user.tune(*command)["kept"] or {}).get("settings") == {"GITM_DEVICE_POOL": "1"}
     for mode in ("replay", "on"):
         said = user.run("gitm", "run", "--mode", mode, "--policy", "policy.yaml", "--", *command).stdout
-        assert "seconds=3 " in said
+        assert "seconds=2 " in said
         assert said.endswith("preload=libplugin.so\n")
     assert "seconds=50 " in user.run("gitm", "run", "--mode", "profile", "--", *command).stdout

@@ -25,7 +25,7 @@ def test_the_summary_report_and_page_of_a_sync_bound_job(user, card, tmp_path):
     (tmp_path / "home").mkdir()
     PeakFile(tmp_path / "home").put(MODEL, Peaks(driver="1", measured=1, rates={}, reached_percent={"tensor": 95}))
     policy = user.write("p.yaml", "version: 1\nmodel: {flops: 1.67e9, precision: FP32}")
-    said = user.run("gitm", "run", "--policy", policy, "sh", "job.sh", env=card.env).stderr
+    said = user.run("gitm", "run", "--mode", "profile", "--policy", policy, "sh", "job.sh", env=card.env).stderr
     assert "advice: Calls of cudaDeviceSynchronize" in said
     assert "with exact numerics" in said and "with tolerant" in said
     assert "FLOP utilization 93%, bandwidth utilization 24%, MFU 50%\n" in said

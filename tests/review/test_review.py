@@ -191,6 +191,7 @@ def test_a_pin_replays_survives_a_new_search_and_falls_to_a_failure(tmp_path):
     assert [each.action for each in member.ask("audit")].count("unpin") == 1
     assert member.run(status=1).settings == {"HOW": "fast"}
     assert member.run().settings == {"HOW": "faster"}
+    member.ask("revoke", id=first.id)
     for state in ("stale", "expired"):
         member.ledger.update(third, state=state)
         assert f"its proof is {state}" in member.run().notes[0]

@@ -151,7 +151,7 @@ def test_nobody_reads_or_takes_anothers_files_or_acts_on_their_run(site):
     with acting(one):
         (cache / "own/large").write_bytes(bytes(2 << 20))
     done = one.run("srun", "--gitm-policy=policy.yaml", "python", "job.py", "--other")
-    assert "is over the site's quota of 1 MiB" in done.stderr and "trying" not in done.stderr
+    assert "the site's quota for trials" in done.stderr and "nothing applied" in done.stderr
 
 
 def test_links_and_special_files_in_a_spool_are_not_followed(site):

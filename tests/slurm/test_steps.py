@@ -79,7 +79,7 @@ def site(public, postgres):
 
 def make_user(site, folder):
     """Each has shapes of their own, by the policy's name."""
-    own = {"RING_PORT": str(free_port()), "GITM_SOCKET": str(site.daemons["n1"].socket)}
+    own = {"RING_PORT": str(free_port()), "GITM_SOCKET": str(site.daemons["n1"].socket), "PYTHONPATH": "."}
     user = User(folder, site.cluster.environment | own)
     shutil.copy(ROOT / "tests/programs/ring.py", user.folder)
     return user
@@ -179,8 +179,7 @@ def test_a_nested_step_inherits_no_decision(tuned):
         "nested.py", f"import os; os.system({f'''[ $SLURM_PROCID = 1 ] || srun --overlap sh -c '{shown}' '''!r})"
     )
     tuned.write("sitecustomize.py", "import nested")
-    command = ("python", "ring.py")
-    done = tuned.run("srun", "-N2", "-c1", POLICY, *command, env={"PYTHONPATH": "."})
+    done = tuned.run("srun", "-N2", "-c1", POLICY, "python", "ring.py")
     assert done.stdout.count("chunk=65536") == done.stdout.count("none none none") == 2, done.stderr
 
 

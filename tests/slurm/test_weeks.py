@@ -38,9 +38,10 @@ def test_srun_tunes_then_replays(user):
     assert user.json("ledger", "trials") == trials
 
     runs = user.json("ledger", "runs")
-    bottleneck, applied, report = second.stderr.splitlines()
+    bottleneck, applied, compared, report = second.stderr.splitlines()
     assert "bottleneck unknown" in bottleneck
     assert "applied HOW=fast: verified 2.00x" in applied and "no new trial" in applied
+    assert "the trials compared calls, 1 other output of the job's own command" in compared
     assert f"gitm report {runs[1]['job_id']}" in report
     assert [(run["shape"], run["settings"], run["exit_status"]) for run in runs] == [
         (runs[0]["shape"], {"HOW": "fast"}, 0)
@@ -78,13 +79,13 @@ def test_a_batch_script_with_no_srun_is_tuned_at_its_python_and_never_rerun(user
 
 
 @pytest.mark.parametrize(("fault", "status"), [("make-it-fail", 7), ("make-it-segfault", None)])
-def test_a_failure_that_the_script_hides_still_quarantines(tuned, fault, status):
+def test_a_failure_that_the_script_hides_still_counts(tuned, fault, status):
     tuned.write(fault, "")
     job, _ = tuned.sbatch("python job.py; true", "-c1", POLICY)
     [run] = tuned.json("ledger", "runs", "--job", job)
     assert (run["settings"], run["exit_status"]) == ({"HOW": "fast"}, status)
     (tuned.folder / fault).unlink()
-    assert "fast" not in tuned.run("srun", "-c1", POLICY, *JOB).stdout
+    assert "fast" not in tuned.run("srun", "-c1", "--gitm=replay", POLICY, *JOB).stdout
 
 
 def test_a_nested_step_never_takes_gitms_settings_for_the_users(user):

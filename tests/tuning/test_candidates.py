@@ -28,7 +28,7 @@ def tried(bottleneck, numerics="exact", user_set=(), capability=(9, 0), job_foll
         (("compute-bound", "tolerant", [], (7, 0)), {"autotune"}),
         (("unknown", "tolerant"), {"compile-cache", "malloc", "host-threads"}),
         (("launch-bound", "exact", ["CUDA_LAUNCH_BLOCKING", "MKL_NUM_THREADS"]), {"compile-cache"}),
-        (("host-bound", "exact", ["PYTORCH_CUDA_ALLOC_CONF"]), {"compile-cache", "malloc", "host-threads"}),
+        (("host-bound", "exact", ["PYTORCH_CUDA_ALLOC_CONF"]), {"compile-cache", "malloc"}),
     ],
 )
 def test_levers_follow_the_diagnosis_and_the_users_word(situation, levers):

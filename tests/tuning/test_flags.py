@@ -66,7 +66,11 @@ def test_only_flags_and_values_that_the_server_has_and_does_not_already_use_are_
     assert offered(options) == dict.fromkeys(expected.split(","))
 
 
-def test_quantization_needs_consent_and_the_users_word_comes_first():
+def test_every_server_lever_needs_consent_to_change_results():
+    assert set(offered(NEW_VLLM, "exact").values()) == {"changes result bits, so it needs 'numerics: tolerant'"}
+
+
+def test_the_users_word_comes_first():
     knobs = [{"arg": "--max_num_seqs", "values": ["8"]}]
     assert offered(NEW_VLLM, "exact", {"--enforce-eager", "--async-scheduling"}, "no place", knobs=knobs) == {
         "--max-num-seqs 16": "the policy has a knob for --max_num_seqs",
@@ -74,7 +78,7 @@ def test_quantization_needs_consent_and_the_users_word_comes_first():
         "--async-scheduling": "you set --async-scheduling",
         "--gpu-memory-utilization 0.95": "no place",
         "--max-cudagraph-capture-size 1024": "you set --enforce-eager",
-        "--quantization fp8": "changes result bits, so it needs 'numerics: tolerant'",
+        "--quantization fp8": "no place",
         "--max_num_seqs 8": "no place",
     }
 

@@ -87,10 +87,20 @@ class Reference:
             if name not in self._valid and not output.rule.command:
                 raise self._refusal("invalid", name, "holds NaN or infinity")
 
+    def _may_be_named(self, name: str) -> bool:
+        named_by_policy = name in self._outputs and self._outputs[name].rule.path == name
+        return named_by_policy or not any(word in name for word in self._words)
+
+    def describe(self) -> str:
+        """The outputs, in words for the ledger."""
+        names = [name.rpartition("/")[2][-60:] for name in self._outputs if self._may_be_named(name)][:3]
+        if more := len(self._outputs) - len(names):
+            names.append(f"{more} {'other ' * bool(names)}output{'s' * (more > 1)}")
+        return ", ".join(names)
+
     def _refusal(self, verdict: RefusedVerdict, name: str, fault: str) -> Refused:
         """A name made from an argument is for the user's eyes, not the ledger's."""
-        named_by_policy = name in self._outputs and self._outputs[name].rule.path == name
-        if named_by_policy or not any(word in name for word in self._words):
+        if self._may_be_named(name):
             return Refused(verdict, f"{name} {fault}")
         return Refused(verdict, f"an output named by an argument {fault}", f"{name} {fault}")
 

@@ -48,7 +48,7 @@ def _hand_over() -> None:
 
 def _start_runtime() -> None:
     """As a package of its own name, since the user may have another release of gitm, or none."""
-    if "GITM_RUN_LIVE" in os.environ:
+    if "GITM_RUN_LIVE" in os.environ or "GITM_RUN_VOUCH" in os.environ:
         package = sys.modules["_gitm"] = type(sys)("_gitm")
         package.__path__ = [os.path.dirname(os.path.dirname(__file__))]
         __import__("_gitm.startup.after_torch_import").startup.after_torch_import.start()

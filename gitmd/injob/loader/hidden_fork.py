@@ -143,7 +143,6 @@ def _keep(jobs: list[Job], homes: list[set[int]], lifeline: int, output: int, pr
             os.close(number)
     poll = select.poll()
     poll.register(lifeline, select.POLLIN)
-    while (
-        not poll.poll(WATCH_MS) and resource_limits.is_running(program) and resource_limits.free_bytes() > reserve_bytes
-    ):
-        pass
+    while not poll.poll(WATCH_MS) and resource_limits.is_running(program):
+        if resource_limits.free_bytes() <= reserve_bytes or resource_limits.resident_room() < 0:
+            return

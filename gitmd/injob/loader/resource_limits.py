@@ -11,6 +11,8 @@ from collections.abc import Iterator
 MAX_WORKERS = 8
 WORKER_BYTES = 128 << 20  # the interpreter's pages, which it copies as it counts references
 
+RESIDENT_SHARE = 0.8  # of Slurm's limit
+
 _RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 
 
@@ -75,10 +77,41 @@ def own_bytes() -> int:
     return status.get("RssAnon", status.get("VmRSS", 0)) * 1024
 
 
+def _slurm_limit() -> float:
+    """The job's memory on this node, where no control group holds it to that. Slurm may then add up its processes'
+    resident sizes (OverMemoryKill), in which every worker counts all the pages that it shares with the program."""
+    per_node, per_cpu, cpus = (
+        int(value) if (value := os.environ.get(f"SLURM_{name}", "")).isdigit() else 0
+        for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
+    )
+    limit = (per_node or per_cpu * cpus) << 20
+    held = (
+        _read(f"{group}/memory.{name}").strip() for group in _groups("memory") for name in ("max", "limit_in_bytes")
+    )
+    return math.inf if not limit or any(most.isdigit() and int(most) <= 2 * limit for most in held) else limit
+
+
+def _resident_bytes(pid: object = "self") -> int:
+    return _fields(f"/proc/{pid}/status").get("VmRSS", 0) * 1024
+
+
+def resident_room() -> float:
+    """What this rank's processes may still grow by under such a sum."""
+    if (limit := _slurm_limit()) == math.inf:
+        return limit
+    group, used = os.getpgrp(), 0
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            used += _resident_bytes(pid) if os.getpgid(int(pid)) == group else 0
+    return RESIDENT_SHARE * limit / max(_ranks()) - used
+
+
 def workers(batch_bytes: int) -> tuple[int, int]:
     """As many as the CPUs allow, and as many as the memory does."""
+    each, resident = WORKER_BYTES + 8 * batch_bytes, _resident_bytes()
     spare = free_bytes() / max(_ranks()) - 2 * own_bytes()
-    return min(int(_cpus()) - 1, MAX_WORKERS), int(min(MAX_WORKERS, spare / (WORKER_BYTES + 8 * batch_bytes)))
+    counted = (resident_room() - 2 * resident) / (resident + each)  # less their keeper, and the program's growth
+    return min(int(_cpus()) - 1, MAX_WORKERS), int(min(MAX_WORKERS, spare / each, counted))
 
 
 def is_running(pid: int) -> bool:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 TRY, USE = "try.", "use."  # from gitmd
 BEGAN, ON, VERDICT = "began.", "on.", "verdict."
+INSPECT, INSPECTION = "inspect", "inspection."  # before a window: gitmd's request, and each process's answer
 KEEP_ACTIVATIONS = "keep-activations"
 TRIAL = "trial"  # as the value of GITM_RUN_LIVE: there is no gitmd, and variables are the orders
 
@@ -18,6 +19,11 @@ TRIAL = "trial"  # as the value of GITM_RUN_LIVE: there is no gitmd, and variabl
 def variable(lever: str) -> str:
     """The setting that switches a lever on in a trial."""
     return "GITM_LEVER_" + lever.upper().replace("-", "_")
+
+
+def process_name() -> str:
+    """As the collector has it. Containers of one job can repeat a process id."""
+    return f"{os.getpid()}-{os.stat('/proc/self/ns/pid').st_ino:x}"
 
 
 @dataclass(frozen=True)
@@ -60,10 +66,19 @@ class Link:
 
     def is_untraced(self) -> bool:
         """CUPTI taxes each launch until it has detached. Without a status, the collector is not in this process."""
-        name = f"status-{os.getpid()}-{os.stat('/proc/self/ns/pid').st_ino:x}"
-        with contextlib.suppress(FileNotFoundError), open(f"{self._spool}/{name}") as status:
+        with contextlib.suppress(FileNotFoundError), open(f"{self._spool}/status-{process_name()}") as status:
             return "\nstate=clean\n" in status.read()
         return True
+
+    def inspection_wanted(self) -> str | None:
+        """The request's number."""
+        with contextlib.suppress(OSError), open(f"{self._spool}/{INSPECT}") as file:
+            return file.read(20)
+        return None
+
+    def answer_inspection(self, number: str, **findings: object) -> None:
+        """The fields of diagnosis.sampled.Inspection."""
+        self._put(f"{INSPECTION}{number}.{process_name()}", json.dumps(findings))
 
     def _put(self, name: str, text: str) -> None:
         """A full or vanished spool loses the message, and nothing else."""

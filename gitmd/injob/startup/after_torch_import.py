@@ -19,8 +19,9 @@ UNSUPPORTED = "unsupported"  # a mark in the spool: stderr may be the program's 
 class _AfterTorch:
     """A finder that finds nothing itself. Programs may look PyTorch up without importing it, so it stays until then."""
 
-    def __init__(self, spool: str, live: str) -> None:
-        self._spool, self._live, self._started = spool, live, time.perf_counter()
+    def __init__(self, spool: str, live: "str | None", vouches: bool) -> None:
+        self._spool, self._live, self._started, self._vouches = spool, live, time.perf_counter(), vouches
+        self._voucher: Any = None
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
         if name != "torch":
@@ -43,6 +44,10 @@ class _AfterTorch:
 
     def _install(self, torch: "Any") -> None:
         sys.meta_path.remove(self)
+        if self._vouches:
+            self._vouch(torch)
+        if not self._live:
+            return
         if ".".join(str(getattr(torch, "__version__", "")).split(".")[:2]) not in KNOWN_TORCH or torch.version.hip:
             os.mknod(f"{self._spool}/{UNSUPPORTED}")
         elif torch.backends.cuda.is_built():
@@ -50,14 +55,23 @@ class _AfterTorch:
         else:
             self._drive()
 
+    def _vouch(self, torch: "Any") -> None:
+        try:
+            from . import trace_safety
+
+            self._voucher = trace_safety.Voucher(self._spool, torch)
+        except Exception:
+            pass
+
     def _drive(self) -> None:
         try:
             from . import lever_manager
 
-            lever_manager.LeverManager(self._spool, self._live, self._started).start()
+            lever_manager.LeverManager(self._spool, str(self._live), self._started, self._voucher).start()
         except Exception:
             pass
 
 
 def start() -> None:
-    sys.meta_path.insert(0, _AfterTorch(os.environ["GITM_SPOOL"], os.environ["GITM_RUN_LIVE"]))
+    live, vouches = os.environ.get("GITM_RUN_LIVE"), "GITM_RUN_VOUCH" in os.environ
+    sys.meta_path.insert(0, _AfterTorch(os.environ["GITM_SPOOL"], live, vouches))

@@ -17,13 +17,18 @@ from ..gate.scheduler import Turns
 from ..shared.registry import IN_JOB
 from ..shared.spool_link import TRIAL, Link, Order
 from ..torchutil import process_state
+from . import inspection
+from .trace_safety import Voucher
 
 POLL_S = 0.25
 UNASKED_S = 120.0  # a lever that the job has not called by then is taken out again
 
 
 class LeverManager:
-    def __init__(self, spool: str, live: str, started: float) -> None:
+    def __init__(self, spool: str, live: str, started: float, voucher: Voucher | None = None) -> None:
+        self._voucher = voucher
+        self._wanted: str | None = None  # the inspection that gitmd has asked for
+        self._inspected: str | None = None
         self._link, self._ranks = Link(spool, live == TRIAL), Ranks()
         self._gates: dict[str, list[LiveGate]] = {}
         turns = Turns(time.perf_counter, started)
@@ -52,9 +57,15 @@ class LeverManager:
             with self._polling:
                 try:
                     self._poll()
+                    self._inspect()
                 except Exception:
                     process_state.State.leave()
                     return
+
+    def _inspect(self) -> None:
+        if self._voucher and self._wanted != self._inspected:
+            self._inspected = self._wanted
+            self._link.answer_inspection(self._wanted or "", **inspection.findings(self._voucher))
 
     def _order(self, gate: LiveGate) -> Order | None:
         order = None if process_state.State.has_left else self._orders[gate.lever]
@@ -65,6 +76,7 @@ class LeverManager:
         self._ranks.look()
         if self._link.has_news():
             self._orders = {lever: self._link.order(lever) for lever in IN_JOB}
+            self._wanted = self._link.inspection_wanted()
         for file, gates in self._gates.items():
             for gate in gates:
                 gate.order = self._order(gate)

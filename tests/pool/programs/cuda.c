@@ -89,7 +89,7 @@ int cuLaunchKernel(long needs, int b, int c, int d, int e, int f, int g, int h, 
 int cuMemsetD8Async(uint64_t address, char value, size_t bytes, long stream) {
     LOCKED;
     assert(stream == incarnations[current - contexts]);
-    assert(!value && bytes == at(address)->bytes && !at(address)->writing);
+    assert(!sticky && !value && bytes == at(address)->bytes && !at(address)->writing);
     return !(at(address)->clearing = 1);
 }
 int cuCtxSynchronize(void) {
@@ -128,6 +128,11 @@ int cuCtxGetId(long *context, long *id) { return *id = incarnations[context - co
 #endif
 int cuCtxEnablePeerAccess(long *context, int flags) { return 0; }
 int cuStreamCreate(long *stream, int flags) { return *stream = incarnations[current - contexts], 0; }
+int cuStreamSynchronize(long stream) {
+    LOCKED;
+    EACH(a) if (a->clearing) a->content = a->clearing = 0;
+    return sticky;
+}
 int cuStreamQuery(long stream) { assert(stream == incarnations[current - contexts]); return sticky; }
 int cuStreamBeginCapture_v2(void *stream, int how) { return !(capturing = 1); }
 int cuThreadExchangeStreamCaptureMode(int *other) { int old = mode; return mode = *other, *other = old, 0; }

@@ -64,7 +64,7 @@ def churn(times=6, size=SIZE):
 
 def fill():
     address = churn()
-    assert card("live") == (2 if pooled else 0)
+    assert card("live") == (1 if pooled else 0)
     return address
 
 
@@ -76,7 +76,7 @@ def holds_nothing_from_now_on():
 @scenario
 def a_loop_gets_cleared_memory_without_the_driver():
     churn(100)
-    assert state("allocations").value == (3 if pooled else 100)
+    assert state("allocations").value == (2 if pooled else 100)
 
 
 @scenario
@@ -84,7 +84,7 @@ def functions_found_by_dlsym_are_pooled_too():
     address = c.c_long()
     for _ in range(20):
         assert card("cuMemAlloc_v2", c.byref(address), SIZE) == card("cuMemFree_v2", address) == 0
-    assert state("allocations").value == (3 if pooled else 20)
+    assert state("allocations").value == (2 if pooled else 20)
 
 
 @scenario
@@ -211,7 +211,7 @@ def idle_blocks_go_back():
 def lasting_allocations_do_not_crowd_out_a_loop():
     lasting = [get("MemAlloc", 2 * MIB) for _ in range(300)]
     churn(50)
-    assert state("allocations").value == (303 if pooled else 350)
+    assert state("allocations").value == (302 if pooled else 350)
     assert {cu("MemFree", address) for address in lasting} == {0}
 
 
