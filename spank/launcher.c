@@ -9,6 +9,7 @@
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -131,6 +132,9 @@ int main(int argc, char *argv[]) {
     if (!*t.token && token_make(fresh)) t.token = fresh;
     ballot_join(getenv("GITM_RUN_BALLOT"));
     env_undo();
+    /* posix_spawn, by which `gitm run` starts this, leaves glibc's own two signals ignored. */
+    for (int number = 32; number <= 33 && !strcmp(t.door, "run"); number++)
+        syscall(SYS_rt_sigaction, number, (long[4]){0}, NULL, 8);
     is_silent = *t.parent && stderr_is_captured();
     is_silent |= !strcmp(t.door, "step") && getenv(SILENT_VARIABLE);
 

@@ -24,8 +24,8 @@ trial: {command: python job.py --timed, seconds: 'seconds=(\\S+)'}
 knobs: [{env: NAP, values: [0.05]}]
 levers: {allow: []}
 """
-_TASK = """echo step $SLURM_JOB_ID.${SLURM_STEP_ID:-batch} >&2; echo ${LD_PRELOAD:-no library}
-sleep $1; seq 999 | cksum | tee -a result; exit $2
+_TASK = """echo step $SLURM_JOB_ID.${SLURM_STEP_ID:-batch} >&2
+sleep $1; echo ${LD_PRELOAD:-no library} $(seq 999 | cksum) | tee -a result; exit $2
 """
 _SCRIPT = """#!/bin/bash
 for step in 0 1; do srun --error=step$step.err --export=ALL,LD_PRELOAD=libm.so.6 sh task.sh $1 $step; echo $?; done
@@ -35,7 +35,7 @@ exec sh task.sh 0 $2
 _DIGEST = "import hashlib, os\ndef of(data): return hashlib.sha256(data).hexdigest()"
 _EDITED_DIGEST = _DIGEST + " + os.environ.get('NAP', '')"  # the setting now changes the result
 _TOLD = re.compile(r"gitm: warning: gitmd at .*; (the job runs unchanged|this step's record may be missing)")
-_NOT_THE_JOBS = re.compile(r"(slurmstepd\S* )?gitm: |srun: |step \d+\.\w+$")
+_NOT_THE_JOBS = re.compile(r"(slurmstepd\S* )?gitm: |srun: |slurmstepd\S* error: \*\*\* STEP|step \d+\.\w+$")
 # Each of these is a new shape every time, so that it meets its trials.
 HOSTILE = ("late input", "pipe and socket", "large trial", "signalled")
 WEIGHTS = {"one task": 50, "three tasks": 20, "tuned": 25, "script": 10, "edited module": 5} | dict.fromkeys(
@@ -135,7 +135,7 @@ def run(cluster: Cluster, parent: Path, job: Job) -> Outcome:
     env["SLURM_TEST_KIND"], files = job.kind, dict[str, str]()
     with _outside(env, files) if job.kind == "pipe and socket" else contextlib.nullcontext():
         done = subprocess.CompletedProcess(command, *_run(cluster, job, command, folder, env))
-    files |= {path.name: path.read_text() for path in sorted(folder.iterdir()) if path.name not in given}
+    files |= {path.name: path.read_text() for path in sorted(folder.iterdir()) if path.name not in (*given, "job.py")}
     errors = {name: files.pop(name) for name in list(files) if name.endswith(".err")} or {"": done.stderr}
     shutil.rmtree(folder)
 

@@ -156,7 +156,8 @@ class Sandbox:
         pmi = [int(self.environment["PMI_FD"])] if self.guests and "PMI_FD" in self.environment else []
         kept = [*pmi, *filter(None, [self.signals])]
         with contextlib.suppress(subprocess.TimeoutExpired, OSError):
-            subprocess.run(command, stdin=subprocess.DEVNULL, timeout=timeout_s + SET_UP_S, env={}, pass_fds=kept)
+            quiet = subprocess.DEVNULL  # stderr is the job's
+            subprocess.run(command, stdin=quiet, stderr=quiet, timeout=timeout_s + SET_UP_S, env={}, pass_fds=kept)
         return self.outcome(folder)
 
     def outcome(self, folder: Path) -> Outcome:

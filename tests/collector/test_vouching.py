@@ -1,4 +1,4 @@
-"""gitmd's own windows reach only a process that says that CUPTI cannot harm it. PyTorch is real, and the driver a stand-in."""
+"""gitmd's own windows reach only a process that says that CUPTI cannot harm it."""
 
 import json
 import subprocess
@@ -8,12 +8,13 @@ import pytest
 from gitmd.trace.spool import Window, open_window
 
 UNASKED = Window(1, 60, is_unasked=True)
-VOUCH = """import torch, types
-from gitmd.injob.startup import inspection, trace_safety
-torch.cuda.synchronize = lambda: call('cudaDeviceSynchronize')
-state = lambda *_, **__: open(next(p.path for p in os.scandir(os.environ['GITM_SPOOL']) if p.name[:7] == 'status-')).read()
-torch.cuda.CUDAGraph = type('Graph', (), {'capture_begin': state}); torch.autograd.profiler._prepare_profiler = state
-voucher = trace_safety.Voucher(os.environ['GITM_SPOOL'], torch)
+VOUCH = """from types import SimpleNamespace as Has
+from gitmd.injob.startup import trace_safety
+folder = os.environ['GITM_SPOOL']
+state = lambda *_: open(f'{folder}/status-{trace_safety.process_name()}').read()
+cuda = Has(CUDAGraph=type('Graph', (), {'capture_begin': state}), synchronize=lambda: call('cudaStreamSynchronize'))
+torch = Has(cuda=cuda, autograd=Has(profiler=Has(_prepare_profiler=state)))
+voucher = trace_safety.Voucher(folder, torch)
 """.replace("\n", "; ")
 
 
@@ -52,5 +53,6 @@ def test_a_cupti_that_a_profiler_may_have_set_up_is_not_rehearsed_with_or_attach
 def test_a_library_with_kernels_of_its_own_is_a_hazard(start, spool, tmp_path, source, hazard):
     subprocess.run(["cc", "-shared", "-xc", "-", "-o", tmp_path / "libown.so"], input=source, text=True, check=True)
     job = start(VOUCH + f"import json; ctypes.CDLL('{tmp_path}/libown.so')")
+    job.do("from gitmd.injob.startup import inspection")
     found = json.loads(job.do("json.dumps(inspection.findings(voucher))").strip("'"))
     assert found["hazard"] == hazard and bool(list(spool.glob("safe-*"))) == (not hazard)

@@ -1,10 +1,10 @@
-"""One failure suspends a setting, a second bars it, and a job that was only asked to stop or go round again does neither."""
+"""One failure suspends a setting, a second bars it, and a job that only asks to be run again does neither."""
 
 import secrets
 
 import pytest
 
-from gitmd.job import stops
+from gitmd.job import blame, stops
 from gitmd.job.wire import run_id
 from gitmd.ledger.records import Kept, Run
 from tests.ledger.nodes import ME, POLICY, Member
@@ -63,7 +63,8 @@ def timing_out(monkeypatch):
     monkeypatch.setattr(stops.Stops, "by_slurm", lambda *_: "time limit")
 
 
-def test_a_setting_under_which_the_job_hangs_to_its_limit_is_noticed(member, timing_out):
+def test_a_setting_under_which_the_job_hangs_to_its_limit_is_noticed(member, timing_out, monkeypatch):
+    monkeypatch.setattr(blame, "OVERRUN", 0)  # these runs take no time
     kept = member.tune()
     assert applied(member, 143, 0, 143, 0) == [True, False, True, False]
     assert member.states() == {kept.id: "quarantined"}

@@ -8,7 +8,7 @@ POLICY = "knobs: [{env: NCCL_BUFFSIZE, values: [1]}]"
 @pytest.mark.parametrize("name", [".nccl.conf", "named"])
 def test_a_setting_yields_to_nccls_own_files_in_replays_and_in_trials(user, name):
     user.write(
-        "job.py", JOB.read_text().replace('os.environ.get("HOW", "")', '"fast" * ("NCCL_BUFFSIZE" in os.environ)')
+        "job.py", JOB.read_text().replace('os.environ.get("HOW", "")', '("fast" * ("NCCL_BUFFSIZE" in os.environ))')
     )
     user.policy(POLICY, knob=())
     user.env |= {"HOME": str(user.folder), "NCCL_CONF_FILE": "named"}

@@ -414,6 +414,30 @@ def conjugates_inside_an_operator():
                 see(model(batch(), torch.full((1,), float(step >= first), device=DEVICE)))
 
 
+@case
+def replays_an_output_that_is_saved_and_then_given_other_data():
+    def forward(self, x):
+        hidden = work(self[0].first(x)).tanh()  # saved as its own node's result, and as the next one's input
+        return work(self[1].first(hidden)), hidden
+
+    train(model_of(forward), lambda model, x, hidden: setattr(hidden, "data", hidden.data * 2))
+
+
+@case
+def replays_independent_outputs_with_a_late_hook_on_a_weight():
+    def forward(self, x):
+        return work(self[0].first(x)), work(self[1].first(x))
+
+    model = model_of(forward)
+    for step in range(STEPS):
+        one, other = model(batch())
+        if step == LATE:
+            model[0].first.weight.register_hook(lambda gradient: gradient * 2)
+        other.sum().backward()
+        one.sum().backward()
+        see(model[0].first.weight.grad, model[1].first.weight.grad)
+
+
 def main():
     global digest
     counts = sys.modules.get("gitm_counts")

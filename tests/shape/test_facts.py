@@ -129,3 +129,42 @@ def test_every_word_of_a_wildcard_counts(tmp_path):
     names = " ".join(f"{number}.jpg" for number in range(1000))
     assert matches(tmp_path / "work", run=f"python train.py {names} --seed [[1|2]]")
     assert not matches(tmp_path / "work", run=f"python train.py {names} [[a|b]].jpg {names}")
+
+
+HYDRA = "import hydra\n@hydra.main(version_base=None, config_path=%s)\ndef main(cfg): pass"
+
+
+@pytest.mark.parametrize(
+    ("path", "files", "same"),
+    [
+        ("'settings'", {"src/settings/model/small.yaml": "[[a|b]]"}, False),
+        ("'../conf'", {"conf/[[a|b]].yaml": ""}, False),
+        ("FOLDER", {"src/configs/train.yaml": "[[a|b]]"}, False),
+        ("'.'", {"src/config.yaml": "", "src/outputs/[[a|b]]/config.yaml": ""}, True),
+        ("'conf'", {"src/conf/a.yaml": "", "src/conf/notes.txt": "[[a|b]]"}, True),
+    ],
+)
+def test_hydras_tree_counts(tmp_path, path, files, same):
+    assert matches(tmp_path / "work", run="python src/train.py", files=files | {"src/train.py": HYDRA % path}) == same
+
+
+@pytest.mark.parametrize("function", ["fit", "[[fit|score]]"])
+def test_the_function_that_submitit_pickled_counts(tmp_path, function):
+    job = {"run": "python -u -m submitit.core._submit logs", "files": {"logs/%j_submitted.pkl": function}}
+    assert matches(tmp_path / "work", **job) == (function == "fit")
+
+
+@pytest.mark.parametrize(
+    ("run", "same"),
+    [
+        ("python train.py --gpu_devices=[[3|1]] --device cuda:[[3|1]] --gpu [[3|1]]", True),
+        ("python train.py --gpu 0 --gpus 1 --cache .cache/tmp[[qa81x3z9|k0_f2mmp]]/x", True),
+        ("deepspeed --include localhost:[[0,1|2,3]] train.py", True),
+        ("deepspeed --include localhost:[[0,1|2]] train.py", False),
+        ("python train.py --gpu-id [[-1|1]]", False),
+        ("python train.py --gpus [[3|1]]", False),
+        ("python train.py --device [[cpu|cuda:1]]", False),
+    ],
+)
+def test_the_numbers_of_the_allocated_gpus_and_temporary_names_do_not(tmp_path, run, same):
+    assert matches(tmp_path / "work", run=run, env={"CUDA_VISIBLE_DEVICES": "[[3|1]]"}) == same

@@ -67,7 +67,7 @@ def test_a_short_run_does_not_raise_the_default_budget(user):
 
 
 def test_the_lead_of_a_signal_comes_off_the_limit(user):
-    user.policy(trial="trial: {command: 'false'}")
+    user.policy(trial="trial: {command: python job.py --how crash}")
     said = [
         user.run("srun", "-t20", "--signal=USR1@900", POLICY, "python", "job.py", "a").stderr,
         user.sbatch("python job.py b", "-t20", "--signal", "B:USR1@900", POLICY)[1],

@@ -85,6 +85,27 @@ def _in_a_whole_pass(action: Callable[[], list[Tensor]]) -> list[Tensor]:
     return found
 
 
+def _spare_hooks(context: Any, gradients: Sequence[Tensor]) -> None:
+    """A stage leads to all its leaves, also those that the program's own pass would not have reached. The engine would
+    call their hooks with None."""
+    unreached = [node for (node, _), each in zip(context.next_functions[1:], gradients) if each is None and node]
+    behind_casts = [each for node in unreached for each, _ in node.next_functions[:1]]
+    for node in (*unreached, *behind_casts):
+        hooks = getattr(getattr(node, "variable", None), "_backward_hooks", None) or {}
+        for number, hook in list(hooks.items()):
+            hooks[number] = functools.partial(_unless_none, hook)
+            torch.autograd.Variable._execution_engine.queue_callback(functools.partial(_restore, hooks, number))
+
+
+def _unless_none(hook: Callable[[Tensor], Any], gradient: Tensor) -> Any:
+    return None if gradient is None else hook(gradient)
+
+
+def _restore(hooks: dict[int, Any], number: int) -> None:
+    while getattr(hooks.get(number), "func", None) is _unless_none:
+        hooks[number] = hooks[number].args[0]
+
+
 class Backward:
     """The backward passes of one recorded call."""
 
@@ -124,6 +145,7 @@ class Backward:
             wanted = tuple(_will_run(node) for node, _ in context.next_functions[1:])
         is_empty = all(seed is None for seed in seeds)
         if is_empty and not stage.python_classes and not call.has_pending():
+            _spare_hooks(context, [None] * len(stage.uses))
             return [None] * len(stage.uses)
         arrived = {edge: seed for edge, seed in zip(stage.entries, seeds) if seed is not None or is_empty}
         values, keeps = call.values, _C._autograd._get_current_graph_task_keep_graph()
@@ -134,6 +156,8 @@ class Backward:
             found, used = self._first_order(values, stage, seeds, arrived, wanted)
         if not keeps:
             values.free(used)
+        if any(seed is None for seed in seeds):
+            _spare_hooks(context, found)
         return found
 
     def _first_order(

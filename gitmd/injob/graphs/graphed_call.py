@@ -134,7 +134,7 @@ class Plan:
         assert self.autograd
         recorder, tape = recording.recorder, recording.recorder.tape
         visible = {slot: recorder.outside[slot] for slot in (*tape.inputs, *self._casts)} | self._outputs.owners
-        self._layout = layout = Layout(recorder, recording.saver, visible, outputs)
+        self._layout = layout = Layout(recorder, recording.saver, visible, outputs, self.effects.tensors)
         self.backward = Backward(self._context, recording.saver, self.autograd.stages, self.names)
         self.autograd.sources = {}
         self._is_packed = bool(layout.internal) and (
@@ -198,7 +198,7 @@ class Plan:
             return None
         outputs, results, casts = computed
         packed = results.pop() if self._is_packed else None
-        values = Values(self._layout, self.graph, [*inputs, *casts, *results], packed, position)
+        values = Values(self._layout, self.graph, [*inputs, *casts, *results, *outputs], packed, position)
         if recomputation:
             values.recomputation = recomputation
             self._context.recomputations.add(recomputation)

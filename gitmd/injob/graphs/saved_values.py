@@ -44,6 +44,9 @@ class Saved:
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self.dtype = tensor, tensor.dtype
         self.version = 0 if tensor.is_inference() else tensor._version
+        # A node keeps a copy of its own result, and any other tensor itself. It is the newest node as it does so.
+        is_own_result = tensor.grad_fn and tensor.grad_fn._sequence_nr() + 1 == _C._autograd._get_sequence_nr()
+        self.itself = None if is_own_result else tensor._cdata
 
     def detached(self) -> Tensor:
         self.origin = self.origin or _origin(self.tensor)
@@ -129,8 +132,18 @@ def _storage(tensor: Tensor) -> int:
 class Layout:
     """Sorts the saved values of a recorded call by where they lie."""
 
-    def __init__(self, recorder: Recorder, saver: Saver, visible: dict[Slot, Tensor], outputs: Sequence[Slot]) -> None:
-        """`visible` are the roots that the program can reach after each call: inputs, casts, and then `outputs`."""
+    def __init__(
+        self,
+        recorder: Recorder,
+        saver: Saver,
+        visible: dict[Slot, Tensor],
+        outputs: Sequence[Slot],
+        returned: Sequence[Tensor],
+    ) -> None:
+        """`visible` are the roots that the program can reach after each call: inputs, casts, and then `outputs`.
+        `returned` are the tensors that it gets, which lie in those."""
+        self._returned = {each._cdata: place - len(returned) for place, each in enumerate(returned)}
+        self.swappable: list[int] = []  # among the given: returned tensors that a node has saved as they are
         self.internal: list[Slot] = []
         self.sizes: list[int] = []  # of their storages
         self.given: list[tuple[int, bool]] = []  # a place among the visible, and whether it is that tensor itself
@@ -190,7 +203,13 @@ class Layout:
             if recorder.placements[root].dtype is not tensor.dtype:
                 raise Unfit("saves a tensor as another type")
             start = recorder.placements[root].offset
-            if root in self._visible:
+            if root in self._outputs and saved.itself in self._returned:
+                saved.kind, is_itself = GIVEN, True
+                saved.place = self._number(
+                    ("returned", saved.itself), self.given, (self._returned[saved.itself], False)
+                )
+                self.swappable.append(saved.place)
+            elif root in self._visible:
                 saved.kind = GIVEN
                 saved.place = self._number((root, is_itself), self.given, (self._visible[root], is_itself))
             else:
@@ -232,6 +251,7 @@ class Values:
     """What one replay has saved. It is either `packed` in one buffer, or resident in the graph's own memory."""
 
     def __init__(self, layout: Layout, graph: GraphedTape, visible: Sequence[Tensor], packed: Tensor, position: object):
+        """`visible` ends with the returned tensors."""
         self.layout, self.graph, self.packed, self._position = layout, graph, packed, position
         self.given = [visible[place] if is_itself else visible[place].detach() for place, is_itself in layout.given]
         self._versions = self._current_versions()
@@ -242,6 +262,14 @@ class Values:
         self._unheld_versions: int | None = None
         if self.is_resident or layout.outline:
             self._watch_weights()
+        if layout.swappable and hidden_writes.start("graphs"):  # holding those tensors themselves would make a cycle
+            self._swappable = [(place, weakref.ref(visible[layout.given[place][0]])) for place in layout.swappable]
+            hidden_writes.followers.add(self)
+
+    def after_swap(self, tensor: Tensor) -> None:
+        for place, reference in self._swappable:
+            if id(reference()) == id(tensor) and self.given[place] is not None:
+                self.given[place] = tensor.detach()
 
     def _watch_weights(self) -> None:
         """Lost values, and a checkpoint's inputs, cannot be computed again once the weights have changed."""

@@ -31,7 +31,13 @@ class Listener(Protocol):
         """None stands for any storage. It may be called on any thread, and must not raise."""
 
 
+class Follower(Protocol):
+    def after_swap(self, tensor: Any) -> None:
+        """The program has assigned to this tensor's `.data`."""
+
+
 _listeners: WeakSet[Listener] = WeakSet()
+followers: WeakSet[Follower] = WeakSet()
 _users: set[str] = set()
 _replaced: list[tuple[Any, str, Any]] = []
 _aliased: set[int] = set()  # a tensor with a version of its own has been made over these
@@ -135,6 +141,8 @@ def _set_data(tensor: Any, value: Any) -> None:
     _note(tensor)
     _note_alias(value)
     _DATA.__set__(tensor, value)
+    for follower in () if _is_compiling() else followers:
+        follower.after_swap(tensor)
 
 
 _data = property(_get_data, _set_data, _DATA.__delete__, _DATA.__doc__)
