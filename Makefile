@@ -95,7 +95,7 @@ bench-gpu:
 	@$(MAKE) --no-print-directory -s native slurm
 	$(PYTHON) -m benchmarks.collector.overhead
 	$(PYTHON) -m benchmarks.weeks
-	$(PYTHON) -m benchmarks.replay
+	$(PYTHON) -m benchmarks.collector.looked_at
 	$(PYTHON) -m benchmarks.replay.steady
 	$(PYTHON) -m benchmarks.ceiling
 	$(PYTHON) -m benchmarks.serving

@@ -25,6 +25,25 @@ dist.all_reduce(values := torch.full((1 << 22,), rank + 1.0, device="cuda"))
 assert bool((values == 3).all())
 dist.destroy_process_group()
 """
+MIDWAY = """
+import glob, os, time, torch_job
+spool = os.environ["GITM_SPOOL"]
+while not glob.glob(spool + "/trace-*"):
+    torch_job.train()
+{}
+for _ in range(100):
+    torch_job.train()
+print(open(glob.glob(spool + "/status-*")[0]).read())
+"""
+EARLY_PROFILER = """
+import torch
+with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+    values = torch.empty(1, device="cuda")
+    for _ in range(300):
+        values.add_(0)
+    torch.cuda.synchronize()
+assert sum("elementwise" in event.name for event in profiler.events()) == 300
+"""
 
 
 @pytest.fixture
@@ -52,10 +71,21 @@ def test_no_window_opens_over_a_kernel_that_waits_for_the_host(user):
     for command in ("launch", "persist"):
         print(command, file=process.stdin, flush=True)
         process.stdout.readline()
-    time.sleep(watch.SETTLE_S + watch.WINDOW_S + 1)
+    time.sleep(watch.ANSWER_S + 1.5)
     _, err = process.communicate("launch\nrelease\n", timeout=15)
     assert process.returncode == 0
-    assert "a kernel that never ends" in err
+    assert "Not traced, as nothing shows" in err
+
+
+@pytest.mark.parametrize("act", ["torch_job.capture(); torch_job.replay()", "assert torch_job.profile(500) == 500"])
+def test_a_window_gives_way_to_the_programs_graph_or_profiler(user, act):
+    shutil.copy(Path(__file__).with_name("collector_programs") / "torch_job.py", user.folder)
+    done = user.run(*SRUN, "--gitm=on", "python", user.write("midway.py", MIDWAY.format(act)), timeout=60)
+    assert "state=clean" in done.stdout and "stayed attached" not in done.stderr
+
+
+def test_a_profiler_that_starts_before_cuda_sees_everything(user):
+    user.run(*SRUN, "--gitm=on", "python", user.write("early.py", EARLY_PROFILER), timeout=60)
 
 
 def test_nccl_reads_the_levers_settings_and_still_sums_right(user):

@@ -56,7 +56,8 @@ LOOKING = r"""#include <stdio.h>
 int main(void) {
     char line[4096], *theirs = getenv("LD_PRELOAD");
     int is_loaded = 0;
-    for (FILE *maps = fopen("/proc/self/maps", "r"); fgets(line, sizeof line, maps);) is_loaded |= !!strstr(line, "libgitm");
+    for (FILE *maps = fopen("/proc/self/maps", "r"); fgets(line, sizeof line, maps);)
+        is_loaded |= !!strstr(line, "libgitm");
     printf("%s %d\n", theirs ? theirs : "unset", is_loaded);
 }
 """

@@ -1,0 +1,41 @@
+"""A program that CUPTI could leave slower. Each line of input gives it seconds to work for; it answers its rate."""
+
+import sys
+import time
+
+
+def with_graphs():
+    import torch
+
+    values, graph = torch.zeros(1024, device="cuda"), torch.cuda.CUDAGraph()
+    values.add_(1)
+    with torch.cuda.graph(graph):
+        for _ in range(20):
+            values.add_(1)
+    return graph.replay, torch.cuda.synchronize
+
+
+def with_jax():
+    import jax
+    import jax.numpy as jnp
+
+    weights, state = jnp.eye(512), [jnp.ones((512, 512))]
+
+    @jax.jit
+    def layers(values):
+        for _ in range(12):
+            values = jnp.tanh(values @ weights)
+        return values
+
+    return lambda: state.__setitem__(0, layers(state[0])), lambda: state[0].block_until_ready()
+
+
+step, wait = {"graphs": with_graphs, "jax": with_jax}[sys.argv[1]]()
+for line in sys.stdin:
+    began, steps = time.perf_counter(), 0
+    while not steps or time.perf_counter() - began < float(line):
+        for _ in range(50):
+            step()
+        wait()
+        steps += 50
+    print(steps / (time.perf_counter() - began), flush=True)
