@@ -6,7 +6,7 @@
 #define DRIVER_FUNCTIONS(X) \
     X(cuCtxGetCurrent) X(cuCtxGetDevice) X(cuCtxGetId) X(cuCtxPopCurrent_v2) X(cuCtxPushCurrent_v2) \
     X(cuCtxSynchronize) X(cuMemAlloc_v2) X(cuMemFree_v2) X(cuMemGetInfo_v2) X(cuMemsetD8Async) \
-    X(cuPointerGetAttribute) X(cuStreamCreate) X(cuStreamQuery) X(cuStreamSynchronize) \
+    X(cuPointerGetAttribute) X(cuStreamQuery) X(cuStreamSynchronize) \
     X(cuThreadExchangeStreamCaptureMode)
 
 #define DECLARE(name) __typeof__(name) *name;

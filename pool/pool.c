@@ -37,7 +37,7 @@ static size_t freed_sizes[SIZES], next_size;
 static unsigned long long home_id;
 static CUdevice home_device;
 static _Atomic(CUcontext) home;
-static _Atomic(CUstream) stream; /* for clearing; made before anything is held */
+static atomic_bool has_begun; /* set before anything is held */
 static atomic_bool stopped;
 static atomic_size_t limit_bytes;
 static _Atomic int64_t measured_ms;
@@ -138,7 +138,7 @@ static bool lend(CUdeviceptr *address, size_t bytes) {
     EACH(b) {
         if (lent || stopped || b->state != CLEAN || b->bytes != bytes) continue;
         /* The query is for a kernel's sticky error, which the driver's own allocation must get to report. */
-        CUresult health = exists(b) ? driver.cuStreamQuery(stream) : CUDA_ERROR_INVALID_VALUE;
+        CUresult health = exists(b) ? driver.cuStreamQuery(CU_STREAM_LEGACY) : CUDA_ERROR_INVALID_VALUE;
         if ((lent = !health || health == CUDA_ERROR_NOT_READY)) *address = b->address, b->state = LENT;
         else stopped = true;
         b->since_ms = now_ms();
@@ -176,14 +176,13 @@ CUresult pool_allocate(CUdeviceptr *address, size_t bytes) {
 }
 
 /* With `table` held. */
-static bool has_stream(void) {
+static bool begin(void) {
     unsigned long long id;
-    CUstream made;
     if (driver.cuCtxGetId(home, &id)) return false;
-    if (stream) return id == home_id;
-    if (driver.cuCtxGetDevice(&home_device) || driver.cuStreamCreate(&made, CU_STREAM_NON_BLOCKING)) return false;
+    if (has_begun) return id == home_id;
+    if (driver.cuCtxGetDevice(&home_device)) return false;
     home_id = id;
-    stream = made;
+    has_begun = true;
     return true;
 }
 
@@ -198,14 +197,14 @@ static struct block *find(CUdeviceptr address) {
 }
 
 /* With both locks held; lets go of `table` while it waits. Leaves the block CLEAN, or UNUSED if it is not held.
- * It is cleared only once the program's kernels have ended well: when kernels of several processes crash at once, the
- * driver can lose the error in a wait for two busy streams, and never return. */
+ * It is cleared in the default stream, once the program's kernels have ended well. The pool makes no stream of its own:
+ * when kernels of several processes crash at once, the driver can lose the error in a wait for two, and never return. */
 static CUresult hold(struct block *freed) {
     freed->state = FREEING;
     pthread_mutex_unlock(&table);
     CUresult result = driver.cuCtxSynchronize();
-    bool is_clear = !result && !stopped && !driver.cuMemsetD8Async(freed->address, 0, freed->bytes, stream) &&
-                    !driver.cuStreamSynchronize(stream);
+    bool is_clear = !result && !stopped && !driver.cuMemsetD8Async(freed->address, 0, freed->bytes, CU_STREAM_LEGACY) &&
+                    !driver.cuStreamSynchronize(CU_STREAM_LEGACY);
     pthread_mutex_lock(&table);
     if (!is_clear) stopped = true;
     freed->since_ms = now_ms();
@@ -214,7 +213,7 @@ static CUresult hold(struct block *freed) {
 }
 
 CUresult pool_free(CUdeviceptr address) {
-    if (!address || (stopped && !stream)) return driver.cuMemFree_v2(address);
+    if (!address || (stopped && !has_begun)) return driver.cuMemFree_v2(address);
     CUresult result = CUDA_SUCCESS;
     bool open = is_open(), taken = false;
     if (!take(pthread_rwlock_tryrdlock)) return driver.cuMemFree_v2(address);
@@ -224,7 +223,7 @@ CUresult pool_free(CUdeviceptr address) {
     if (b && b->state == LENT) {
         if (!recurs(b->bytes)) freed_sizes[next_size++ % SIZES] = b->bytes;
         bool worth = open && !stopped && b->recurs && footprint(b) <= limit_bytes;
-        if (worth && !has_stream()) stopped = true;
+        if (worth && !begin()) stopped = true;
         if (worth && !stopped) result = hold(b);
         else b->state = UNUSED;
         taken = b->state == CLEAN;
@@ -236,7 +235,7 @@ CUresult pool_free(CUdeviceptr address) {
     pthread_rwlock_unlock(&waits);
 
     if (!taken) result = driver.cuMemFree_v2(address) ?: result;
-    if (result || !stream || !pool_at_home() || !take(pthread_rwlock_tryrdlock)) return result;
+    if (result || !has_begun || !pool_at_home() || !take(pthread_rwlock_tryrdlock)) return result;
     release(stopped || !limit_bytes);
     pthread_rwlock_unlock(&waits);
     return result;
@@ -245,7 +244,7 @@ CUresult pool_free(CUdeviceptr address) {
 CUresult pool_memory(size_t *available, size_t *total) {
     CUdevice device;
     CUresult result = driver.cuMemGetInfo_v2(available, total);
-    if (result || !available || !stream || driver.cuCtxGetDevice(&device) || device != home_device) return result;
+    if (result || !available || !has_begun || driver.cuCtxGetDevice(&device) || device != home_device) return result;
     pthread_mutex_lock(&table);
     *available += held_bytes(true);
     pthread_mutex_unlock(&table);
@@ -267,12 +266,14 @@ void pool_disown(CUdeviceptr address) {
 void pool_stop(void) { stopped = true; }
 
 void pool_stop_and_wait(void) {
+    pthread_mutex_lock(&table); /* a look at the default stream would break another thread's capture */
     stopped = true;
+    pthread_mutex_unlock(&table);
     if (take(pthread_rwlock_trywrlock)) pthread_rwlock_unlock(&waits);
 }
 
 bool pool_drain(void) {
-    if (!stream) return false;
+    if (!has_begun) return false;
     stopped = true;
     pthread_rwlock_wrlock(&waits);
     release(true);
@@ -284,9 +285,9 @@ static __thread bool tearing_down;
 
 /* Many programs begin with a reset, so one that comes before anything was held does not stop the pool. */
 void pool_begin_teardown(void) {
-    if (stream) stopped = true;
+    if (has_begun) stopped = true;
     tearing_down = take(pthread_rwlock_trywrlock);
-    if (stream) stopped = true;
+    if (has_begun) stopped = true;
 }
 
 void pool_end_teardown(void) {

@@ -36,10 +36,11 @@ void signals_invite_tuner(void) {
     if (handled > STDERR_FILENO) setenv("GITM_RUN_HANDLED", number, 1);
 }
 
-/* Then there is no point in starting it. */
+/* Then there is no point in starting it. A mere notice, such as SIGUSR1, may find that the job has ended in time. */
 static bool would_kill_the_job(int number) {
     char mask[17] = "";
-    return number != SIGURG && pread(handled, mask, 16, 0) == 16 && !(strtoull(mask, NULL, 16) >> (number - 1) & 1);
+    bool is_stop = number == SIGTERM || number == SIGHUP || number == SIGINT || number == SIGQUIT;
+    return is_stop && pread(handled, mask, 16, 0) == 16 && !(strtoull(mask, NULL, 16) >> (number - 1) & 1);
 }
 
 const sigset_t *signals_held(void) { return &held; }

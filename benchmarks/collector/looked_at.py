@@ -28,7 +28,7 @@ PROGRAM = Path(__file__).with_name("untraceable.py")
 def rates(processes: list[subprocess.Popen[str]], seconds: float) -> list[float]:
     for process in processes:
         print(seconds, file=process.stdin, flush=True)
-    return [float(process.stdout.readline()) for process in processes]
+    return [float(process.stdout.readline() or sys.exit(process.stderr.read())) for process in processes]
 
 
 def measure(name: str, folder: Path) -> dict[str, Any]:

@@ -71,8 +71,8 @@ def test_it_works_beside_the_collector(built, tmp_path):
 @pytest.mark.parametrize("part", ["everyday", "capture", "reset", "dangling", "crash-free", "crash-malloc"])
 def test_a_program_sees_the_same_with_the_pool(built, part):
     arms = [("static", {}), ("static", POOLED), ("shared", POOLED)]
-    # "everyday" needs the card to itself. The others crash at once, where a driver can lose an error.
-    with ThreadPoolExecutor(1 if part == "everyday" else 3) as threads:
+    # "everyday" needs the card to itself. Processes that crash at once can leave the driver stuck for the next test.
+    with ThreadPoolExecutor(1 if part.startswith(("everyday", "crash")) else 3) as threads:
         plain, *pooled = threads.map(lambda arm: run(built / f"fool-{arm[0]}", part, **arm[1]).split(), arms)
     print(plain, *pooled, sep="\n")
     assert "pool.holds=0" in plain

@@ -204,6 +204,7 @@ def test_workers_fit_the_allocation(monkeypatch, variables, files, expected):
         "/proc/self/cgroup": "0::/job/step\n",
         "/proc/self/status": f"RssAnon:\t{1 << 20} kB\nVmRSS:\t{3 << 19} kB\n",
     }
+    files[f"/proc/{os.getpid()}/status"] = files["/proc/self/status"]
     monkeypatch.setattr(resource_limits, "_read", lambda path: files.get(path, ""))
     monkeypatch.setattr(resource_limits.os, "sched_getaffinity", lambda pid: range(16))
     monkeypatch.setattr(resource_limits.os, "environ", variables)

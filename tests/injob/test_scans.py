@@ -99,7 +99,7 @@ def test_a_forked_child_works_and_the_programs_own_error_is_not_the_levers(user,
 
 
 @on_the_cpu
-def test_through_gitm_a_verdict_is_stored_replayed_quarantined_and_revoked(user):
+def test_through_gitm_a_verdict_is_stored_replayed_suspended_and_revoked(user):
     user.write("loop.py", LOOP)
     user.write("live.yaml", "version: 1\nlevers: {allow: [scans]}")
     home = user.folder.parent / "home"
@@ -138,7 +138,7 @@ def test_through_gitm_a_verdict_is_stored_replayed_quarantined_and_revoked(user)
     verify()
     err = run(is_on, status=3)
     assert "applied scans (live): verified 2.00x (1.90 to 2.10) with identical bytes; replayed from the start" in err
-    assert user.json("ledger", "shapes")[0]["kept"][0]["state"] == "quarantined"
+    assert user.json("ledger", "shapes")[0]["kept"][0]["state"] == "stale"
 
     def revoke():
         assert [kept["state"] for kept in user.json("ledger", "revoke", trial["shape"])] == ["revoked"]

@@ -2,6 +2,7 @@
 
 import re
 import signal
+import time
 
 import pytest
 
@@ -48,13 +49,18 @@ def test_a_script_that_cannot_be_executed_fails_as_it_would(user, text):
     assert "execve()" in tuned.stderr and "trying" not in tuned.stderr
 
 
+def masks(text):
+    """Less signals 32 and 33, which the C library keeps for itself."""
+    return [int(mask, 16) & ~(3 << 31) for mask in text.split()[1::2]]
+
+
 @pytest.mark.parametrize("trap", ["", "trap '' PIPE;", "trap '' XFSZ HUP;"])
 @pytest.mark.parametrize("door", ["gitm run", "gitm run --policy policy.yaml", "gitm run --mode off"])
 def test_ignored_signals_are_inherited(user, trap, door):
     user.policy(trial="trial: {command: 'false'}")
     show = "awk '/^Sig(Ign|Blk)/' /proc/self/status"
     plain, under = (user.run("bash", "-c", f"{trap} exec {front} {show}").stdout for front in ("", door))
-    assert under == plain
+    assert masks(under) == masks(plain)
 
 
 def budget_s(said):
@@ -89,8 +95,8 @@ def test_a_job_that_saves_and_requeues_itself_keeps_its_settings(user):
     user.write("go", "")
     script = "srun -c1 python job.py >> seen || scontrol requeue $SLURM_JOB_ID"
     job = user.run("sbatch", "--parsable", "--requeue", "-c1", POLICY, "--wrap", script).stdout.strip()
-    is_waiting = lambda: "BeginTime" in user.run("squeue", "--noheader", "--format=%r", f"--jobs={job}").stdout  # noqa: E731
-    wait_for(is_waiting, "the requeue")
+    wait_for(lambda: "PD BeginTime" in user.run("squeue", "--format=%t %r", f"--jobs={job}").stdout, "the requeue")
+    time.sleep(2)  # slurmd refuses a start in the second in which it revoked the last one's credential
     user.run("scontrol", "update", f"JobId={job}", "StartTime=now")
     wait_for(lambda: (user.folder / "seen").read_text().count("\n") == 2, "the second start", 90)
     assert (user.folder / "seen").read_text().count("how=fast") == 2

@@ -86,9 +86,10 @@ int cuLaunchKernel(long needs, int b, int c, int d, int e, int f, int g, int h, 
     LOCKED;
     return needs > room() ? NO_MEMORY : (launched = b + c + d + e + f + g + h + i + j + k, 0);
 }
+enum { DEFAULT_STREAM = 1 };
 int cuMemsetD8Async(uint64_t address, char value, size_t bytes, long stream) {
     LOCKED;
-    assert(stream == incarnations[current - contexts]);
+    assert(stream == DEFAULT_STREAM && !capturing);
     assert(!sticky && !value && bytes == at(address)->bytes && !at(address)->writing);
     return !(at(address)->clearing = 1);
 }
@@ -127,13 +128,13 @@ int cuCtxGetDevice(int *device) { return *device = current - contexts, 0; }
 int cuCtxGetId(long *context, long *id) { return *id = incarnations[context - contexts], 0; }
 #endif
 int cuCtxEnablePeerAccess(long *context, int flags) { return 0; }
-int cuStreamCreate(long *stream, int flags) { return *stream = incarnations[current - contexts], 0; }
+int cuStreamCreate(long *stream, int flags) { return *stream = DEFAULT_STREAM + 1, 0; }
 int cuStreamSynchronize(long stream) {
     LOCKED;
     EACH(a) if (a->clearing) a->content = a->clearing = 0;
     return sticky;
 }
-int cuStreamQuery(long stream) { assert(stream == incarnations[current - contexts]); return sticky; }
+int cuStreamQuery(long stream) { assert(stream == DEFAULT_STREAM && !capturing); return sticky; }
 int cuStreamBeginCapture_v2(void *stream, int how) { return !(capturing = 1); }
 int cuThreadExchangeStreamCaptureMode(int *other) { int old = mode; return mode = *other, *other = old, 0; }
 int cuDriverGetVersion(int *version) { return *version = 13000, 0; }
