@@ -17,6 +17,20 @@ from demo.cluster import BIN, Cluster, Daemon
 
 ROUNDS = 100
 FAULT_ROUNDS = 10
+MODULES = 500
+# Its trial reads a large project's code, PyTorch and transformers, all of which each launch checks.
+LARGE_TRIAL = f"""import os, torch, transformers.models.gpt2.configuration_gpt2
+for number in range({MODULES}):
+    __import__(f"project.module{{number}}")
+open("result", "w").write("done")
+print("seconds=" + os.environ.get("SECONDS_TAKEN", "2"))
+"""
+LARGE_POLICY = """version: 1
+name: large
+trial: {command: python large.py, seconds: 'seconds=(.+)'}
+knobs: [{env: SECONDS_TAKEN, values: [1]}]
+levers: {allow: []}
+"""
 DEMO = Path(__file__).parents[1] / "demo"
 
 
@@ -42,6 +56,13 @@ def main() -> None:
         env = {"PATH": f"{BIN}:{site.environment['PATH']}", "XDG_CACHE_HOME": str(folder)}
         # `true` gets real settings to replay, proved by the demo's trial.
         site.run("srun", "gitm", "tune", "--policy", "smooth.yaml", "true", env=env, cwd=folder, check=True)
+        (folder / "project").mkdir()
+        for number in range(MODULES):
+            (folder / f"project/module{number}.py").write_text(f"NUMBER = {number}\n")
+        (folder / "large.py").write_text(LARGE_TRIAL)
+        (folder / "large.yaml").write_text(LARGE_POLICY)
+        tune = ("srun", "gitm", "tune", "--policy", "large.yaml", "true")
+        site.run(*tune, env=env, cwd=folder, check=True, timeout=600)
 
         replay = ["--gitm=replay", "--gitm-policy=smooth.yaml"]
         arms = {
@@ -51,6 +72,7 @@ def main() -> None:
             "shim and hooks, not opted in": (site, []),
             "shim and hooks, replay": (site, replay),
             "shim and hooks, on": (site, ["--gitm-policy=smooth.yaml"]),
+            "shim and hooks, replay, large project": (site, ["--gitm=replay", "--gitm-policy=large.yaml"]),
         }
         samples: dict[str, list[float]] = {name: [] for name in arms}
         rng = random.Random(0)
@@ -65,8 +87,8 @@ def main() -> None:
         for _ in range(ROUNDS):
             for name in rng.sample(list(arms), len(arms)):
                 samples[name].append(srun_ms(*arms[name]))
-        runs = json.loads(site.run("gitm", "ledger", "runs", "--json").stdout)[1:]
-        if len(runs) != 3 * ROUNDS or not all(run["settings"] and all(run["applied"].values()) for run in runs):
+        runs = json.loads(site.run("gitm", "ledger", "runs", "--json").stdout)[2:]
+        if len(runs) != 4 * ROUNDS or not all(run["settings"] and all(run["applied"].values()) for run in runs):
             raise SystemExit("not every timed run was a replay")
         daemon.process.send_signal(signal.SIGSTOP)
         samples["gitmd hung"] = [srun_ms(site, replay, 0.4) for _ in range(FAULT_ROUNDS)]

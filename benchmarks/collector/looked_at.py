@@ -21,7 +21,7 @@ from benchmarks import record
 from demo.cluster import BIN
 from gitmd.injob.shared.statistics import paired
 
-PAIRS, ROUNDS, TURN_S, LOOK_S = 4, 20, 0.05, 6
+PAIRS, ROUNDS, TURN_S, LOOK_S = 10, 30, 0.02, 6
 PROGRAM = Path(__file__).with_name("untraceable.py")
 
 

@@ -1,5 +1,6 @@
 """A program that CUPTI could leave slower. Each line of input gives it seconds to work for; it answers its rate."""
 
+import os
 import sys
 import time
 
@@ -30,8 +31,17 @@ def with_jax():
     return lambda: state.__setitem__(0, layers(state[0])), lambda: state[0].block_until_ready()
 
 
+def pin():
+    """Where a process's threads happen to lie moves its rate by several percent."""
+    for thread in map(int, os.listdir("/proc/self/task")):
+        os.sched_setaffinity(thread, CPUS[-1:] if thread == os.getpid() else CPUS[-4:-2])
+
+
+CPUS = sorted(os.sched_getaffinity(0))
 step, wait = {"graphs": with_graphs, "jax": with_jax}[sys.argv[1]]()
 for line in sys.stdin:
+    if 0 < float(line) < 1:
+        pin()
     began, steps = time.perf_counter(), 0
     while not steps or time.perf_counter() - began < float(line):
         for _ in range(50):

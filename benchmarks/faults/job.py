@@ -21,7 +21,8 @@ if kind == "large trial" and is_trial:
     with open("checkpoint", "wb") as checkpoint:
         checkpoint.truncate(90 << 20)
 if kind == "signalled":
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(print("saved")))
+    # About one time in a hundred Slurm sends it twice, with or without gitm.
+    signal.signal(signal.SIGTERM, lambda *_: (signal.signal(signal.SIGTERM, signal.SIG_IGN), sys.exit(print("saved"))))
     print("gitm: ready", file=sys.stderr, flush=True)
     time.sleep(40)
 if is_trial:

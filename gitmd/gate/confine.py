@@ -27,6 +27,7 @@ MAX_FILES = 20_000
 MAX_SPLIT_ENTRIES = 512
 MAX_SKELETON_FOLDERS = 2_000
 MEETING_S = 30
+FASTEST_GROWTH = 20e9  # bytes of memory a second
 SHARED_NAMESPACES = ("user", "mnt", "ipc", "pid")
 RESOLVER = "/etc/resolv.conf"
 
@@ -221,6 +222,11 @@ def memory_bytes(source: str, field: str) -> int:
     return total
 
 
+def pause_s(limit: int | None, used: int) -> float:
+    """Between two looks at a trial: too short for it to pass its memory limit by more than a tenth."""
+    return min(0.05, max(0.002, (1.1 * limit - used) / FASTEST_GROWTH)) if limit and used <= limit else 0.05
+
+
 def handled_signals() -> int:
     """Those that any process of the trial catches or ignores, as a mask."""
     mask = 0
@@ -322,9 +328,9 @@ def run(spec: dict[str, Any]) -> dict[str, Any]:
     theirs.close()
     for line in (ours, *guests.values()):
         supervisor.adopt(line)
-    running, stopped, status = {pidfd(pid), *guests}, None, 0
+    running, stopped, status, used = {pidfd(pid), *guests}, None, 0, 0
     while running and not (stopped or status or supervisor.met_pipe):
-        if ended := select.select(running, [], [], 0.05)[0]:
+        if ended := select.select(running, [], [], pause_s(limit, used))[0]:
             running.remove(ended[0])
             guest = guests.get(ended[0])
             status = (
@@ -334,7 +340,11 @@ def run(spec: dict[str, Any]) -> dict[str, Any]:
             stopped = "timeout"
         elif disk_room(spec) < 0:
             stopped = "disk"
-        elif limit and memory_bytes("status", "RssAnon") > limit and memory_bytes("smaps_rollup", "Pss_Anon") > limit:
+        elif (
+            limit
+            and (used := memory_bytes("status", "RssAnon")) > limit
+            and memory_bytes("smaps_rollup", "Pss_Anon") > limit
+        ):
             stopped = "memory"
         elif spec["signals"] and spec["sees_looks"]:
             note_signals(spec["signals"])

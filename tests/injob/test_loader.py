@@ -36,6 +36,9 @@ STANDS_BACK = {
     "aliased_tensor": "share memory",
     "aliased_rows": "share memory",
     "whole_container": "large container",
+    "large_new_file": "large file that is new",
+    "masked_arrays": "such as a masked one",
+    "prints_through_map": "print as a value",
     "iterable": "",
     "on_the_device": "",
 }
@@ -205,7 +208,7 @@ def test_workers_fit_the_allocation(monkeypatch, variables, files, expected):
         "/proc/self/status": f"RssAnon:\t{1 << 20} kB\nVmRSS:\t{3 << 19} kB\n",
     }
     files[f"/proc/{os.getpid()}/status"] = files["/proc/self/status"]
-    monkeypatch.setattr(resource_limits, "_read", lambda path: files.get(path, ""))
+    monkeypatch.setattr(resource_limits, "read", lambda path: files.get(path, ""))
     monkeypatch.setattr(resource_limits.os, "sched_getaffinity", lambda pid: range(16))
     monkeypatch.setattr(resource_limits.os, "environ", variables)
     assert resource_limits.workers(0) == expected

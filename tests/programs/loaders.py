@@ -14,6 +14,7 @@ import pathlib
 import random
 import sqlite3
 import sys
+import tempfile
 import time
 
 import numpy as np
@@ -298,6 +299,38 @@ def files_rewritten():
             path.write_bytes(b"replaced")
 
     yield from changing(Of(read, paths=paths), rewrite)
+
+
+@case
+def file_written_through_a_map():
+    for folder in (".", "/dev/shm"):
+        with tempfile.NamedTemporaryFile(dir=folder) as file:
+            labels = np.memmap(file, "f", "w+", shape=SIZE)
+            labels[:] = 1
+            time.sleep(0.1)
+            dataset = Of(lambda self, n: np.fromfile(self.path, "f", 1, offset=4 * n), path=file.name)
+            yield from changing(dataset, lambda labels=labels: (time.sleep(0.1), labels.fill(2)))
+
+
+@case
+def large_new_file():
+    np.ones(2 << 20, "f").tofile("large")
+    yield from load(Of(lambda self, n: np.fromfile("large", "f", 1, offset=4 * n)))
+
+
+@case
+def masked_arrays():
+    for width in (2, 200):
+        fields = np.ma.masked_array(np.ones((SIZE, width)), mask=False)
+        dataset = Of(lambda self, n: self.fields[n].filled(0), fields=fields)
+        yield from changing(dataset, lambda fields=fields: (time.sleep(0.1), fields.mask.fill(True)))
+    rows = [np.ma.masked_array([1.0], mask=False) for _ in range(SIZE)]
+    yield from changing(Of(lambda self, n: rows[n].filled(0)), lambda: [row.mask.fill(True) for row in rows])
+
+
+@case
+def prints_through_map():
+    yield from load(Of(lambda self, n: len(list(map(print, [n])))))
 
 
 @case

@@ -123,7 +123,7 @@ class Packed(pickle.Pickler):
             return self._reduce_tensor(value)
         if cls is torch.UntypedStorage and self.arrays and value is self.arrays[-1].untyped_storage():
             return _storage, (self._add(value.data_ptr(), value.nbytes()), value.nbytes())
-        if kind == "array" and not value.dtype.hasobject:
+        if kind == "array" and value_kinds.is_only_bytes(value):
             return self._reduce_array(value)
         if kind == "class":
             self.classes.append(_classes.setdefault(id(value), value))

@@ -37,6 +37,8 @@ _CONVERSIONS = {"item", "tolist", "numpy", "from_numpy", "frombuffer", "requires
 # Named wherever a line uses both `os` and a file's method. A call to one is still refused.
 _NAMESAKES = {f"posix.{name}" for name in ("open", "read", "readinto", "close", "stat")}
 _FORBIDDEN = {"from_file", "tofile", "dump", "pin_memory", "cuda", "set_printoptions", "__import__"}
+# No call shows when code in C makes it, as in `map(print, items)`. An audit hook sees `open`.
+_CALLED_UNSEEN = {f"{name} as a value" for name in ("print", "exec", "eval", "id", "hash")}
 _READING = {"read", "readinto", "readline", "readlines", "peek", "seek", "tell", "close", "fileno", "seekable"}
 _QUIET = {"debug", "info", "isEnabledFor", "getEffectiveLevel", "disable", "_acquireLock", "_releaseLock"}
 _PATH_READERS = {("genericpath", name): "path" for name in ("exists", "isfile", "isdir")}
@@ -128,6 +130,8 @@ class Snapshot(snapshot.Snapshot):
     def __init__(self, root: Any, seen: call_tracer.Reads) -> None:
         self.large: dict[int, Any] = {}
         self._loggers: list[logging.Logger] = [logging.root]
+        if unseen := _CALLED_UNSEEN & seen.names:
+            raise Unfit(f"uses {min(unseen)}")
         super().__init__(root, seen)
         if sum(each.nbytes for each in self._arrays) > MAX_WHOLE_BYTES:
             raise Unfit("holds too many small arrays to watch")
@@ -153,8 +157,8 @@ class Snapshot(snapshot.Snapshot):
             raise Unfit(f"keeps a cache in {call_tracer.title(cached)}")
 
     def _array(self, array: Any) -> None:
-        if not isinstance(array, torch.Tensor) and array.dtype.hasobject:
-            raise Unfit("holds a NumPy array of objects")
+        if not isinstance(array, torch.Tensor) and not value_kinds.is_only_bytes(array):
+            raise Unfit(f"holds a NumPy array of objects, or a subclass such as a masked one ({type(array).__name__})")
         if array.nbytes > MIN_ARRAY_BYTES and len(array) > 4:
             self.large[id(array)] = array
         else:

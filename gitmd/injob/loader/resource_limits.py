@@ -16,19 +16,19 @@ RESIDENT_SHARE = 0.8  # of Slurm's limit
 _RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 
 
-def _read(path: str) -> str:
+def read(path: str) -> str:
     with contextlib.suppress(OSError), open(path, "rb") as file:
         return os.fsdecode(file.read())
     return ""
 
 
 def _fields(path: str) -> dict[str, int]:
-    return {name: int(value) for name, value in re.findall(r"^(\w+):?\s+(\d+)", _read(path), re.MULTILINE)}
+    return {name: int(value) for name, value in re.findall(r"^(\w+):?\s+(\d+)", read(path), re.MULTILINE)}
 
 
 def _groups(controller: str) -> Iterator[str]:
     """This process's control group and those above it, in either version."""
-    for line in _read("/proc/self/cgroup").splitlines():
+    for line in read("/proc/self/cgroup").splitlines():
         _, names, path = line.split(":", 2)
         if not names or controller in names.split(","):
             parts = path.rstrip("/").split("/")
@@ -52,7 +52,7 @@ def _cpus() -> float:
         shares = [min(int(on_node) / ranks, allowed * tasks / ranks)]
     for group in _groups("cpu"):
         quota = (
-            _read(f"{group}/cpu.max") or _read(f"{group}/cpu.cfs_quota_us") + _read(f"{group}/cpu.cfs_period_us")
+            read(f"{group}/cpu.max") or read(f"{group}/cpu.cfs_quota_us") + read(f"{group}/cpu.cfs_period_us")
         ).split()
         if quota and quota[0].isdigit():
             shares.append(int(quota[0]) / int(quota[1]) / ranks)
@@ -64,10 +64,10 @@ def free_bytes() -> float:
     free = _fields("/proc/meminfo").get("MemAvailable", math.inf) * 1024
     for group in _groups("memory"):
         for limit, usage, prefix in (("max", "current", ""), ("limit_in_bytes", "usage_in_bytes", "total_")):
-            if (most := _read(f"{group}/memory.{limit}").strip()).isdigit():
+            if (most := read(f"{group}/memory.{limit}").strip()).isdigit():
                 stat = _fields(f"{group}/memory.stat")
                 cached = stat.get(f"{prefix}active_file", 0) + stat.get(f"{prefix}inactive_file", 0)
-                free = min(free, int(most) - int(_read(f"{group}/memory.{usage}") or 0) + cached)
+                free = min(free, int(most) - int(read(f"{group}/memory.{usage}") or 0) + cached)
     return free
 
 
@@ -85,9 +85,7 @@ def _slurm_limit() -> float:
         for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
     )
     limit = (per_node or per_cpu * cpus) << 20
-    held = (
-        _read(f"{group}/memory.{name}").strip() for group in _groups("memory") for name in ("max", "limit_in_bytes")
-    )
+    held = (read(f"{group}/memory.{name}").strip() for group in _groups("memory") for name in ("max", "limit_in_bytes"))
     return math.inf if not limit or any(most.isdigit() and int(most) <= 2 * limit for most in held) else limit
 
 
@@ -115,10 +113,10 @@ def workers(batch_bytes: int) -> tuple[int, int]:
 
 
 def is_running(pid: int) -> bool:
-    return _read(f"/proc/{pid}/stat").rpartition(") ")[2][:1] not in ("", "Z", "X")
+    return read(f"/proc/{pid}/stat").rpartition(") ")[2][:1] not in ("", "Z", "X")
 
 
 def shared_mappings() -> list[tuple[int, int, bool]]:
     """Each with its address, its length and whether it is writable."""
-    found = re.findall(r"^(\w+)-(\w+) .(.).s ", _read("/proc/self/maps"), re.MULTILINE)
+    found = re.findall(r"^(\w+)-(\w+) .(.).s ", read("/proc/self/maps"), re.MULTILINE)
     return [(int(start, 16), int(end, 16) - int(start, 16), mode == "w") for start, end, mode in found]

@@ -10,7 +10,6 @@ import os
 import pickle
 import random
 import socket
-import stat
 import sys
 import time
 from collections.abc import Callable
@@ -20,7 +19,7 @@ import torch
 
 from ..torchutil import process_state
 from ..torchutil.process_state import Unfit
-from . import batch_codec, fetch_purity, resource_limits, row_tracking
+from . import batch_codec, fetch_purity, file_versions, resource_limits, row_tracking
 from .batch_codec import Packed
 from .fetch_purity import Reads, Snapshot
 from .single_thread_ops import Solo
@@ -28,14 +27,6 @@ from .single_thread_ops import Solo
 MAX_MESSAGE = 1 << 17
 NEW = "keeps running lines that it has not run before"
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
-
-
-def signature(path: Any) -> tuple[int, ...] | None:
-    try:
-        found = os.stat(path)
-    except OSError:
-        return None
-    return found.st_mode, found.st_ctime_ns, found.st_mtime_ns, found.st_size, found.st_ino, found.st_dev
 
 
 def _numpy_seed() -> list[Callable[[int], object]]:
@@ -61,8 +52,8 @@ class Worker(Reads):
         super().__init__()
         self.codes, self._fetch, self._snapshot, self._line, self._floor = seen.codes, fetch, snapshot, line, floor
         self._settings, self._solo = fetch_purity.settings(), Solo()
-        self._files: dict[Any, object] = {}
-        self._is_fetching, self._is_fresh, self._ticket = False, False, -1
+        self._files: dict[Any, file_versions.Version] = {}
+        self._is_fetching, self._ticket = False, -1
 
     def run(self) -> None:
         """On a new thread, where OpenMP makes a new team. With fewer threads, sums would give other bytes."""
@@ -113,20 +104,17 @@ class Worker(Reads):
     def _note(self, path: Any) -> None:
         if isinstance(path, int):
             self._give_up("reads from a descriptor")
-        found = signature(path := os.fspath(path))
-        if self._files.setdefault(path, found) != found:
-            self._is_fresh = True
-        if found:
-            if not (stat.S_ISREG(found[0]) or stat.S_ISDIR(found[0])) or found[-1] in self._kernel:
-                self._give_up("reads a device, a pipe or a file of the kernel's")
-            tick_ns = 50e6 if found[1] % 10**9 else 2e9  # a second write within one tick would leave the same times
-            self._is_fresh |= time.time_ns() - found[1] < tick_ns
+        self._is_fetching = False  # this opens the file too
+        try:
+            if (path := os.fspath(path)) not in self._files:
+                self._files[path] = file_versions.take(path)
+        except Unfit as reason:
+            self._give_up(str(reason))
+        finally:
+            self._is_fetching = True
 
     def _serve(self) -> None:
         try:
-            self._kernel = {
-                each[-1] for each in map(signature, ("/proc/self", "/sys/kernel", "/sys/fs/cgroup")) if each
-            }
             shared = [each[:2] for each in resource_limits.shared_mappings()]
             if batch_codec.overlap(list(map(batch_codec.span, self._snapshot.arrays)), shared):
                 raise Unfit("holds a small array in shared memory")
@@ -146,8 +134,8 @@ class Worker(Reads):
         os._exit(0)
 
     def _answer(self, index: Any, address: int, room: int) -> int:
-        """The length of what it has written, or 0 if the main process must fetch this batch itself."""
-        self._files, self._is_fresh, snapshot = {}, False, self._snapshot
+        """Returns the length of the head that it has written."""
+        self._files, snapshot = {}, self._snapshot
         for seed in (torch.default_generator.manual_seed, random.seed, *_numpy_seed()):  # so that reseeding shows
             seed(time.time_ns() % 2**32)
         stream, asked = torch.default_generator.get_state(), repr(index)
@@ -175,4 +163,4 @@ class Worker(Reads):
         ctypes.memmove(address, head, len(head))
         read.write(address + len(head))
         batch.write(address + len(head) + read.length)
-        return 0 if self._is_fresh else len(head)
+        return len(head)

@@ -16,9 +16,9 @@ from typing import Any
 
 from ..torchutil import process_state
 from ..torchutil.process_state import Unfit
-from . import batch_codec, hidden_fork, index_prediction, resource_limits, row_tracking
+from . import batch_codec, file_versions, hidden_fork, index_prediction, resource_limits, row_tracking
 from .fetch_purity import Reads, Snapshot
-from .worker import MAX_MESSAGE, Worker, signature
+from .worker import MAX_MESSAGE, Worker
 
 DEPTH = 2  # batches ahead, for each worker
 SLACK_BYTES = 16 << 20  # pages that are never written cost nothing
@@ -121,14 +121,12 @@ class Crew:
         self._ordered.popleft()
         if not self._snapshot.holds():
             raise Unfit("reads state that the program keeps changing")
-        if not length:
-            return process_state.PASS
         batch, rows, rows_length, keys, files = pickle.loads(ctypes.string_at(address, length))
         if keys:
             now = row_tracking.gather(self._snapshot.large, keys)
             if now.text != rows or not now.is_at(address + length):
                 raise Unfit("reads rows that the program keeps changing")
-        if any(signature(path) != before for path, before in files.items()):
+        if not all(file_versions.holds(*each) for each in files.items()):
             return process_state.PASS
         try:
             return batch_codec.unpack(batch, address + length + rows_length)

@@ -22,7 +22,16 @@ import torch
 
 from ..torchutil import process_state, tensor_compare
 from ..torchutil.process_state import Unfit
-from ..torchutil.value_kinds import CONTAINERS, code_of, has_hidden_parts, is_library, is_native, kind_of, original_code
+from ..torchutil.value_kinds import (
+    CONTAINERS,
+    code_of,
+    has_hidden_parts,
+    is_library,
+    is_native,
+    is_only_bytes,
+    kind_of,
+    original_code,
+)
 from . import call_tracer
 from .watched import MISSING, Table, Tables, are_same
 
@@ -387,8 +396,8 @@ class Snapshot:
         self._pending += [variable.get(None), *defaults]
 
     def _array(self, array: Any) -> None:
-        if array.nbytes > MAX_ARRAY_BYTES or array.dtype == object:
-            raise Unfit("holds a large array in host memory")
+        if array.nbytes > MAX_ARRAY_BYTES or not (isinstance(array, torch.Tensor) or is_only_bytes(array)):
+            raise Unfit("holds a large array in host memory, or one that is not plain")
         self._arrays.append(array)
 
     def _tensor(self, tensor: Any) -> None:

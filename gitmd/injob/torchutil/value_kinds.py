@@ -110,3 +110,9 @@ def is_library(name: object) -> bool:
     """Whose modules hold no settings of the user's, and so matter only by the names that a function spells out."""
     package = str(name).partition(".")[0]
     return package in ("torch", "numpy", "typing_extensions") or package in sys.stdlib_module_names
+
+
+def is_only_bytes(array: Any) -> bool:
+    """Whether a NumPy array's memory is all of its value. A subclass may hold more, such as a mask or a unit."""
+    numpy = sys.modules["numpy"]
+    return type(array) in (numpy.ndarray, numpy.memmap, numpy.matrix, numpy.recarray) and not array.dtype.hasobject

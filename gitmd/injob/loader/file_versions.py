@@ -1,0 +1,74 @@
+"""Tells whether a file that a worker read still holds the same bytes.
+
+A file's times show most writes. They miss a second write within one tick of the clock, and one through a memory map to
+a page that is already dirty: until the kernel writes it back, or for good in a memory file system. Such files are
+compared by content.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+import stat
+import time
+import zlib
+from typing import Any, NamedTuple
+
+from ..torchutil.process_state import Unfit
+from .resource_limits import read
+
+MAX_COMPARED_BYTES = 4 << 20
+
+
+class Version(NamedTuple):
+    stamp: tuple[int, ...] | None  # None if there is no such file
+    checksum: int | None = None
+
+
+@functools.lru_cache(maxsize=None)  # noqa: UP033
+def _devices(*kinds: str) -> set[int]:
+    mounts = re.findall(r"^\d+ \d+ (\d+):(\d+) .* - (\S+)", read("/proc/self/mountinfo"), re.MULTILINE)
+    return {os.makedev(int(major), int(minor)) for major, minor, kind in mounts if kind in kinds}
+
+
+@functools.lru_cache(maxsize=None)  # noqa: UP033
+def _dirty_s() -> float:
+    """Twice as long as the kernel leaves a page dirty."""
+    return 2 * sum(int(read(f"/proc/sys/vm/dirty_{name}_centisecs") or 3000) for name in ("expire", "writeback")) / 100
+
+
+def _look(path: Any, is_compared: bool) -> tuple[os.stat_result | None, int | None]:
+    """Opening makes NFS ask its server, as the program's own read would."""
+    found = None
+    with contextlib.suppress(OSError):
+        if stat.S_ISREG((found := os.stat(path)).st_mode):
+            with open(path, "rb", buffering=0) as file:
+                found = os.fstat(file.fileno())
+                return found, zlib.crc32(file.read(min(found.st_size, MAX_COMPARED_BYTES))) if is_compared else None
+    return found, None
+
+
+def _version(found: os.stat_result | None, checksum: int | None) -> Version:
+    stamp = found and (found.st_mode, found.st_ctime_ns, found.st_mtime_ns, found.st_size, found.st_ino, found.st_dev)
+    return Version(stamp, checksum)
+
+
+def take(path: Any) -> Version:
+    """Call it before the file is read. Raises Unfit if a change could go unnoticed."""
+    if not (found := _look(path, False)[0]):
+        return Version(None)
+    is_file = stat.S_ISREG(found.st_mode)
+    if not (is_file or stat.S_ISDIR(found.st_mode)) or found.st_dev in _devices("proc", "sysfs", "cgroup", "cgroup2"):
+        raise Unfit("reads a device, a pipe or a file of the kernel's")
+    is_in_memory = found.st_dev in _devices("tmpfs", "ramfs", "hugetlbfs")
+    if not is_file or not (is_in_memory or time.time() - found.st_ctime < _dirty_s()):
+        return _version(found, None)
+    if found.st_size > MAX_COMPARED_BYTES:
+        raise Unfit("reads a large file that is new, or in a memory file system")
+    return _version(*_look(path, True))
+
+
+def holds(path: Any, before: Version) -> bool:
+    return _version(*_look(path, before.checksum is not None)) == before
