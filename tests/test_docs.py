@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def prose(page):
@@ -37,4 +37,4 @@ def test_every_relative_link_and_anchor_resolves_and_the_index_names_every_page(
     ]
     assert not broken
     index = ROOT / "docs/README.md"
-    assert set(PAGES[1:]) - {target for _, target, _ in links(index)} == {index}
+    assert set(PAGES[2:]) - {target for _, target, _ in links(index)} == {index}
