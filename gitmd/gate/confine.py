@@ -366,7 +366,9 @@ def run(spec: dict[str, Any]) -> dict[str, Any]:
         "met_socket": supervisor.met_socket,
         "read": dict(supervisor.read),
         "listed": list(supervisor.listed),
-        "missed": list(supervisor.missed),
+        "missed": list(supervisor.missed - supervisor.made),
+        "links": list(supervisor.links),
+        "resolved": dict(supervisor.resolved),
     }
 
 

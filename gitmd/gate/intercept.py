@@ -13,6 +13,7 @@ import select
 import socket
 import stat
 import struct
+import sys
 import threading
 from typing import Literal, NamedTuple
 
@@ -28,7 +29,7 @@ _NOTICE, _RESPONSE = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
 
 
 class _Call(NamedTuple):
-    kind: Literal["open", "run", "look", "make", "connect", "send"]
+    kind: Literal["open", "create", "open2", "run", "look", "make", "connect", "send"]
     path: int  # which argument holds it. If it is the second of a call on files, the first is its folder.
 
 
@@ -47,9 +48,12 @@ _MACHINES = {
         0xC000003E,
         317,
         _calls(
-            open=((2, 0), (85, 0), (257, 1), (437, 1)),  # open, creat, openat, openat2
+            open=((2, 0), (257, 1)),  # open, openat
+            create=((85, 0),),
+            open2=((437, 1),),
             run=((59, 0), (322, 1)),  # execve, execveat
-            look=((4, 0), (6, 0), (21, 0), (262, 1), (269, 1), (332, 1), (439, 1)),  # the forms of stat and access
+            # the forms of stat, access and readlink
+            look=((4, 0), (6, 0), (21, 0), (89, 0), (262, 1), (267, 1), (269, 1), (332, 1), (439, 1)),
             make=((133, 0), (259, 1)),  # mknod, mknodat
             connect=((42, 1),),
             send=((44, 4),),  # sendto
@@ -59,9 +63,10 @@ _MACHINES = {
         0xC00000B7,
         277,
         _calls(
-            open=((56, 1), (437, 1)),
+            open=((56, 1),),
+            open2=((437, 1),),
             run=((221, 0), (281, 1)),
-            look=((48, 1), (79, 1), (291, 1), (439, 1)),
+            look=((48, 1), (78, 1), (79, 1), (291, 1), (439, 1)),
             make=((33, 1),),
             connect=((203, 1),),
             send=((206, 4),),
@@ -116,10 +121,26 @@ def _is_read_only(path: str) -> bool:
     return bool(os.statvfs(path).f_flag & os.ST_RDONLY)
 
 
+def _open_flags(pid: int, call: _Call, arguments: list[int]) -> int:
+    if call.kind == "open2":
+        return int.from_bytes(_memory(pid, arguments[2], 8), sys.byteorder)
+    return {"open": arguments[call.path + 1], "create": os.O_CREAT | os.O_TRUNC}.get(call.kind, os.O_RDONLY)
+
+
+def _resolved(path: str) -> str:
+    descriptor = os.open(path, os.O_PATH)
+    try:
+        return os.readlink(f"/proc/self/fd/{descriptor}")
+    finally:
+        os.close(descriptor)
+
+
 class Supervisor:
     def __init__(self) -> None:
         self.read: dict[str, tuple[int, int]] = {}  # each file's size and time of change, when it was first opened
         self.listed, self.missed = set[str](), set[str]()  # folders; and paths at which there was nothing
+        self.made, self.links = set[str](), set[str]()  # new files; and symbolic links that were looked at
+        self.resolved: dict[str, str] = {}  # where a file that was read really is
         self.met_pipe = self.met_socket = False  # of the real system
         self._made_pipes = set[str]()
 
@@ -162,33 +183,42 @@ class Supervisor:
             return 0
         if not path.startswith("/"):
             path = os.path.join(os.readlink(f"/proc/{pid}/{folder}"), path)
-        if path.startswith(("/proc/", "/sys/", "/dev/")):
+        if path.startswith(("/proc/", "/sys/", "/dev/")) and not path.startswith("/dev/shm/"):
             return 0
         seen = f"/proc/{pid}/root{path}"  # it may be in a container
         if not is_socket:
-            return self._judge_file(call.kind, path, seen)
+            return self._judge_file(call.kind, _open_flags(pid, call, arguments), path, seen)
         if path in NAME_SERVICES or not _is_read_only(seen):
             return 0  # an overlay has sockets of its own
         self.met_socket = True
         return errno.ECONNREFUSED
 
-    def _judge_file(self, kind: str, path: str, seen: str) -> int:
+    def _judge_file(self, kind: str, flags: int, path: str, seen: str) -> int:
         if kind == "make":
             self._made_pipes.add(os.path.basename(path))
             return 0
-        has_room = len(self.read) + len(self.listed) + len(self.missed) < MAX_PATHS
+        has_room = len(self.read) + len(self.listed) + len(self.missed) + len(self.made) < MAX_PATHS
         try:
             found = os.stat(seen)
         except FileNotFoundError:
-            self.missed.update([path] * has_room)
+            (self.made if flags & os.O_CREAT else self.missed).update([path] * has_room)
             return 0
         if kind == "look":
+            if len(self.links) < MAX_PATHS and os.path.islink(seen):
+                self.links.add(path)
             return 0
         if stat.S_ISFIFO(found.st_mode) and (_is_read_only(seen) or os.path.basename(path) not in self._made_pipes):
             self.met_pipe = True
             return errno.EACCES
         if has_room and stat.S_ISDIR(found.st_mode):
             self.listed.add(path)
-        elif has_room and stat.S_ISREG(found.st_mode):
-            self.read.setdefault(path, (found.st_size, found.st_mtime_ns))
+        elif (
+            has_room
+            and stat.S_ISREG(found.st_mode)
+            and not flags & (os.O_WRONLY | os.O_TRUNC)
+            and path not in self.read
+        ):
+            self.read[path] = (found.st_size, found.st_mtime_ns)
+            if (real := _resolved(seen)) != path:
+                self.resolved[path] = real
         return 0

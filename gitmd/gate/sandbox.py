@@ -1,6 +1,7 @@
 """Runs a command where it can change nothing, and hands back copies of what it wrote. confine.py is the inside."""
 
 import contextlib
+import filecmp
 import json
 import os
 import pwd
@@ -18,6 +19,7 @@ from gitmd.levers import caches
 
 STDOUT = "/dev/stdout"
 SET_UP_S = 60
+MAX_COMPARED_BYTES = 1 << 20
 _HOME_CACHES = (".cache", ".nv", ".triton", ".cupy", ".config/matplotlib", ".config/miopen", ".keras", ".numba")
 _CACHE_VARIABLES = (
     *caches.FOLDERS,
@@ -51,10 +53,14 @@ class Uses:
     listed: Sequence[str] = ()
     missed: Sequence[str] = ()
     written: Sequence[str] = ()
+    changed: Sequence[str] = ()  # read, and left with other bytes. These are real paths.
+    links: Sequence[str] = ()  # symbolic links that it looked at
+    resolved: Mapping[str, str] = field(default_factory=dict)  # the real path of a file that it read, if that differs
 
     def __or__(self, other: "Uses") -> "Uses":
-        lists = ([*getattr(self, name), *getattr(other, name)] for name in ("listed", "missed", "written"))
-        return Uses({**other.read, **self.read}, *lists)
+        names = ("listed", "missed", "written", "changed", "links")
+        lists = {name: [*getattr(self, name), *getattr(other, name)] for name in names}
+        return Uses({**other.read, **self.read}, resolved={**other.resolved, **self.resolved}, **lists)
 
 
 @dataclass(frozen=True)
@@ -76,6 +82,12 @@ def on_node(name: str, node: int) -> str:
 
 def on_any_node(name: str) -> str:
     return re.sub(r" \(node \d+\)$", "", name)
+
+
+def _differs(path: str, copy: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return os.path.getsize(path) > MAX_COMPARED_BYTES or not filecmp.cmp(path, copy, shallow=False)
+    return True
 
 
 def _user(environment: Mapping[str, str]) -> str:
@@ -168,7 +180,9 @@ class Sandbox:
         if "unavailable" in result:
             raise Unavailable(remedies.explained(result["unavailable"]))
         files = {path.removeprefix(self.cwd + "/"): folder / f"files{path}" for path in result["files"]}
-        stopped = result["stopped"]
+        stopped, resolved = result["stopped"], result["resolved"]
+        rewritten = {resolved.get(path, path) for path in result["read"]}.intersection(result["files"])
+        changed = [path for path in rewritten if _differs(path, folder / f"files{path}")]
         return Outcome(
             result["status"],
             result["wall_s"],
@@ -177,5 +191,7 @@ class Sandbox:
             folder / "stderr",
             result["read_stdin"],
             result["met_socket"],
-            Uses(result["read"], result["listed"], result["missed"], result["files"]),
+            Uses(
+                result["read"], result["listed"], result["missed"], result["files"], changed, result["links"], resolved
+            ),
         )

@@ -9,7 +9,6 @@ from gitmd.policy.model import Shape
 from gitmd.shape import files, frameworks, inputs, variables
 from gitmd.shape.command import Workload
 from gitmd.shape.masking import Mask, Pair
-from gitmd.shape.nodes import Nodes
 
 MAX_QUESTIONS = 5  # the client answers nine; the others are about what trials read, libraries' files and the cache
 
@@ -19,10 +18,14 @@ _CONTAINER_OPTIONS = {
     _PYXIS_IMAGE: "--container-image",
     "GITM_PYXIS_NAME": "--container-name",
 }
-_JOB_IDS = ("SLURM_JOB_ID", "SLURM_ARRAY_JOB_ID")
-_VARIABLES = (*_JOB_IDS, "SLURM_JOB_NODELIST", "LOADEDMODULES", *_CONTAINER_OPTIONS, *frameworks.CONDA_VARIABLES)
-_GPU_NUMBERS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
-_VARIABLES += ("SLURM_ARRAY_TASK_ID", *_GPU_NUMBERS, *inputs.SEARCH_PATHS, *inputs.FOLDER_VARIABLES)
+_VARIABLES = (
+    *variables.JOB_IDS,
+    "SLURM_JOB_NODELIST",
+    "LOADEDMODULES",
+    *_CONTAINER_OPTIONS,
+    *frameworks.CONDA_VARIABLES,
+)
+_VARIABLES += ("SLURM_ARRAY_TASK_ID", *variables.GPU_NUMBERS, *inputs.SEARCH_PATHS, *inputs.FOLDER_VARIABLES)
 _DIGESTED = ("file", "program", "pattern", "tree")  # in the order of the client's answers
 
 Ask = Callable[..., Message]
@@ -60,9 +63,7 @@ class Facts:
             before = self.workload, self.chosen, self._named, self._hydra
             self._hydra = field(said, "hydra") if "hydra" in said and self._hydra is None else self._hydra
             self._named = self._named if self._is_batch else (self._named + said.get("names", []))[: files.MAX_CONFIGS]
-            ids = {self.variables[name] for name in _JOB_IDS if name in self.variables}
-            gpus = {self.variables[name] for name in _GPU_NUMBERS if name in self.variables}
-            self.mask = Mask(ids, Nodes(self.variables.get("SLURM_JOB_NODELIST", "")), rules, gpus)
+            self.mask = variables.mask_for(self.variables, rules)
             self.workload = variables.expand(self._written, self.variables, self.mask)
             read = variables.telling(set(said["reads"]).difference(tuning), self.mask) if "reads" in said else []
             telling += read

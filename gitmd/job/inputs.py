@@ -9,7 +9,7 @@ import base64
 import functools
 import hmac
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -19,7 +19,7 @@ from gitmd.ledger.records import Inputs
 from gitmd.ledger.store import Ledger
 from gitmd.shape import inputs
 from gitmd.shape.identity import Hasher
-from gitmd.shape.inputs import Anchor, Entry
+from gitmd.shape.inputs import Entry
 
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -68,22 +68,30 @@ def _lists(ledger: Ledger, hasher: Hasher, arrival: Arrival) -> dict[str, set[En
     return found
 
 
-def _answers(ask: Ask, kind: str, paths: Iterable[str | None]) -> dict[str | None, str]:
+def _answers(
+    ask: Ask, kind: str, paths: Iterable[str | None], names: Sequence[str] = ()
+) -> tuple[dict[str | None, str], dict[str, str]]:
+    """By path; and, from the same question, the variables among `names` that are set."""
     wanted = sorted({path for path in paths if path})
-    said = ask(**{kind: wanted}).get(kind, []) if wanted else []
-    if len(said) != len(wanted):
+    said = ask(**{kind: wanted}, env=list(names)) if wanted or names else {}
+    if len(said.get(kind, ())) != len(wanted):
         raise WireError("the job did not describe its files; its gitm may be older than this gitmd")
-    return dict(zip(wanted, said, strict=True))
+    environment = {name: value for name, _, value in (each.partition("=") for each in said.get("env", ()))}
+    return dict(zip(wanted, said.get(kind, ()), strict=True)), environment
 
 
-def _changes(entries: set[Entry], anchors: Mapping[str, Anchor], ask: Ask) -> dict[Entry, str]:
+def _changes(entries: set[Entry], arrival: Arrival, ask: Ask) -> dict[Entry, str]:
     """Those that no longer hold, each with what stands for it now. That is the same on every node."""
-    places = {entry: entry.place(anchors) for entry in entries if entry.kind != "searched"}
-    stamps = _answers(ask, "stamp", places.values())
+    anchors, variables = arrival.anchors, [entry for entry in entries if entry.kind == "variable"]
+    places = {entry: entry.place(anchors) for entry in entries if entry.kind not in ("searched", "variable")}
+    stamps, environment = _answers(ask, "stamp", places.values(), sorted({entry.anchor for entry in variables}))
     touched = [each for each, place in places.items() if each.kind == "content" and stamps.get(place) != each.stamp]
-    checksums = _answers(ask, "checksum", (places[entry] for entry in touched))
+    checksums, _ = _answers(ask, "checksum", (places[entry] for entry in touched))
     searched = inputs.searched(anchors)
     changes = {entry: str(searched) for entry in entries if entry.kind == "searched" and entry not in searched}
+    for entry in variables:
+        if (now := inputs.variable(entry.anchor, entry.path, environment, arrival.mask)) != entry:
+            changes[entry] = now.checksum
     for entry in touched:
         stamp, checksum = stamps.get(places[entry], ""), checksums.get(places[entry], "")
         size = stamp.partition("@")[0]
@@ -99,7 +107,7 @@ def _changes(entries: set[Entry], anchors: Mapping[str, Anchor], ask: Ask) -> di
 
 
 def _named(entry: Entry) -> str:
-    if entry.kind == "searched":
+    if entry.kind in ("searched", "variable"):
         return entry.anchor
     return "an input's size" if entry.kind == "size" else os.path.basename(entry.path)[:100] or entry.anchor
 
@@ -108,7 +116,7 @@ def checked(ledger: Ledger, hasher: Hasher, arrival: Arrival, ask: Ask) -> tuple
     """The arrival in the context that its files put it in; and, if no list holds, what has changed."""
     if not (lists := _lists(ledger, hasher, arrival)):
         return arrival, None
-    changes = _changes(set[Entry]().union(*lists.values()), arrival.anchors, ask)
+    changes = _changes(set[Entry]().union(*lists.values()), arrival, ask)
     label, note = next((label for label, entries in lists.items() if entries.isdisjoint(changes)), None), None
     if label is None:
         label = hasher(sorted(lists), sorted((*entry[:3], now) for entry, now in changes.items()))

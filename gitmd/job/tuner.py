@@ -312,7 +312,8 @@ class Tuner:
 
         judged = {evidence.candidate.key for evidence in plan.earlier}
 
-        reads = Reads(plan.anchors, plan.named, [*sandbox.folders()["caches"], plan.folder, install.PACKAGE], env)
+        ignored = [*sandbox.folders()["caches"], plan.folder, install.PACKAGE]
+        reads = Reads(plan.anchors, plan.named, ignored, env, policy.shape)
         bench.on_uses, sent = reads.add, set[inputs.Entry]()
 
         def store(evidence: Evidence) -> None:

@@ -17,13 +17,23 @@ from pydantic import TypeAdapter
 from gitmd.shape import labels, masking
 from gitmd.shape.command import Workload
 
-MAX_ENTRIES = 5000
+MAX_ENTRIES = 5200
 MAX_PACKED_BYTES = 2 << 20
 MAX_ANCHORED_WORDS = 128
 SIZE_FACTOR, SIZE_FLOOR = 3, 256  # data may grow or shrink this much; below the floor, in bytes, all sizes are alike
-SEARCH_PATHS = ("PYTHONPATH", "PERL5LIB", "R_LIBS", "R_LIBS_USER", "JULIA_LOAD_PATH", "NODE_PATH", "CLASSPATH")
+SEARCH_PATHS: tuple[str, ...] = (
+    "PYTHONPATH",
+    "PERL5LIB",
+    "R_LIBS",
+    "R_LIBS_USER",
+    "JULIA_LOAD_PATH",
+    "NODE_PATH",
+    "CLASSPATH",
+)
+SEARCH_PATHS += ("LD_LIBRARY_PATH", "RUBYLIB")
 FOLDER_VARIABLES = ("VIRTUAL_ENV", "CONDA_PREFIX", "TMPDIR")
 CWD, ON_PATH = ".", "$PATH"  # anchors; the second is for a program that is looked up by its name
+EXACT = "exact"
 
 
 class Anchor(NamedTuple):
@@ -32,9 +42,10 @@ class Anchor(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """`content` is code or configuration, or a folder's list of such files, as FOLDER/*.SUFFIX."""
+    """`content` is code or configuration, or a folder's list of such files, as FOLDER/*.SUFFIX.
+    A `variable` has its name as the anchor, and EXACT as the path if nothing in its value is masked."""
 
-    kind: Literal["content", "size", "absent", "searched"]
+    kind: Literal["content", "size", "absent", "searched", "variable"]
     anchor: str  # "" for an absolute path
     path: str
     size: int = 0
@@ -78,6 +89,13 @@ def is_alike(size: int, other: int) -> bool:
     return max(size, other) + SIZE_FLOOR <= SIZE_FACTOR * (min(size, other) + SIZE_FLOOR)
 
 
+def variable(name: str, how: str, environment: Mapping[str, str], mask: masking.Mask) -> Entry:
+    if (value := environment.get(name)) is None:
+        return Entry("variable", name, how)
+    text = value if how == EXACT else mask.value(name, value)
+    return Entry("variable", name, how, checksum=f"{zlib.crc32(os.fsencode(text)):08x}")
+
+
 def searched(anchors: Mapping[str, Anchor]) -> list[Entry]:
     """One more folder on a search path may hide a module that was read from another."""
     return [Entry("searched", name, "", sum(each.startswith(f"${name} ") for each in anchors)) for name in SEARCH_PATHS]
@@ -93,7 +111,7 @@ def anchors(
     found |= {f"cd {number}": Anchor(folder) for number, folder in enumerate(moves)}
     found |= {f"${name}": Anchor(variables.get(name, "")) for name in FOLDER_VARIABLES}
     for name in SEARCH_PATHS:
-        folders = filter(None, variables.get(name, "").split(":"))
+        folders = dict.fromkeys(filter(None, variables.get(name, "").split(":")))  # each nested shell may repeat them
         found |= {f"${name} {number}": Anchor(folder) for number, folder in enumerate(folders)}
     pairs = list(itertools.islice(masking.pairs(workload.args), MAX_ANCHORED_WORDS))
     named = [

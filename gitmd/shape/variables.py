@@ -4,11 +4,15 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from gitmd.policy.model import Shape
 from gitmd.shape import masking
 from gitmd.shape.command import Workload, unwrap
+from gitmd.shape.nodes import Nodes
 
 MAX_VARIABLES = 256
 MAX_VALUE = 32768
+JOB_IDS = ("SLURM_JOB_ID", "SLURM_ARRAY_JOB_ID")
+GPU_NUMBERS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
 # A framework reads these itself, so no file of the job's need name them.
 OF_FRAMEWORKS = {
     *("JAX_ENABLE_X64", "JAX_PLATFORMS", "JAX_DISABLE_JIT", "JAX_DEFAULT_MATMUL_PRECISION", "KERAS_BACKEND"),
@@ -25,7 +29,13 @@ _AMBIENT = re.compile(
     r"|(?:HF_\w+|TRANSFORMERS)_CACHE|(?:\w+_)?HOST"
     r"|(?:LD_LIBRARY_|PYTHON|MODULE)?PATH|LD_PRELOAD|CUDA_INJECTION64_PATH|VIRTUAL_ENV|LOADEDMODULES|ENVIRONMENT"
     r"|USER|LOGNAME|HOSTNAMES?|(?:OLD)?PWD|SHELL|SHLVL|TERM|LANG|TZ|TMP|TEMP|DISPLAY|COLUMNS|LINES|PS1|https?_proxy"
+    r"|(?:MAN|INFO)PATH|TMUX\w*|STY|WINDOW(?:ID)?|KRB5CCNAME|XAUTHORITY|PROMPT_COMMAND|COLORTERM"
 )
+
+
+def mask_for(environment: Mapping[str, str], rules: Shape) -> masking.Mask:
+    ids, gpus = ({environment[name] for name in names if name in environment} for names in (JOB_IDS, GPU_NUMBERS))
+    return masking.Mask(ids, Nodes(environment.get("SLURM_JOB_NODELIST", "")), rules, gpus)
 
 
 def _varies_by_rank(name: str) -> bool:
