@@ -84,7 +84,7 @@ class Gitm:
         while last["loop_s"] and not is_settled and len(runs) < self.max_runs:
             last = self._run(site, "gitm")[1] | {"verdicts": [verdict(trial) for trial in trials.new()]}
             runs = [*runs, last]
-            is_settled = len(runs) > 1 and not last["verdicts"]  # the first run may only have been profiled
+            is_settled = not last["verdicts"] and any(run["verdicts"] for run in runs)
             _report(site, f"gitm {len(runs)}", last)
             self.record.update(name, runs=runs)
         if not last["loop_s"]:

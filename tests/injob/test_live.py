@@ -264,3 +264,30 @@ def test_a_long_burst_is_one_iteration_if_another_phase_with_calls_of_its_own_fo
     places, gaps = zip(*(rollout + update) * 4, strict=True)
     landmark = iteration.boundary(list(zip(places, itertools.accumulate(gaps), strict=True)), must_choose=False)
     assert sum(map(landmark.is_at, places)) == 4
+
+
+def solver_loop(folder, seed, sees_solver, scale):
+    """A recurrent cell, a solver whose number of steps varies, and a backward pass, on a host that hiccups."""
+    folder.mkdir()
+    job = Job(folder, 1.75, seed=seed)
+    [gate], job.size, end = job.gates, lambda: None, job.now + 10 * max(1, scale)
+
+    def phase(calls, call_s):
+        for _ in range(calls):
+            job.call_s = call_s * scale
+            job.call()
+            job.now += 0.02 * (job.noise.random() < 2 * call_s)
+
+    while job.now < end and not (gate.is_kept or gate.has_ended):
+        phase(100, 0.0002)
+        steps = job.noise.randrange(28, 33)
+        phase(steps, 0.003) if sees_solver else phase(1, 0.003 * steps)
+        phase(1, 0.06)
+    return job
+
+
+@pytest.mark.parametrize("sees_solver", [False, True])
+def test_a_hiccup_is_not_taken_for_the_end_of_a_burst(tmp_path, sees_solver):
+    jobs = [solver_loop(tmp_path / str(seed), seed, sees_solver, 2.5) for seed in range(50)]
+    last = [assess(job.evidence()[-1], 0.02) for job in jobs]
+    assert all(each.verdict == "kept" and 1.3 < each.speedup < 2.3 for each in last)

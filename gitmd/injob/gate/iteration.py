@@ -70,7 +70,8 @@ def boundary(visits: Sequence[tuple[int, float]], must_choose: bool) -> Landmark
             long_s = sum(gap for gap in (*gaps, *edges) if gap > limit_s)
             is_even = long_s <= MAX_UNEVEN_SHARE * (visits[-1][1] - visits[0][1])
             ends = [index for index, gap in enumerate(gaps) if gap > limit_s]
-            bursts = {b - a for a, b in zip(ends, ends[1:])}
+            # One burst alone may have been cut short by a hiccup of the host.
+            bursts = {b - a for a, b in zip(ends, ends[1:])} if len(ends) >= VISITS else set()
             is_long = len(ends) > 1 and times[ends[1]][1] - times[ends[0]][1] > MAX_BURST_S
             is_nearly_all = is_even and len(times) >= MIN_SHARE_OF_CALLS * len(visits)
             every = bursts.pop() if len(bursts) == 1 and not (is_long and is_nearly_all) else 1
