@@ -16,6 +16,15 @@ def replay_counts():
     return dict(getattr(sys.modules.get("gitm_counts"), "regions", {}))
 
 
+def hire_workers_at_once():
+    """The programs are too short to repay the loader's workers, or to wait for them."""
+    if lever := sys.modules.get("_gitm.loader.lever"):
+        lever.MAX_LOSS_S, lever.REPAYING_S = 1e9, 0
+        sys.modules["_gitm.loader.resource_limits"]._cpus = lambda: 3
+        sys.modules["_gitm.loader.worker_pool"].STARTING_MS = 10_000
+        sys.modules["_gitm.loader.hidden_fork"]._handlers()  # which cannot be found once they are frozen
+
+
 def run(path):
     getattr(sys.modules.get("gitm_counts"), "next_program", int)()
     before, output, failure = replay_counts(), io.StringIO(), ""
@@ -30,6 +39,7 @@ def run(path):
 
 if __name__ == "__main__":
     torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports much of PyTorch
+    hire_workers_at_once()
     gc.freeze()  # so that a collection walks only what the programs made
     for line in sys.stdin:
         print(json.dumps(run(line.strip())), flush=True)

@@ -23,14 +23,8 @@ STANDS_BACK = {
     "edits_shared_rows": "die",
     "open_file": "FileIO",
     "database": "Connection",
-    "torch_random": "global random numbers",
-    "numpy_random": "global random numbers",
-    "python_random": "global random numbers",
-    "held_random_modules": "global random numbers",
-    "passed_random_modules": "global random numbers",
-    "reseeds_numpy": "global random numbers",
-    "reads_numpy_state": "RandomState",
-    "held_generators": "Generator",
+    "chained_beside_the_programs": "that the program also draws from",
+    "spawns_generators": "Generator",
     "pid": "getpid",
     "clock": "time.time",
     "aliased_tensor": "share memory",
@@ -130,6 +124,10 @@ def test_loaders_meant_to_fool_it_see_the_same(user, spool, ordered, device):
     assert [name for name, reason in STANDS_BACK.items() if reason not in served[name][1]] == [], served
     assert served["seeded_noise"][0] >= 55  # of 60, in three epochs
     assert served["rare_line"][0] >= 72  # of 80: the line is learnt once
+    for name in ("foreseen_draws", "foreseen_beside_the_programs", "chained_draws"):
+        assert served[name][0] >= 30  # of 40, in two epochs
+    assert served["nearly_even_draws"][0] >= 75  # of 100, mostly from one worker
+    assert served["streams_moved_now_and_then"][0] >= 50  # of 80
     assert served["namesake_changed"][1] == ""
     for name in ("attribute_changed", "environment_changed", "large_tensor_edited", "list_shuffled"):
         assert served[name][0] > 10  # before the change and after it
@@ -147,11 +145,11 @@ def test_workers_leave_no_trace_may_fail_and_die_with_the_job(user, spool, order
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_image_files_with_deterministic_transforms(user, spool, ordered, device):
+def test_image_files_through_torchvision(user, spool, ordered, device):
     pytest.importorskip("torchvision")
     compare(user, spool, ordered("use.loader"), "loader_images.py", device)
     jpeg, png, augmented = map(int, (user.folder / "served").read_text().split())
-    assert (jpeg > 15, png > 15, augmented) == (True, True, 0)
+    assert min(jpeg, png, augmented) > 15
 
 
 @on_the_cpu

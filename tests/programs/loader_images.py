@@ -1,4 +1,4 @@
-"""Image files through torchvision's deterministic transforms. Prints digests; writes `served` under gitm."""
+"""Image files through torchvision's transforms. Prints digests; writes `served` under gitm."""
 
 import hashlib
 import pathlib

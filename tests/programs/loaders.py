@@ -526,6 +526,70 @@ def held_generators():
     yield from load(Of(lambda self, n: self.own.normal(), own=default_rng(0)))
 
 
+def augment(self, n):
+    left, top = torch.randint(8, (2,)).tolist()
+    return left, top, random.random() < 0.5, np.random.uniform(), self.own.random()
+
+
+def rejecting(self, n):
+    """Draws a number of words that depends on their values."""
+    return random.randrange(5), np.random.normal(), torch.randn(()).item()
+
+
+def disturbed(get, act, epochs=2):
+    loader = load(Of(get, own=default_rng(1)))
+    for step, batch in enumerate(batch for _ in range(epochs) for batch in loader):
+        yield batch, act(step)
+
+
+@case
+def foreseen_draws():
+    yield from disturbed(augment, lambda step: None)
+
+
+@case
+def foreseen_beside_the_programs():
+    yield from disturbed(augment, lambda step: (torch.randn(64), random.random()))
+
+
+@case
+def chained_draws():
+    yield from disturbed(rejecting, lambda step: None)
+
+
+@case
+def nearly_even_draws():
+    yield from disturbed(lambda self, n: torch.rand(1 + (n % 100 == 0)).sum(), lambda step: None, epochs=5)
+
+
+@case
+def chained_beside_the_programs():
+    yield from disturbed(rejecting, lambda step: np.random.beta(0.2, 0.2))
+
+
+@case
+def streams_moved_now_and_then():
+    saved = torch.get_rng_state()
+    acts = {10: lambda: torch.set_rng_state(saved), 25: lambda: np.random.seed(3), 33: random.random}
+    for get in (augment, rejecting):
+        yield from disturbed(get, lambda step: repr(acts.get(step, int)())[:5])
+
+
+@case
+def draws_and_puts_back():
+    def peek(self, n):
+        state, value = random.getstate(), random.random()
+        random.setstate(state)
+        return value
+
+    yield from changing(Of(peek), random.random)
+
+
+@case
+def spawns_generators():
+    yield from load(Of(lambda self, n: self.own.spawn(1)[0].random(), own=default_rng(0)))
+
+
 @case
 def pid():
     yield from (batch == os.getpid() for batch in load(Of(lambda self, n: os.getpid())))

@@ -19,7 +19,7 @@ import torch
 from ..purity import call_tracer, snapshot
 from ..torchutil import process_state, value_kinds
 from ..torchutil.process_state import Unfit
-from . import openmp, row_tracking
+from . import openmp, random_streams, row_tracking
 from .batch_codec import Packed
 
 MIN_ROWS = 256
@@ -39,6 +39,7 @@ _NAMESAKES = {f"posix.{name}" for name in ("open", "read", "readinto", "close", 
 _FORBIDDEN = {"from_file", "tofile", "dump", "pin_memory", "cuda", "set_printoptions", "__import__"}
 # No call shows when code in C makes it, as in `map(print, items)`. An audit hook sees `open`.
 _CALLED_UNSEEN = {f"{name} as a value" for name in ("print", "exec", "eval", "id", "hash")}
+_BEYOND_THE_STATE = {"spawn", "seed_seq", "_seed_seq"}  # a NumPy generator also counts its children
 _READING = {"read", "readinto", "readline", "readlines", "peek", "seek", "tell", "close", "fileno", "seekable"}
 _QUIET = {"debug", "info", "isEnabledFor", "getEffectiveLevel", "disable", "_acquireLock", "_releaseLock"}
 _PATH_READERS = {("genericpath", name): "path" for name in ("exists", "isfile", "isdir")}
@@ -77,6 +78,8 @@ def is_allowed(function: Any) -> bool:
 
 
 class Reads(call_tracer.Reads):
+    may_draw = True  # the lever and its workers compare the generators' states
+
     def __init__(self, earlier: call_tracer.Reads | None = None) -> None:
         super().__init__()
         self._allowed: set[object] = set()
@@ -125,10 +128,11 @@ def _is_global_draw(value: Any) -> bool:
 
 
 class Snapshot(snapshot.Snapshot):
-    """Leaves `large` containers to be compared by rows."""
+    """Leaves `large` containers to be compared by rows, and `generators` by their states."""
 
     def __init__(self, root: Any, seen: call_tracer.Reads) -> None:
         self.large: dict[int, Any] = {}
+        self.generators: list[Any] = []
         self._loggers: list[logging.Logger] = [logging.root]
         if unseen := _CALLED_UNSEEN & seen.names:
             raise Unfit(f"uses {min(unseen)}")
@@ -205,6 +209,9 @@ class Snapshot(snapshot.Snapshot):
 
     def _opaque(self, value: Any) -> None:
         cls = type(value)
+        if random_streams.is_generator(value) and self._names.isdisjoint(_BEYOND_THE_STATE):
+            self.generators.append(value)
+            return self._pending.extend([cls] * (cls is random.Random))
         is_numpys = cls.__name__ == "cython_function_or_method" and _package(value) == "numpy"
         if (not is_numpys or value.__name__ == "get_bit_generator") and cls is not struct.Struct:
             super()._opaque(value)

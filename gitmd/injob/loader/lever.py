@@ -18,10 +18,10 @@ from ..gate.live_gate import LiveGate
 from ..gate.patch import Patch
 from ..torchutil import process_state
 from ..torchutil.process_state import PASS, Unfit
-from . import index_prediction
+from . import index_prediction, random_streams
 from .batch_codec import Packed
 from .fetch_purity import Reads, Snapshot
-from .worker import NEW, check_ownership
+from .worker import NEW, Lesson, check_ownership
 from .worker_pool import Crew
 
 MAX_LOADERS = 4
@@ -47,11 +47,13 @@ class Feed:
         self._seen: Reads | None = None
         self._snapshot: Snapshot | None = None
         self._guess: index_prediction.Guess | None = None
+        self._draws, self._follows_a_lesson, self._is_uneven = random_streams.Draws(), False, False
         self._kind, self._reason = object(), ""
         self._lessons = self._served = self._pause = self._setbacks = self._misses = 0
         self._fetch_s = self._saved_s = 0.0
 
     def fetch(self, iterator: Any, index: Any) -> Any:
+        follows_a_lesson, self._follows_a_lesson = self._follows_a_lesson, False
         if self._pause:
             self._pause -= 1
             return PASS
@@ -62,7 +64,7 @@ class Feed:
                 return batch
             if index_prediction.is_plain(guess.ahead(MIN_AHEAD)) and self._gate.can_afford and Reads.can_follow():
                 with self._gate.one_off():
-                    return self._learn(guess, index)
+                    return self._learn(guess, index, follows_a_lesson and not self._misses)
             return PASS
         except BaseException:  # perhaps a signal handler's, half-way through an exchange
             self.crew = self._snapshot = None
@@ -89,6 +91,8 @@ class Feed:
         is_lesson = str(reason) == NEW and self._setbacks < MAX_LESSONS
         self._pause = 0 if is_lesson else max(least, 1) * 2**self._setbacks // 2
         self.crew = self._snapshot = None
+        self._is_uneven |= str(reason) == random_streams.UNEVEN
+        self._draws = random_streams.Draws(self._draws.generators if is_lesson else ())
         self._served = self._lessons = self._misses = 0
 
     def _take(self, crew: Crew, index: Any) -> Any:
@@ -96,17 +100,20 @@ class Feed:
         is_due = gate.is_due(self._kind) and crew.has_ordered(index)
         with gate.one_off() if is_due else contextlib.nullcontext():
             try:
+                now = end = random_streams.states(crew.draws.generators)
+                if not crew.has_ordered(index):
+                    crew.restart(now, index if self._guess else None)
                 if crew.has_ordered(index):
-                    batch = crew.take()
-                else:
-                    crew.rest()
+                    batch, end = crew.take(now)
                 if self._guess:
                     crew.order(self._guess)
             except Unfit as reason:
                 self._stand_back(reason)
                 return PASS
             if batch is not PASS and is_due:
-                return self._check(batch, index)
+                return self._check(batch, end, index)
+        if end != now:
+            random_streams.set_states(crew.draws.generators, end)
         self._saved_s += (batch is not PASS) * self._fetch_s - (time.perf_counter() - started)
         if batch is not PASS:
             self._served += 1
@@ -115,12 +122,14 @@ class Feed:
             self._stand_back("is fetched no faster by workers", SLOW_PAUSE)
         return batch
 
-    def _check(self, batch: Any, index: Any) -> Any:
+    def _check(self, batch: Any, end: random_streams.States, index: Any) -> Any:
         started = time.perf_counter()
         theirs = process_state.as_program(self._fetch, index)
         self._fetch_s, self._saved_s = time.perf_counter() - started, 0.0
         try:
-            self._gate.checked(self._kind, None if Packed(batch).contents() == Packed(theirs).contents() else math.inf)
+            is_same = Packed(batch).contents() == Packed(theirs).contents()
+            is_same &= end == random_streams.states(self._draws.generators)
+            self._gate.checked(self._kind, None if is_same else math.inf)
         except Exception as error:
             self._absorb(error)
         return theirs
@@ -131,40 +140,50 @@ class Feed:
             raise error
         self._stand_back(process_state.describe(error))
 
-    def _learn(self, guess: index_prediction.Guess, index: Any) -> Any:
-        seen, stream, started = Reads(self._seen), torch.default_generator.get_state(), time.perf_counter()
+    def _learn(self, guess: index_prediction.Guess, index: Any, follows_a_lesson: bool) -> Any:
+        shared, start = random_streams.shared_generators(), random_streams.states(self._draws.generators)
+        seen, before, started = Reads(self._seen), random_streams.states(shared), time.perf_counter()
         with seen.following():
             batch = process_state.as_program(self._fetch, index)
         fetch_s = time.perf_counter() - started
         try:
             if seen.obstacle:
                 raise Unfit(seen.obstacle)
-            if not torch.equal(stream, torch.default_generator.get_state()):
-                raise Unfit("draws from PyTorch's global random numbers")
+            self._draws.note(start, follows_a_lesson)
+            drawn = (each for each, was, now in zip(shared, before, random_streams.states(shared)) if was != now)
+            self._draws, self._follows_a_lesson = self._draws.including(drawn), True
             if self._snapshot and not self._snapshot.holds():
                 raise Unfit("changes state, or reads state that the program keeps changing")
             owed, self._owed_s = int(self._owed_s / fetch_s), 0.0
             if not index_prediction.is_plain(guess.ahead(owed)):
                 self._pause = owed
             elif self._snapshot and self._seen and self._seen.covers(seen):
-                packed = Packed(batch)
-                check_ownership(packed, self._snapshot)
-                if any(
-                    isinstance(each, torch.Tensor) and (each.is_pinned() or each.is_shared()) for each in packed.arrays
-                ):
-                    raise Unfit("gives pinned or shared tensors")
-                self.crew = Crew(self._fetch, seen, self._snapshot, packed.length + len(packed.text), fetch_s)
-                self._kind, self._saved_s = object(), 0.0
-                self._gate.least_work = self.crew.count  # batches come in bursts, one from each worker
-                self.crew.order(guess)
+                if self._draws.is_learnt:
+                    self._hire(
+                        Lesson(self._fetch, seen, self._snapshot, self._draws), Packed(batch), fetch_s, guess, start
+                    )
             elif (lessons := self._lessons + 1) > MAX_LESSONS:
                 raise Unfit(NEW)
             else:
                 self._snapshot = Snapshot(self.fetcher, seen)
                 self._seen, self._lessons = seen, lessons
+                self._draws = self._draws.including(self._snapshot.generators)
         except Exception as error:
             self._absorb(error)
         return batch
+
+    def _hire(
+        self, lesson: Lesson, batch: Packed, fetch_s: float, guess: index_prediction.Guess, start: random_streams.States
+    ) -> None:
+        check_ownership(batch, lesson.snapshot)
+        if any(isinstance(each, torch.Tensor) and (each.is_pinned() or each.is_shared()) for each in batch.arrays):
+            raise Unfit("gives pinned or shared tensors")
+        lesson.draws.plan(self._is_uneven and bool(lesson.draws.generators))
+        self.crew = Crew(lesson, batch.length + len(batch.text), fetch_s)
+        self._kind, self._saved_s = object(), 0.0
+        self._gate.least_work = self.crew.count  # batches come in bursts, one from each worker
+        self.crew.restart(start)
+        self.crew.order(guess)
 
 
 class Lever(LeverProtocol):

@@ -8,18 +8,17 @@ import ctypes
 import gc
 import os
 import pickle
-import random
 import socket
 import sys
 import time
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from ..torchutil import process_state
 from ..torchutil.process_state import Unfit
-from . import batch_codec, fetch_purity, file_versions, resource_limits, row_tracking
+from . import batch_codec, fetch_purity, file_versions, random_streams, resource_limits, row_tracking
 from .batch_codec import Packed
 from .fetch_purity import Reads, Snapshot
 from .single_thread_ops import Solo
@@ -27,10 +26,6 @@ from .single_thread_ops import Solo
 MAX_MESSAGE = 1 << 17
 NEW = "keeps running lines that it has not run before"
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
-
-
-def _numpy_seed() -> list[Callable[[int], object]]:
-    return [module.seed] if (module := sys.modules.get("numpy.random")) else []
 
 
 def check_ownership(batch: Packed, snapshot: Snapshot, rows: row_tracking.Watch | None = None) -> None:
@@ -47,10 +42,21 @@ def check_ownership(batch: Packed, snapshot: Snapshot, rows: row_tracking.Watch 
         raise Unfit("gives batches that share memory with the dataset")
 
 
+class Lesson(NamedTuple):
+    """What the program's own fetches have shown."""
+
+    fetch: Callable[[Any], Any]
+    seen: Reads
+    snapshot: Snapshot
+    draws: random_streams.Draws
+
+
 class Worker(Reads):
-    def __init__(self, fetch: Callable[[Any], Any], seen: Reads, snapshot: Snapshot, line: socket.socket, floor: Any):
+    def __init__(self, lesson: Lesson, line: socket.socket, floor: Any) -> None:
         super().__init__()
-        self.codes, self._fetch, self._snapshot, self._line, self._floor = seen.codes, fetch, snapshot, line, floor
+        self.codes, self._fetch, self._snapshot = lesson.seen.codes, lesson.fetch, lesson.snapshot
+        self._drawn, self._line, self._floor = lesson.draws.generators, line, floor
+        self._undrawn = [each for each in random_streams.shared_generators() if each not in self._drawn]
         self._settings, self._solo = fetch_purity.settings(), Solo()
         self._files: dict[Any, file_versions.Version] = {}
         self._is_fetching, self._ticket = False, -1
@@ -118,6 +124,8 @@ class Worker(Reads):
             shared = [each[:2] for each in resource_limits.shared_mappings()]
             if batch_codec.overlap(list(map(batch_codec.span, self._snapshot.arrays)), shared):
                 raise Unfit("holds a small array in shared memory")
+            random_streams.scramble(self._undrawn)
+            self._untouched = random_streams.states(self._undrawn)
             sys.addaudithook(self._audit)
             self._line.send(pickle.dumps((self._ticket, 0)))
             threads, has_grad, infers = self._settings[:3]
@@ -125,8 +133,9 @@ class Worker(Reads):
                 torch.set_num_threads(threads)
             with torch.inference_mode(infers), torch.set_grad_enabled(has_grad):
                 while message := self._line.recv(MAX_MESSAGE):
-                    self._ticket, index, address, room = pickle.loads(message)
+                    self._ticket, index, start, address, room = pickle.loads(message)
                     if self._ticket >= self._floor.value:
+                        random_streams.set_states(self._drawn, start or ())
                         self._line.send(pickle.dumps((self._ticket, self._answer(index, address, room))))
                         gc.collect()
         except BaseException as error:
@@ -136,9 +145,7 @@ class Worker(Reads):
     def _answer(self, index: Any, address: int, room: int) -> int:
         """Returns the length of the head that it has written."""
         self._files, snapshot = {}, self._snapshot
-        for seed in (torch.default_generator.manual_seed, random.seed, *_numpy_seed()):  # so that reseeding shows
-            seed(time.time_ns() % 2**32)
-        stream, asked = torch.default_generator.get_state(), repr(index)
+        start, asked = random_streams.states(self._drawn), repr(index)
         with row_tracking.Watch(snapshot.large, self._give_up) as rows:
             try:
                 self._is_fetching = True
@@ -147,17 +154,16 @@ class Worker(Reads):
             except BaseException:
                 self._give_up("raises")
             self._is_fetching = False
-        if self.obstacle:  # a draw from Python's or NumPy's streams shows only after the fetch
-            raise Unfit(self.obstacle)
-        if not torch.equal(stream, torch.default_generator.get_state()):
-            raise Unfit("draws from PyTorch's global random numbers")
+        if random_streams.states(self._undrawn) != self._untouched:
+            raise Unfit("draws global random numbers only now and then")
         if not snapshot.holds() or not rows.is_intact() or repr(index) != asked:
             raise Unfit("changes state")
         batch, read = Packed(value), row_tracking.gather(snapshot.large, rows.keys)
         check_ownership(batch, snapshot, rows)
         if not {id(cls) for row in rows.rows for cls in row[2].classes} <= snapshot.containers:
             raise Unfit("reads rows of several classes")
-        head = pickle.dumps((batch.text, read.text, read.length, rows.keys, self._files))
+        end = random_streams.states(self._drawn)
+        head = pickle.dumps((batch.text, read.text, read.length, rows.keys, self._files, start, end))
         if len(head) + read.length + batch.length > room:
             raise Unfit("gives batches of very different sizes")
         ctypes.memmove(address, head, len(head))

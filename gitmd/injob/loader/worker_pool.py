@@ -11,19 +11,19 @@ import pickle
 import select
 import socket
 import time
-from collections.abc import Callable
 from typing import Any
 
 from ..torchutil import process_state
 from ..torchutil.process_state import Unfit
 from . import batch_codec, file_versions, hidden_fork, index_prediction, resource_limits, row_tracking
-from .fetch_purity import Reads, Snapshot
-from .worker import MAX_MESSAGE, Worker
+from .random_streams import SHARED, UNEVEN, Draws, States
+from .worker import MAX_MESSAGE, Lesson, Worker
 
 DEPTH = 2  # batches ahead, for each worker
 SLACK_BYTES = 16 << 20  # pages that are never written cost nothing
 STARTING_MS = 0  # the program fetches for itself until the last worker has spoken
 PATIENCE_S, PATIENCE_FETCHES = 2.0, 10
+SPARE_MISSES, MAX_MISS_SHARE = 2, 0.1  # of batches that began from other random numbers than the program's
 
 
 def _polling(line: socket.socket) -> Any:
@@ -35,14 +35,18 @@ def _polling(line: socket.socket) -> Any:
 class Crew:
     """Ticket n goes to worker n modulo their number, and is answered in a slot of its own in shared memory."""
 
-    def __init__(self, fetch: Callable[[Any], Any], seen: Reads, snapshot: Snapshot, batch_bytes: int, fetch_s: float):
+    def __init__(self, lesson: Lesson, batch_bytes: int, fetch_s: float) -> None:
         self._owner = os.getpid()
         self._sockets: list[socket.socket] = []
         by_cpus, by_memory = resource_limits.workers(batch_bytes)
         if (count := min(by_cpus, by_memory)) < 1:
             raise Unfit(f"has no {'CPU' if by_cpus < 1 else 'memory'} to spare for a worker")
-        self._snapshot, self._patience_ms = snapshot, 1000 * (PATIENCE_S + PATIENCE_FETCHES * fetch_s)
-        self.count = count
+        self._snapshot, self._patience_ms = lesson.snapshot, 1000 * (PATIENCE_S + PATIENCE_FETCHES * fetch_s)
+        self.draws: Draws = lesson.draws
+        self.count = count = 1 if self.draws.is_chained else count
+        self._start: States | None = None  # of the next batch to be ordered; None: where the last one ends
+        self._can_order = False
+        self._taken = self._misses = 0
         self._slots, self._room = DEPTH * count, 8 * batch_bytes + SLACK_BYTES
         self._memory = mmap.mmap(-1, mmap.PAGESIZE + self._slots * self._room, mmap.MAP_SHARED)
         self._floor = ctypes.c_int64.from_buffer(self._memory)  # the first ticket that is still wanted
@@ -52,7 +56,7 @@ class Crew:
         for each in self._sockets:
             each.setblocking(True)
         self._lines, (lifeline, *theirs) = self._sockets[2::2], self._sockets[1::2]
-        jobs: list[Any] = [Worker(fetch, seen, snapshot, line, self._floor) for line in theirs]
+        jobs: list[Any] = [Worker(lesson, line, self._floor) for line in theirs]
         hidden_fork.start(
             [(job.run, line.fileno()) for job, line in zip(jobs, theirs)],
             lifeline.fileno(),
@@ -82,21 +86,35 @@ class Crew:
     def rest(self) -> None:
         self._floor.value += len(self._ordered)
         self._ordered.clear()
+        self._can_order = False
+
+    def restart(self, now: States, index: Any = None) -> None:
+        """`now` is where the present batch begins. A worker whose draws are chained has to fetch that one too."""
+        self.rest()
+        if not self.draws.is_chained:
+            self._start, self._can_order = self.draws.next_start(now), True
+        elif index is not None:
+            self._start, self._can_order = now, True
+            self._send(index)
 
     def has_ordered(self, index: Any) -> bool:
         return bool(self._ordered) and self._ordered[0] == index
 
     def order(self, guess: index_prediction.Guess) -> None:
-        while len(self._ordered) < self._slots and index_prediction.is_plain(
-            index := guess.ahead(len(self._ordered) + 1)
-        ):
-            ticket = self._floor.value + len(self._ordered)
-            message = pickle.dumps((ticket, index, self._slot(ticket), self._room))
-            if len(message) > MAX_MESSAGE:
-                raise Unfit("has too many items in a batch")
-            with contextlib.suppress(OSError):  # it shows when the answer is due
-                self._lines[ticket % len(self._lines)].send(message, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
-            self._ordered.append(index[:] if type(index) is list else index)
+        while self._can_order and len(self._ordered) < self._slots:
+            if not index_prediction.is_plain(index := guess.ahead(len(self._ordered) + 1)):
+                return
+            self._send(index)
+
+    def _send(self, index: Any) -> None:
+        ticket = self._floor.value + len(self._ordered)
+        message = pickle.dumps((ticket, index, self._start, self._slot(ticket), self._room))
+        if len(message) > MAX_MESSAGE:
+            raise Unfit("has too many items in a batch")
+        with contextlib.suppress(OSError):  # it shows when the answer is due
+            self._lines[ticket % len(self._lines)].send(message, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+        self._ordered.append(index[:] if type(index) is list else index)
+        self._start = self._start and self.draws.next_start(self._start)
 
     def _await(self, ticket: int) -> int:
         line = self._lines[ticket % len(self._lines)]
@@ -114,21 +132,29 @@ class Crew:
                 return int(answer)
         raise Unfit("made a worker die or hang")
 
-    def take(self) -> Any:
-        """The oldest batch ordered, or PASS. Raises Unfit if the workers are of no more use."""
+    def take(self, now: States) -> tuple[Any, States]:
+        """The oldest batch ordered, or PASS, and the states in which it leaves the generators. Raises Unfit if the
+        workers are of no more use."""
         address, length = self._slot(self._floor.value), self._await(self._floor.value)
         self._floor.value += 1
         self._ordered.popleft()
+        self._taken += 1
         if not self._snapshot.holds():
             raise Unfit("reads state that the program keeps changing")
-        batch, rows, rows_length, keys, files = pickle.loads(ctypes.string_at(address, length))
+        batch, rows, rows_length, keys, files, start, end = pickle.loads(ctypes.string_at(address, length))
+        if start != now:
+            self._misses += 1
+            if self._misses > SPARE_MISSES + MAX_MISS_SHARE * self._taken:
+                raise Unfit(SHARED if self.draws.is_chained else UNEVEN)
+            self.restart(now)
+            return process_state.PASS, now
         if keys:
-            now = row_tracking.gather(self._snapshot.large, keys)
-            if now.text != rows or not now.is_at(address + length):
+            present = row_tracking.gather(self._snapshot.large, keys)
+            if present.text != rows or not present.is_at(address + length):
                 raise Unfit("reads rows that the program keeps changing")
         if not all(file_versions.holds(*each) for each in files.items()):
-            return process_state.PASS
+            return process_state.PASS, now
         try:
-            return batch_codec.unpack(batch, address + length + rows_length)
+            return batch_codec.unpack(batch, address + length + rows_length), end
         except KeyError:
             raise Unfit("gives batches of several classes") from None

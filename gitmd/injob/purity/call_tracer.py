@@ -145,6 +145,7 @@ class Reads:
     """The lines that one or more calls ran, and the names that they computed."""
 
     max_calls = MAX_CALLS
+    may_draw = False  # from Python's and NumPy's global random numbers
     trusted: frozenset[str] = frozenset()  # modules whose own lines are not followed
 
     def __init__(self) -> None:
@@ -168,7 +169,7 @@ class Reads:
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        streams, profiler = _streams(), sys.getprofile()
+        streams, profiler = self.may_draw or _streams(), sys.getprofile()
         self._undo.enter_context(process_state.spare_frames(_SPARE_FRAMES))
         if not self.reads_any_name:
             self._note_computed_names()
@@ -184,7 +185,7 @@ class Reads:
             self._undo.close()
             self._tracers.clear()
             self._formats.clear()
-        if _streams() != streams:
+        if not self.may_draw and _streams() != streams:
             self.obstacle = self.obstacle or "draws from Python's or NumPy's global random numbers"
 
     def _note_computed_names(self) -> None:
