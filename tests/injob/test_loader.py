@@ -133,6 +133,23 @@ def test_loaders_meant_to_fool_it_see_the_same(user, spool, ordered, device):
         assert served[name][0] > 10  # before the change and after it
 
 
+@on_the_cpu
+def test_datasets_that_use_other_libraries_see_the_same(user, spool, ordered):
+    compare(user, spool, ordered("use.loader"), "loader_libraries.py", "cpu")
+    served = json.loads((user.folder / "served.json").read_text())
+    reasons = {
+        "opencv_by_a_bound_name": "calls imread",
+        "decoder_warns": "prints from a library",
+        "pickle_calls_a_function": "unpickles a getpid",
+        "unpickled_class_changes": "unpickles a Sample",
+        "json_hook_prints": "print",
+        "thread_local_set_later": "thread-local",
+    }
+    unsupported = {"sparse_rows", "hdf5_opened_each_time", "arrow_table", "fast_tokenizer"}
+    assert [name for name, reason in reasons.items() if reason not in served[name][1]] == [], served
+    assert {name for name, (count, _) in served.items() if count < 6} - reasons.keys() == unsupported, served
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_workers_leave_no_trace_may_fail_and_die_with_the_job(user, spool, ordered, device):
     compare(user, spool, ordered("use.loader"), "loader_process.py", device, status=-signal.SIGKILL)

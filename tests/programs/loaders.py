@@ -1,13 +1,10 @@
-"""Loaders meant to fool the loader lever. Prints a digest of all that each case saw; under gitm, writes how many
-batches came from workers, and the lever's last excuse, to `served.json`."""
+"""Loaders meant to fool the loader lever."""
 
 import bisect
 import collections
 import dataclasses
 import functools
-import hashlib
 import itertools
-import json
 import logging
 import os
 import pathlib
@@ -21,63 +18,19 @@ import numpy as np
 import torch
 import typing_extensions
 from hidden_state import WAYS
+from loader_cases import BATCH, DEVICE, SIZE, Of, case, changing, load, main
 from numpy.random import default_rng, rand
 from torch.utils import data
 
-DEVICE, SIZE, BATCH = sys.argv[1], 320, 16
 SCALE = 1
-CASES = {}
 Pair = collections.namedtuple("Pair", "x y")
-torch.set_num_threads(2)
-torch.zeros(1, device=DEVICE)
-torch.ones(1 << 20).sum()  # OpenMP's threads exist before any fork
 pathlib.Path("files").mkdir()
 for n in range(SIZE):
     pathlib.Path(f"files/{n}").write_bytes(bytes([n % 251]) * 8)
 
 
-def case(function):
-    CASES[function.__name__] = function
-
-
-class Of(data.Dataset):
-    def __init__(self, get, **attributes):
-        self.get = get
-        vars(self).update(attributes)
-
-    def __len__(self):
-        return SIZE
-
-    def __getitem__(self, index):
-        return self.get(self, index)
-
-
 def noise(self, index):
     return torch.randn(3, 32, 32, generator=torch.Generator().manual_seed(index)) + 0.05 * (index % 10), index % 10
-
-
-def load(dataset, **options):
-    return data.DataLoader(dataset, **{"batch_size": BATCH, "shuffle": "sampler" not in options} | options)
-
-
-def changing(dataset, change, **options):
-    for step, batch in enumerate(load(dataset, **options)):
-        yield batch
-        if step == 9:
-            change()
-
-
-def looks(value):
-    if isinstance(value, torch.Tensor):
-        flags = value.is_shared(), value.is_pinned(), value.is_inference(), value.untyped_storage().resizable()
-        return flags, value.dtype, value.shape, value.stride(), value.to(DEVICE).cpu().numpy().tobytes()
-    if isinstance(value, np.ndarray):
-        return value.dtype, value.shape, value.strides, value.tobytes()
-    if isinstance(value, (list, tuple)):
-        return type(value), list(map(looks, value))
-    if isinstance(value, dict):
-        return type(value), looks(list(value.items()))
-    return (type(value), looks(vars(value))) if dataclasses.is_dataclass(value) else repr(value)
 
 
 @case
@@ -640,23 +593,4 @@ def on_the_device():
         yield from load(Of(lambda self, n: torch.ones(2).to(DEVICE).cpu()))
 
 
-served, report = [], {}
-if live := sys.modules.get("_gitm.gate.live_gate"):
-    sys.modules["_gitm.loader.resource_limits"]._cpus = lambda: 3
-    applied = live.LiveGate.applied
-    live.LiveGate.applied = lambda self: served.append(self) or applied(self)
-    live.LiveGate.can_afford = True
-    sys.modules["_gitm.loader.lever"].MAX_LOSS_S = 1e9
-    sys.modules["_gitm.loader.lever"].REPAYING_S = 0
-    sys.modules["_gitm.loader.worker_pool"].STARTING_MS = 10_000
-
-for name in sys.argv[2:] or CASES:
-    for seed in (torch.manual_seed, np.random.seed, random.seed):
-        seed(0)
-    before, digest = len(served), hashlib.sha256()
-    for each in CASES[name]():
-        digest.update(repr(looks(each)).encode())
-    print(name, digest.hexdigest(), torch.rand(1).item(), np.random.rand(), random.random())
-    if served:
-        report[name], served[0].excuse = (len(served) - before, served[0].excuse), ""
-pathlib.Path("served.json").write_text(json.dumps(report))
+main()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import logging
 import pathlib
@@ -19,7 +20,7 @@ import torch
 from ..purity import call_tracer, snapshot
 from ..torchutil import process_state, value_kinds
 from ..torchutil.process_state import Unfit
-from . import openmp, random_streams, row_tracking
+from . import libraries, openmp, random_streams, row_tracking
 from .batch_codec import Packed
 
 MIN_ROWS = 256
@@ -29,10 +30,11 @@ MAX_WHOLE_BYTES = 4 << 20
 _MODULES = {"numpy", "PIL", "_struct", "zlib", "binascii", "_json", "_codecs", "unicodedata", "itertools", "_heapq"}
 _CLASSES = {*_MODULES, "builtins", "collections", "_collections", "functools", "operator", "re", "_random", "types"}
 _CLASSES |= {"array", "typing", "weakref", "_ast", "ast", "_abc"}
-_OTHER_CLASSES = (torch._C.TensorBase, torch.Generator, torch._C.DisableTorchFunctionSubclass, io.IOBase.__base__)
+_OTHER_CLASSES = {torch._C.TensorBase, torch.Generator, torch._C.DisableTorchFunctionSubclass, io.IOBase.__base__}
+_OTHER_CLASSES |= {io.BufferedIOBase.__mro__[1], *torch._C.PyTorchFileReader.__mro__, torch._C.StorageBase}
 _FUNCTIONS = {"io.open", "_io.open", "_io.text_encoding", "io.text_encoding", "posix.fspath", "posix._path_normpath"}
 _FUNCTIONS |= {"posix._path_splitroot_ex", "sys.getfilesystemencoding", "torch._C._get_tracing_state"}
-_FUNCTIONS |= {"torch._C._dynamo.eval_frame.set_eval_frame"}
+_FUNCTIONS |= {"torch._C._dynamo.eval_frame.set_eval_frame", "torch._C._check_sparse_tensor_invariants"}
 _CONVERSIONS = {"item", "tolist", "numpy", "from_numpy", "frombuffer", "requires_grad_"}
 # Named wherever a line uses both `os` and a file's method. A call to one is still refused.
 _NAMESAKES = {f"posix.{name}" for name in ("open", "read", "readinto", "close", "stat")}
@@ -61,6 +63,8 @@ def is_allowed(function: Any) -> bool:
     if name in _FORBIDDEN:
         return False
     if call_tracer.is_pure(function) or name in _CONVERSIONS or call_tracer.title(function) in _FUNCTIONS:
+        return True
+    if libraries.is_harmless(function):
         return True
     if isinstance(owner, io.IOBase):
         return name in _READING or name in ("__enter__", "__exit__") or type(owner) in (io.BytesIO, io.StringIO)
@@ -94,6 +98,8 @@ class Reads(call_tracer.Reads):
             return
         if is_allowed(function):
             self._allowed.add(key)
+        elif libraries.is_loading(frame, function):
+            return
         elif frame.f_code in self.codes and not path_argument(
             frame.f_back if frame.f_globals is vars(torch._ops) else frame
         ):
@@ -118,6 +124,7 @@ def settings() -> tuple[Any, ...]:
         *(torch._C._get_fp32_precision_getter("mkldnn", each) for each in ("matmul", "conv")),
         openmp.flushes_denormals(),
         numpy and numpy.geterr(),
+        libraries.settings(),
     )
 
 
@@ -133,6 +140,7 @@ class Snapshot(snapshot.Snapshot):
     def __init__(self, root: Any, seen: call_tracer.Reads) -> None:
         self.large: dict[int, Any] = {}
         self.generators: list[Any] = []
+        self._locals: list[Any] = []
         self._loggers: list[logging.Logger] = [logging.root]
         if unseen := _CALLED_UNSEEN & seen.names:
             raise Unfit(f"uses {min(unseen)}")
@@ -150,7 +158,7 @@ class Snapshot(snapshot.Snapshot):
         return settings(), levels, list(map(row_tracking.header, (*self.large.values(), *self._arrays)))
 
     def holds(self) -> bool:
-        return self._outside() == self._before and super().holds()
+        return all(map(libraries.is_at_rest, self._locals)) and self._outside() == self._before and super().holds()
 
     def _logger(self, logger: Any) -> None:
         self._loggers.append(logger)
@@ -176,8 +184,10 @@ class Snapshot(snapshot.Snapshot):
 
     def _object(self, value: Any) -> None:
         if issubclass(type(value), threading.local):
-            raise Unfit("holds thread-local state")
-        if type(value) in (list, tuple, dict) and len(value) >= MIN_ROWS and value is not sys.modules:
+            if not libraries.is_at_rest(value):
+                raise Unfit("holds thread-local state")
+            self._locals.append(value)
+        elif type(value) in (list, tuple, dict) and len(value) >= MIN_ROWS and value is not sys.modules:
             self.large[id(value)] = value
             self._pending += Packed(next(iter(value.values() if type(value) is dict else value)), is_row=True).classes
         elif issubclass(type(value), pathlib.PurePath):  # immutable, but for its caches
@@ -212,6 +222,8 @@ class Snapshot(snapshot.Snapshot):
         if random_streams.is_generator(value) and self._names.isdisjoint(_BEYOND_THE_STATE):
             self.generators.append(value)
             return self._pending.extend([cls] * (cls is random.Random))
+        if cls.__module__ == "_json":  # a scanner, whose settings and hooks are fixed
+            return self._pending.extend(gc.get_referents(value))
         is_numpys = cls.__name__ == "cython_function_or_method" and _package(value) == "numpy"
         if (not is_numpys or value.__name__ == "get_bit_generator") and cls is not struct.Struct:
             super()._opaque(value)

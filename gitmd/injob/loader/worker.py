@@ -18,13 +18,14 @@ import torch
 
 from ..torchutil import process_state
 from ..torchutil.process_state import Unfit
-from . import batch_codec, fetch_purity, file_versions, random_streams, resource_limits, row_tracking
+from . import batch_codec, fetch_purity, file_versions, libraries, random_streams, resource_limits, row_tracking
 from .batch_codec import Packed
 from .fetch_purity import Reads, Snapshot
 from .single_thread_ops import Solo
 
 MAX_MESSAGE = 1 << 17
 NEW = "keeps running lines that it has not run before"
+_libc = ctypes.CDLL(None)
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 
 
@@ -104,6 +105,10 @@ class Worker(Reads):
             if args[2] & _WRITING:
                 self._give_up("writes to a file")
             self._note(args[0])
+        elif self._is_fetching and event == "pickle.find_class":
+            found = vars(sys.modules.get(args[0], sys)).get(args[1], self)
+            if not (libraries.is_rebuilder(*args) or id(found) in self._snapshot.containers):
+                self._give_up(f"unpickles a {args[1][:80]}, which its own lines do not name")
         elif self._is_fetching and event.startswith(("os.", "socket.", "subprocess.", "mmap.")):
             self._give_up(f"calls {event}")
 
@@ -124,8 +129,12 @@ class Worker(Reads):
             shared = [each[:2] for each in resource_limits.shared_mappings()]
             if batch_codec.overlap(list(map(batch_codec.span, self._snapshot.arrays)), shared):
                 raise Unfit("holds a small array in shared memory")
+            self._snapshot.holds()  # which sets up this thread's locals, whose lines no fetch is to run
             random_streams.scramble(self._undrawn)
             self._untouched = random_streams.states(self._undrawn)
+            _libc.fflush(None)  # what the program had yet to print
+            for stream in (1, 2):
+                os.dup2(os.memfd_create("gitm-printed"), stream)
             sys.addaudithook(self._audit)
             self._line.send(pickle.dumps((self._ticket, 0)))
             threads, has_grad, infers = self._settings[:3]
@@ -149,11 +158,14 @@ class Worker(Reads):
         with row_tracking.Watch(snapshot.large, self._give_up) as rows:
             try:
                 self._is_fetching = True
-                with self.following():
+                with libraries.telling_paths(self._note), self.following():
                     value = self._fetch(index)
             except BaseException:
                 self._give_up("raises")
             self._is_fetching = False
+        _libc.fflush(None)
+        if os.fstat(1).st_size or os.fstat(2).st_size:  # as a decoder's warning about a damaged file
+            raise Unfit("prints from a library in C")
         if random_streams.states(self._undrawn) != self._untouched:
             raise Unfit("draws global random numbers only now and then")
         if not snapshot.holds() or not rows.is_intact() or repr(index) != asked:

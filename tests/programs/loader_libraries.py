@@ -1,0 +1,203 @@
+"""Datasets as each library's users write them."""
+
+import json
+import os
+import pickle
+import threading
+from pathlib import Path
+
+import numpy as np
+import torch
+from loader_cases import SIZE, Of, case, changing, load, main
+
+source = np.random.default_rng(0)
+
+
+def files(suffix, write):
+    os.mkdir(suffix)
+    paths = [f"{suffix}/{n}.{suffix}" for n in range(SIZE)]
+    for path in paths:
+        write(path)
+    return paths
+
+
+def pixels():
+    return source.integers(0, 255, (20, 24, 3), dtype=np.uint8)
+
+
+@case
+def json_files():
+    def get(self, index):
+        with open(self.paths[index]) as file:
+            record = json.load(file)
+        return torch.tensor(record["box"]), record["name"]
+
+    paths = files("json", lambda path: Path(path).write_text(json.dumps({"box": [source.random()], "name": path})))
+    yield from load(Of(get, paths=paths))
+
+
+@case
+def json_lines():
+    lines = [json.dumps({"ids": [n, 1], "text": "é"}) for n in range(SIZE)]
+    yield from changing(Of(lambda self, n: json.loads(self.lines[n]), lines=lines), lines.reverse)
+
+
+def unpickled(self, index):
+    with open(self.paths[index], "rb") as file:
+        return pickle.load(file)
+
+
+@case
+def pickles():
+    paths = files("pkl", lambda path: Path(path).write_bytes(pickle.dumps({"x": pixels(), "y": np.float32(1)})))
+    yield from load(Of(unpickled, paths=paths))
+
+
+@case
+def torch_files():
+    paths = files("pt", lambda path: torch.save({"x": torch.from_numpy(pixels()), "y": 1}, path))
+    yield from load(Of(lambda self, n: torch.load(self.paths[n]), paths=paths))
+
+
+@case
+def npy_files():
+    yield from load(Of(lambda self, n: np.load(self.paths[n]), paths=files("npy", lambda p: np.save(p, pixels()))))
+
+
+@case
+def npz_files():
+    paths = files("npz", lambda path: np.savez_compressed(path, image=pixels()))
+    yield from load(Of(lambda self, n: np.load(self.paths[n])["image"], paths=paths))
+
+
+@case
+def memory_map():
+    np.save("tokens.npy", np.arange(SIZE * 200, dtype=np.uint16))
+
+    def get(self, index):
+        return torch.from_numpy(self.tokens[index * 64 : index * 64 + 65].astype(np.int64))
+
+    dataset = Of(get, tokens=np.load("tokens.npy", mmap_mode="r"))
+    yield from changing(dataset, lambda: np.load("tokens.npy", mmap_mode="r+").fill(7))
+
+
+@case
+def pillow():
+    from PIL import Image
+
+    paths = files("jpg", lambda path: Image.fromarray(pixels()).save(path))
+    yield from load(Of(lambda self, n: np.array(Image.open(self.paths[n]).convert("RGB").resize((8, 8))), paths=paths))
+
+
+@case
+def opencv():
+    import cv2
+
+    def get(self, index):
+        image = cv2.cvtColor(cv2.imread(self.paths[index]), cv2.COLOR_BGR2RGB)
+        return (
+            cv2.GaussianBlur(cv2.resize(image, (400, 400), interpolation=cv2.INTER_LINEAR), (3, 3), 0)[::50, ::50] / 255
+        )
+
+    paths = files("png", lambda path: cv2.imwrite(path, pixels()))
+    yield from changing(Of(get, paths=paths), lambda: [cv2.imwrite(path, pixels()) for path in paths])
+
+
+@case
+def opencv_by_a_bound_name():
+    from cv2 import imread, imwrite
+
+    paths = files("bmp", lambda path: imwrite(path, pixels()))
+    yield from changing(Of(lambda self, n: imread(paths[n])), lambda: [imwrite(path, pixels()) for path in paths])
+
+
+@case
+def decoder_warns():
+    import cv2
+
+    paths = files("jpeg", lambda path: cv2.imwrite(path, pixels()))
+    whole = Path(paths[250]).read_bytes()
+    Path(paths[250]).write_bytes(whole[:-40])
+    yield from load(Of(lambda self, n: cv2.imread(paths[n])), shuffle=False)
+
+
+class Pid:
+    def __reduce__(self):
+        return os.getpid, ()
+
+
+class Sample:
+    scale = 1
+
+
+@case
+def pickle_calls_a_function():
+    blobs = [pickle.dumps(Pid() if n == 250 else 0) for n in range(SIZE)]
+    yield from (batch == os.getpid() for batch in load(Of(lambda self, n: pickle.loads(blobs[n])), shuffle=False))
+
+
+@case
+def unpickled_class_changes():
+    blob = pickle.dumps(Sample())
+    yield from changing(Of(lambda self, n: pickle.loads(blob).scale), lambda: setattr(Sample, "scale", 2))
+
+
+@case
+def json_hook_prints():
+    decoder = json.JSONDecoder(object_hook=print)
+    yield from load(Of(lambda self, n: len(decoder.decode("[{}]"))))
+
+
+@case
+def thread_local_set_later():
+    local = threading.local()
+    yield from changing(Of(lambda self, n: getattr(local, "scale", 1)), lambda: setattr(local, "scale", 2))
+
+
+@case
+def sparse_rows():
+    from scipy import sparse
+
+    matrix = sparse.random(SIZE, 5000, 0.02, "csr", "f", random_state=0)
+    yield from changing(Of(lambda self, n: matrix[n].toarray().squeeze()), lambda: matrix.data.fill(1))
+
+
+@case
+def hdf5_opened_each_time():
+    import h5py
+
+    with h5py.File("a.h5", "w") as file:
+        file.create_dataset("images", data=[pixels() for _ in range(SIZE)], compression="gzip")
+
+    def get(self, index):
+        with h5py.File("a.h5", "r") as file:
+            return file["images"][index]
+
+    yield from load(Of(get))
+
+
+@case
+def arrow_table():
+    import pyarrow
+
+    table = pyarrow.table({"text": [str(n) for n in range(SIZE)], "label": range(SIZE)})
+    yield from load(Of(lambda self, n: (self.table["text"][n].as_py(), self.table["label"][n].as_py()), table=table))
+
+
+@case
+def fast_tokenizer():
+    import tokenizers
+    import transformers
+
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "a": 1, "1": 2}, "?"))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="?")
+
+    def get(self, index):
+        encoded = self.tokenizer(f"a {index} b", max_length=8, padding="max_length", return_tensors="pt")
+        return encoded["input_ids"].flatten(), encoded["attention_mask"].flatten()
+
+    yield from changing(Of(get, tokenizer=tokenizer), lambda: tokenizer.add_tokens(["b"]))
+
+
+main()
