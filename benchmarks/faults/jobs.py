@@ -6,15 +6,16 @@ import os
 import random
 import re
 import secrets
+import select
 import shutil
 import socket
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from demo.cluster import BUILD, Cluster
 
@@ -100,18 +101,30 @@ def _outside(env: dict[str, str], seen: dict[str, str]) -> Iterator[None]:
                 seen["calls"] = str(calls)
 
 
+def _until(stream: IO[bytes], *beginnings: bytes) -> bytes:
+    said = b""
+    for line in stream:
+        said += line
+        if line.startswith(beginnings):
+            break
+    return said
+
+
 def _run(cluster: Cluster, job: Job, command: Sequence[str], folder: Path, env: dict[str, str]) -> tuple[int, str, str]:
     """The status, stdout and stderr."""
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen(command, cwd=folder, env=cluster.environment | env, bufsize=0, **pipes) as process:
         said = b""
-        while job.kind in ("signalled", "late input") and (line := process.stderr.readline()):
-            said += line
-            if line.startswith((b"gitm: trying", b"gitm: ready") if job.kind == "signalled" else b"step"):
-                break
-        if job.kind == "signalled":
-            time.sleep(1.5)  # the plain job has its handler by then, and so must this one have had
+        if job.kind == "late input":
+            said = _until(process.stderr, b"step")
+        elif job.kind == "signalled":  # during its trials, or once it has its handler
+            said = _until(process.stderr, b"gitm: trying", b"gitm: ready")
             number = cluster.run("squeue", "--noheader", "--format=%A", f"--name={folder.name}").stdout.strip()
+            while b"gitm: ready" not in said and select.select([process.stderr], [], [], 1.5)[0]:
+                said += (line := process.stderr.readline())
+                if not line.startswith(b"gitm:  "):  # a fault has ended the trials
+                    said += b"" if line.startswith(b"gitm: ready") else _until(process.stderr, b"gitm: ready")
+                    break
             cluster.run("scancel", "--signal=TERM", f"{number}.0")
         out, err = process.communicate(b"some input\n", timeout=300)
     return process.returncode, out.decode(), (said + err).decode()

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import random
+import shutil
 import signal
 import sqlite3
 import subprocess
@@ -44,7 +45,7 @@ class Site:
             script = f"#!/bin/sh\n[ -e {folder}/skip-{hook} ] || exec {shim}/gitm-{hook}\n"
             (self.build / f"gitm-{hook}").write_text(script)
             (self.build / f"gitm-{hook}").chmod(0o755)
-        self._is_meant_to_run = False
+        self._is_meant_to_run, self._removed = False, 0
 
     def start(self) -> None:
         """As systemd would, except that a death of its own is an error."""
@@ -68,7 +69,11 @@ class Site:
             return {row[0]: Record(*row[1:]) for row in ledger.execute(query)}
 
     def set_aside(self) -> int:
-        return len(list(self.daemon.state.glob("ledger.db.damaged-*")))
+        """Counts the ledgers that gitmd has set aside, and removes them before they fill the disk."""
+        for folder in self.daemon.state.glob("ledger.db.damaged-*"):
+            shutil.rmtree(folder)
+            self._removed += 1
+        return self._removed
 
     @contextlib.contextmanager
     def kill(self) -> Iterator[None]:
@@ -103,6 +108,7 @@ class Site:
     @contextlib.contextmanager
     def corrupt_the_ledger(self) -> Iterator[None]:
         self.end(signal.SIGKILL)
+        self.set_aside()
         closed = {name: record for name, record in self.records().items() if record.is_closed}
         self.closed_before_damage = closed | self.closed_before_damage
         pages, chance = self._ledger.stat().st_size // troubles.PAGE, random.Random(self._chance.random())
