@@ -35,6 +35,11 @@ _STOPS = {
     "writes": Refused("failed", f"wrote more than trial.max_write, or over {confine.MAX_FILES} files"),
     "disk": Refused("skipped", "wrote more than the node's state disk or the site's quota for trials has room for"),
     "pipe": Refused("skipped", "opens a named pipe, whose data is the job's; give a trial.command that reads a file"),
+    "socket": Refused(
+        "skipped", "connects to a Unix socket, whose answers are the job's; give a trial.command without it"
+    ),
+    "descriptor": Refused("skipped", "uses a descriptor that the job inherits; give a trial.command that names a file"),
+    "staged": Refused("skipped", "looks for files in /dev/shm; name their folder in trial.writable"),
 }
 _READS_STDIN = "reads stdin, which is empty in a trial; give a trial.command with '< FILE' or '< /dev/null'"
 

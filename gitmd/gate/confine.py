@@ -249,7 +249,26 @@ def disk_room(spec: dict[str, Any]) -> int:
     return int(disk.f_bavail * disk.f_frsize - spec["keep_free"])
 
 
-def execute(spec: dict[str, Any], supervisor: socket.socket, stdout: str = "stdout") -> None:
+def make_stand_ins(kind: str) -> int | None:
+    """For stdin and the other descriptors that the job inherits. Each shows whether it was used. stdin is of the job's
+    own `kind`, since a program may read only a pipe, or only a file with something in it. Returns the pipe."""
+    pipe = None
+    if kind == "pipe":
+        pipe, writer = os.pipe()
+        os.write(writer, b"\n")
+        os.close(writer)
+    for name in ("descriptor", "stdin"):
+        with open(f"{LAYERS}/{name}", "w") as file:
+            file.write("" if name == "stdin" and kind == "empty" else "\n")
+        os.utime(f"{LAYERS}/{name}", (0, 0))  # a read moves the access time, even of an empty file
+    return pipe
+
+
+def was_used(name: str) -> bool:
+    return max(os.path.getatime(f"{LAYERS}/{name}"), os.path.getmtime(f"{LAYERS}/{name}")) > 0
+
+
+def execute(spec: dict[str, Any], supervisor: socket.socket, stdout: str = "stdout", pipe: int | None = None) -> None:
     """In the trial's own process."""
     os.setsid()
     if spec.get("signals"):
@@ -261,9 +280,11 @@ def execute(spec: dict[str, Any], supervisor: socket.socket, stdout: str = "stdo
         os._exit(127)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these
         signal.signal(number, signal.SIG_DFL)
-    os.dup2(os.open(f"{LAYERS}/stdin", os.O_RDONLY), 0)
+    os.dup2(pipe or os.open(f"{LAYERS}/stdin", os.O_RDONLY), 0)
     for descriptor, name in ((1, stdout), (2, "stderr")):
         os.dup2(os.open(f"{LAYERS}/{name}", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), descriptor)
+    for descriptor in spec.get("inherited", ()):
+        os.set_inheritable(os.dup2(os.open(f"{LAYERS}/descriptor", os.O_RDWR), descriptor), True)
     try:
         with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
             file.write("1000")
@@ -315,16 +336,15 @@ def visit(meeting: str, spec: dict[str, Any], number: int) -> None:
             host.send(str(status).encode())
 
 
-def run(spec: dict[str, Any]) -> dict[str, Any]:
+def run(spec: dict[str, Any], listening: set[str]) -> dict[str, Any]:
     """Stops a trial that nears the job's memory limit: Slurm would blame the job for the kernel's kill."""
-    os.mknod(f"{LAYERS}/stdin")
-    os.utime(f"{LAYERS}/stdin", (0, 0))  # a read moves the access time, even of an empty file
+    pipe = make_stand_ins(spec["stdin"])
     guests = {guest.fileno(): guest for guest in welcome(*spec["guests"])} if spec["guests"] else {}
     started, limit = time.monotonic(), spec["max_memory"]
-    supervisor, (ours, theirs) = intercept.Supervisor(), socket.socketpair()
+    supervisor, (ours, theirs) = intercept.Supervisor(listening), socket.socketpair()
     pid = os.fork()
     if not pid:
-        execute(spec, theirs)
+        execute(spec, theirs, pipe=pipe)
     theirs.close()
     for line in (ours, *guests.values()):
         supervisor.adopt(line)
@@ -358,15 +378,20 @@ def run(spec: dict[str, Any]) -> dict[str, Any]:
         stopped = "slurm"
     elif supervisor.met_pipe:
         stopped = "pipe"
+    elif supervisor.met_service:
+        stopped = "socket"
+    elif was_used("descriptor"):
+        stopped = "descriptor"
     return {
         "status": status or (-signal.SIGKILL if running else 0),
         "wall_s": wall_s,
         "stopped": stopped,
-        "read_stdin": os.path.getatime(f"{LAYERS}/stdin") > 0,
+        "read_stdin": was_used("stdin") or bool(pipe and not os.read(pipe, 1)),
         "met_socket": supervisor.met_socket,
         "read": dict(supervisor.read),
         "listed": list(supervisor.listed),
         "missed": list(supervisor.missed - supervisor.made),
+        "made": list(supervisor.made),
         "links": list(supervisor.links),
         "resolved": dict(supervisor.resolved),
     }
@@ -413,7 +438,7 @@ def main(folder: str) -> None:
     lifeline, held = os.pipe()  # the child cannot see this process's id
     with open(f"{folder}/result.json", "w") as report:
         try:
-            sockets = intercept.datagram_sockets()
+            sockets = intercept.real_sockets()
             enter_namespaces(keeps_network=bool(spec["guests"]))
             if os.fork():
                 os.wait()
@@ -422,8 +447,8 @@ def main(folder: str) -> None:
             os.close(held)
             if select.select([lifeline], [], [], 0)[0]:
                 return
-            layers = build(spec, sockets)
-            result = run(spec) | {"files": collect(spec, layers)}
+            layers = build(spec, sockets.datagram)
+            result = run(spec, sockets.listening) | {"files": collect(spec, layers)}
             if isinstance(result["files"], str):
                 result |= {"files": [], "stopped": result["stopped"] or result["files"]}
         except OSError as error:

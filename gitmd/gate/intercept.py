@@ -9,17 +9,22 @@ import ctypes
 import errno
 import fcntl
 import os
+import re
 import select
 import socket
 import stat
 import struct
 import sys
 import threading
+import time
 from typing import Literal, NamedTuple
 
 MAX_PATHS = 200_000
 THREADS = 4  # a look at a file may wait for the network
 NAME_SERVICES = ("/var/lib/sss/pipes/nss", "/var/lib/samba/winbindd_privileged/pipe")  # they only tell who a user is
+# Libraries try these by themselves, and do the same work without them.
+_OPTIONAL_SOCKETS = re.compile(r"ssh-|agent\.\d|gpg-agent|nvidia|cuda|mps|X11|dbus|pmix|ompi|slurm")
+_CLOCK_STEP_NS = 20_000_000  # of files' times
 
 _SET_FILTER, _NEW_LISTENER, _SPECULATE, _WAIT_KILLABLE = 1, 8, 4, 32
 _RECEIVE, _SEND, _SET_FLAGS, _WAKE_AT_ONCE, _CONTINUE = 0xC0502100, 0xC0182101, 0x40082104, 1, 1
@@ -102,11 +107,19 @@ def submit(line: socket.socket, sees_looks: bool) -> None:
     raise OSError(f"installing a seccomp filter: {os.strerror(ctypes.get_errno())}")
 
 
-def datagram_sockets() -> list[str]:
-    """Those with a path. They take messages with no `connect`, so the sandbox covers them."""
+class Sockets(NamedTuple):
+    """The names of the real system's Unix sockets. An abstract one begins with @."""
+
+    datagram: list[str]  # with a path. They take messages with no `connect`, so the sandbox covers them.
+    listening: set[str]
+
+
+def real_sockets() -> Sockets:
     with open("/proc/net/unix", errors="surrogateescape") as file:
         rows = [line.rstrip("\n").split(None, 7) for line in file]
-    return [row[7] for row in rows if len(row) == 8 and row[4] == "0002" and row[7].startswith("/")]
+    named = [row for row in rows[1:] if len(row) == 8]
+    datagram = [row[7] for row in named if row[4] == "0002" and row[7].startswith("/")]
+    return Sockets(datagram, {row[7] for row in named if row[3] == "00010000"})
 
 
 def _memory(pid: int, address: int, size: int) -> bytes:
@@ -136,12 +149,15 @@ def _resolved(path: str) -> str:
 
 
 class Supervisor:
-    def __init__(self) -> None:
+    def __init__(self, listening: set[str]) -> None:
+        self._listening = {name if name.startswith("@") else os.path.basename(name) for name in listening}
+        self._began_ns = time.time_ns() - _CLOCK_STEP_NS
         self.read: dict[str, tuple[int, int]] = {}  # each file's size and time of change, when it was first opened
         self.listed, self.missed = set[str](), set[str]()  # folders; and paths at which there was nothing
         self.made, self.links = set[str](), set[str]()  # new files; and symbolic links that were looked at
         self.resolved: dict[str, str] = {}  # where a file that was read really is
         self.met_pipe = self.met_socket = False  # of the real system
+        self.met_service = False  # one of the user's, whose answers may be the job's input
         self._made_pipes = set[str]()
 
     def adopt(self, line: socket.socket) -> None:
@@ -175,6 +191,8 @@ class Supervisor:
         if is_socket:
             address = _memory(pid, arguments[call.path], min(arguments[call.path + 1] & 0xFFFF, 110))
             text = address[2:] if address[:2] == struct.pack("H", socket.AF_UNIX) else b""
+            if text.startswith(b"\0") and (name := os.fsdecode(text).replace("\0", "@")) in self._listening:
+                return self._refuse_socket(not _OPTIONAL_SOCKETS.search(name))
         else:
             text = _memory(pid, arguments[call.path], _PATH_MAX)
             if call.path and (descriptor := ctypes.c_int(arguments[0]).value) != _AT_FDCWD:
@@ -188,14 +206,20 @@ class Supervisor:
         seen = f"/proc/{pid}/root{path}"  # it may be in a container
         if not is_socket:
             return self._judge_file(call.kind, _open_flags(pid, call, arguments), path, seen)
-        if path in NAME_SERVICES or not _is_read_only(seen):
-            return 0  # an overlay has sockets of its own
+        found = os.stat(seen)
+        if path in NAME_SERVICES or not (_is_read_only(seen) or found.st_mtime_ns < self._began_ns):
+            return 0  # the trial made it
+        is_served = found.st_uid == os.getuid() and os.path.basename(_resolved(seen)) in self._listening
+        return self._refuse_socket(is_served and not _OPTIONAL_SOCKETS.search(path))
+
+    def _refuse_socket(self, is_service: bool) -> int:
         self.met_socket = True
+        self.met_service |= is_service
         return errno.ECONNREFUSED
 
     def _judge_file(self, kind: str, flags: int, path: str, seen: str) -> int:
         if kind == "make":
-            self._made_pipes.add(os.path.basename(path))
+            self._made_pipes.update([os.path.basename(path)] * (not os.path.lexists(seen)))
             return 0
         has_room = len(self.read) + len(self.listed) + len(self.missed) + len(self.made) < MAX_PATHS
         try:

@@ -7,6 +7,7 @@ import os
 import pwd
 import re
 import shutil
+import stat
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -67,7 +68,7 @@ class Uses:
 class Outcome:
     status: int  # negative after a signal
     wall_s: float
-    stopped: Literal["timeout", "memory", "slurm", "writes", "disk", "pipe"] | None
+    stopped: Literal["timeout", "memory", "slurm", "writes", "disk", "pipe", "socket", "descriptor", "staged"] | None
     files: dict[str, Path]  # by name, relative to the working directory where they lie within it
     stderr: Path
     read_stdin: bool
@@ -88,6 +89,31 @@ def _differs(path: str, copy: Path) -> bool:
     with contextlib.suppress(OSError):
         return os.path.getsize(path) > MAX_COMPARED_BYTES or not filecmp.cmp(path, copy, shallow=False)
     return True
+
+
+def _stdin_kind() -> str:
+    with contextlib.suppress(OSError):
+        if stat.S_ISFIFO((found := os.fstat(0)).st_mode) or stat.S_ISSOCK(found.st_mode):
+            return "pipe"
+        return "file" if found.st_size else "empty"
+    return "empty"
+
+
+def _inherited() -> set[int]:
+    """The descriptors beyond stderr that came from the job's shell. Python's own are not inheritable."""
+    found = set()
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            found.update([descriptor] * (descriptor > 2 and os.get_inheritable(descriptor)))
+    return found
+
+
+def _misses_staged_data(missed: Sequence[str], made: Sequence[str]) -> bool:
+    """Whether it looked into a folder of the real /dev/shm, and did not then fill one of its own."""
+    folders = {
+        match[0] for path in missed if (match := re.match(r"/dev/shm/[^/.][^/]*", path)) and os.path.exists(path)
+    }
+    return any(os.path.isdir(each) and not any(confine.inside(path, each) for path in made) for each in folders)
 
 
 def _user(environment: Mapping[str, str]) -> str:
@@ -147,7 +173,11 @@ class Sandbox:
         paths = (self.environment.get("PATH", os.defpath), os.defpath)
         found = (shutil.which(name, path=path) for name in _SLURM_COMMANDS for path in paths)
         own = {confine.RESULT: folder, confine.CACHE: cache, confine.SPOOL: folder / "spool"}
+        pmi = {int(number)} if (number := self.environment.get("PMI_FD", "")).isdecimal() else set()
+        kept = [*(pmi if self.guests else ()), *filter(None, [self.signals])]
         spec = self.folders() | {
+            "stdin": _stdin_kind(),
+            "inherited": sorted(_inherited().difference(pmi, kept)),
             "argv": argv,
             "env": {**self.environment, **variables, **self.additions(variables)},
             "cwd": self.cwd,
@@ -165,8 +195,6 @@ class Sandbox:
         }
         (folder / "spec.json").write_text(json.dumps(spec))
         command = [sys.executable, "-I", "-S", "-c", _CONFINE, str(Path(__file__).parents[2]), str(folder)]
-        pmi = [int(self.environment["PMI_FD"])] if self.guests and "PMI_FD" in self.environment else []
-        kept = [*pmi, *filter(None, [self.signals])]
         with contextlib.suppress(subprocess.TimeoutExpired, OSError):
             quiet = subprocess.DEVNULL  # stderr is the job's
             subprocess.run(command, stdin=quiet, stderr=quiet, timeout=timeout_s + SET_UP_S, env={}, pass_fds=kept)
@@ -181,6 +209,8 @@ class Sandbox:
             raise Unavailable(remedies.explained(result["unavailable"]))
         files = {path.removeprefix(self.cwd + "/"): folder / f"files{path}" for path in result["files"]}
         stopped, resolved = result["stopped"], result["resolved"]
+        if not stopped and _misses_staged_data(result["missed"], result["made"]):
+            stopped = "staged"
         rewritten = {resolved.get(path, path) for path in result["read"]}.intersection(result["files"])
         changed = [path for path in rewritten if _differs(path, folder / f"files{path}")]
         return Outcome(

@@ -118,6 +118,8 @@ class Tuner:
         self._argv, self._socket, self._token = argv, received["GITM_RUN_SOCKET"], received["GITM_RUN_TOKEN"]
         self._environment = {k: v for k, v in received.items() if not k.startswith("GITM_RUN_") and k != "GITM_FRESH"}
         self._signals = int(received.get("GITM_RUN_HANDLED", 0)) or None
+        if self._signals:
+            os.set_inheritable(self._signals, False)  # it is not one of the job's
         self._plan = Plan(**self._call("plan", fresh="GITM_FRESH" in received))
         self._policy = terms.govern(self._plan.site, source.from_hex(received["GITM_RUN_POLICY"]))[0]
         self._has_winner = self._plan.has_winner

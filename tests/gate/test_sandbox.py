@@ -91,11 +91,11 @@ def test_the_root_is_read_only(trial):
     assert "Read-only file system" in trial("touch /etc/gitm-test")["stderr"]
 
 
-def test_stdin_is_empty_and_processes_run_and_network_are_private(trial, user):
+def test_stdin_is_blank_and_processes_run_and_network_are_private(trial, user):
     with socket.create_server(("127.0.0.1", 0)) as tracker:
         user.write("net.py", NETWORK.format(port=tracker.getsockname()[1]))
         result = trial("cat; echo $$; ls /run /dev/shm; python net.py")
-    assert result["files"]["/dev/stdout"] == "2\n/dev/shm:\n\n/run:\ngitm\nTrue\n(1, 'lo')\n"
+    assert result["files"]["/dev/stdout"] == "\n2\n/dev/shm:\n\n/run:\ngitm\nTrue\n(1, 'lo')\n"
 
 
 def test_a_trial_does_not_start_if_its_tuner_dies_while_the_sandbox_starts(user, tmp_path):
