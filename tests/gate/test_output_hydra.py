@@ -1,8 +1,6 @@
 """A Hydra job's dated folder, log, events and checkpoint, through real trials."""
 
-import re
 import shutil
-import signal
 
 import pytest
 
@@ -19,10 +17,7 @@ def program(user):
 
 
 def test_with_no_policy_the_job_reaches_verdicts(user):
-    process = user.start("gitm", "run", "--mode", "tune", *JOB)
-    said = [next(line for line in process.stderr if re.search(r": (promising|not-faster|inconclusive|skipped)", line))]
-    process.send_signal(signal.SIGUSR1)  # ends the trials, and starts the job
-    said += process.communicate(timeout=60)
+    said = user.run("gitm", "run", "--mode", "tune", *JOB, timeout=170).stderr
     reached = {trial["verdict"] for trial in user.json("ledger", "trials")} - {"skipped"}
     assert reached and reached <= {"kept", "not-faster", "inconclusive"}, said
     assert len(list(user.folder.glob("outputs/*/*/model.safetensors"))) == 1

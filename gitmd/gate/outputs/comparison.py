@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from gitmd.gate.outputs import formats, text
-from gitmd.gate.outputs.durations import Durations, without_bar
+from gitmd.gate.outputs.durations import Durations, timing_columns, without_bar
 from gitmd.gate.outputs.parts import Array, Part, blocks, is_float
 from gitmd.gate.outputs.stamps import Stamps
 
@@ -59,11 +59,13 @@ class _Comparison:
 
     def _lines(self, ours: str, theirs: str) -> Iterator[tuple[str, str]]:
         """Both texts, with what follows the clock made the same. A line that only one of them has is paired with ""."""
+        columns = timing_columns(ours[:4096].partition("\n")[0])
         for number, (mine, other) in enumerate(zip_longest(_split(ours), _split(theirs), fillvalue="")):
             if mine != other:
                 plain = without_bar(mine), without_bar(other)
                 self._durations.set_aside |= plain != (mine, other)
                 mine, other = plain[0], self._durations.align(plain[0], self._stamps.align(*plain), number)
+                other = self._durations.align_columns(mine, other, columns) if columns else other
             yield mine, other
 
     def _texts(self, ours: str, theirs: str) -> None:

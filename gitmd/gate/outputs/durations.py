@@ -5,7 +5,9 @@ from collections.abc import Hashable
 
 _NUMBER = r"\d+(?:\.\d+)?(?:e[-+]\d+)?"
 _UNIT = r"(?:[nuµμm]?s|m?secs?|(?:milli)?seconds?|mins?|minutes?|hours?)"
-_LABEL = r"(?:elapsed|took|time|duration|runtime|seconds|throughput|per_sec(?:ond)?|/s(?:ec)?)"
+_LABEL = (
+    rf"(?:(?:elapsed|took|time|duration|runtime)(?:_{_UNIT})?|dt|seconds|throughput|per_s(?:ec(?:ond)?)?|/s(?:ec)?)"
+)
 _DURATION = re.compile(
     rf"""(?: (?<![a-z]) {_LABEL} ["']? [:= ] )? [ ]{{0,12}} (?<![\w.]) (?=\d) (?:
         (?:\d|00):\d\d:\d\d(?:\.\d+)?                                          # 0:01:05.2
@@ -18,6 +20,8 @@ _DURATION = re.compile(
 )
 _CLUE = re.compile(rf"\d(?: ?(?!e[-+])[a-zµμ]|:\d)|{_LABEL}", re.IGNORECASE)  # a quick test for most lines
 _RESULT = re.compile(r"(?:loss|acc|accuracy|err|error|mae|mse|score)\W*$", re.IGNORECASE)
+_COUNTER = re.compile(r"(?:global_)?(?:epoch|step|iter(?:ation)?)", re.IGNORECASE)
+_TIMING = re.compile(rf"(?:[a-z]+[_ /]?)??(?:(?<![a-z])|(?=/)){_LABEL}(?: ?\({_UNIT}\))?", re.IGNORECASE)
 _BAR = re.compile(
     r"(?:[ \d]{3}%\|[^|]*\| *(?P<done>[\d.]+[kMGT]?)/(?P<total>[\d.]+[kMGT]?) "
     r"|(?<![\d.])(?P<count>[\d.]+[kMGT]?) ?[A-Za-z]+ )"
@@ -39,12 +43,29 @@ def without_bar(line: str) -> str:
     return "\r".join(frames) + (f" <at {last['done'] or last['count']}>" if last else "") + line[len(drawn) :]
 
 
+def timing_columns(header: str) -> list[int]:
+    """Of a table of training progress, which has a column for the epoch or step. In others a time may be the result."""
+    names = [name.strip(' "\r\n')[:64] for name in re.split("[,\t]", header)]
+    is_progress = any(map(_COUNTER.fullmatch, names))
+    return [index for index, name in enumerate(names) if _TIMING.fullmatch(name)] if is_progress else []
+
+
 class Durations:
     """Compares the durations in one file. Another baseline run, for which `learns` is true, adds to `varying`."""
 
     def __init__(self, varying: set[Hashable], learns: bool) -> None:
         self._varying, self._learns = varying, learns
         self.set_aside = False
+
+    def align_columns(self, ours: str, theirs: str, columns: list[int]) -> str:
+        """The row `theirs`, with our numbers in those of `columns` that vary by themselves."""
+        mine, cells = (re.split(r"([,\t]|\r?\n)", row) for row in (ours, theirs))
+        for at in (2 * column for column in columns if 2 * column < len(mine) == len(cells)):
+            if mine[at] != cells[at] and all(re.fullmatch(f" *{_NUMBER}", each[at]) for each in (mine, cells)):
+                self._varying.update([("column", at)] * self._learns)
+                if ("column", at) in self._varying:
+                    cells[at], self.set_aside = mine[at], True
+        return "".join(cells)
 
     def align(self, ours: str, theirs: str, line_number: int) -> str:
         """The line `theirs`, with our durations in place of those that vary by themselves.

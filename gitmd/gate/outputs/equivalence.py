@@ -58,6 +58,10 @@ def select(files: Mapping[str, Path], policy: Policy, cwd: str) -> dict[str, Wri
     return chosen
 
 
+def _by_content(outputs: Mapping[str, Written]) -> list[str]:
+    return sorted(outputs, key=lambda name: outputs[name].digest)
+
+
 @dataclass(frozen=True)
 class Match:
     """How a run's outputs, which have passed, compare with the baseline's."""
@@ -109,14 +113,16 @@ class Reference:
 
     def hold(self, outputs: dict[str, Written], interval: Interval, is_baseline: bool) -> Match:
         """Raises Refused unless the outputs, of a run that took place in `interval`, are equivalent."""
-        pairs = names.pair(self._outputs, outputs, self._stamps(interval, is_baseline))
+        ours, theirs = (_by_content(each) for each in (self._outputs, outputs))
+        pairs = names.pair(ours, theirs, self._stamps(interval, is_baseline))
         if odd := (self._outputs.keys() - pairs.keys()) | (outputs.keys() - pairs.values()):
             first = min(odd, key=lambda name: (name in outputs and name in self._outputs, name))
             raise self._refusal("rolled-back", first, "is written by one run and not by another")
         matches = []
         for name, partner in pairs.items():
             if name != partner:
-                matches.append(Match(True, frozenset({"time stamps"})))
+                is_temporary = names.lasting(name) == names.lasting(partner)
+                matches.append(Match(True, frozenset({"file layout" if is_temporary else "time stamps"})))
             if (digest := outputs[partner].digest) != self._outputs[name].digest:
                 if (name, digest) not in self._accepted:
                     self._accepted[name, digest] = self._match(name, outputs[partner].path, interval, is_baseline)

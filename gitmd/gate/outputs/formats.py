@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from gitmd.gate.outputs import events, hdf5, npy, parquet, pickles, pytorch, safetensors, text
+from gitmd.gate.outputs import archives, events, hdf5, npy, parquet, pickles, pytorch, safetensors, text
 from gitmd.gate.outputs.parts import Format, Part, Unreadable, blocks, is_float, limit
 
 FORMATS = (  # the first that recognises a file reads it
@@ -16,6 +16,9 @@ FORMATS = (  # the first that recognises a file reads it
     pickles.FORMAT,
     hdf5.FORMAT,
     parquet.FORMAT,
+    archives.GZIP,
+    archives.TAR,
+    archives.ZIP,
     text.FORMAT,
 )
 
