@@ -38,7 +38,8 @@ void stamp_file(struct message *m, const char *name) {
     char path[PATH_MAX];
     struct stat s;
     if (find(name, path, &s))
-        message_add(m, "stamp=%lld@%lld", (long long)s.st_size, s.st_ctim.tv_sec * 1000000000LL + s.st_ctim.tv_nsec);
+        message_add(m, "stamp=%lld@%lld.%llu", (long long)s.st_size,
+                    s.st_ctim.tv_sec * 1000000000LL + s.st_ctim.tv_nsec, (unsigned long long)s.st_ino);
     else message_add(m, "stamp=");
 }
 

@@ -56,7 +56,7 @@ _MACHINES = {
             open=((2, 0), (257, 1)),  # open, openat
             create=((85, 0),),
             open2=((437, 1),),
-            run=((59, 0), (322, 1)),  # execve, execveat
+            run=((59, 0), (322, 1), (86, 0), (265, 1)),  # execve, execveat; link and linkat count as reads too
             # the forms of stat, access and readlink
             look=((4, 0), (6, 0), (21, 0), (89, 0), (262, 1), (267, 1), (269, 1), (332, 1), (439, 1)),
             make=((133, 0), (259, 1)),  # mknod, mknodat
@@ -70,7 +70,7 @@ _MACHINES = {
         _calls(
             open=((56, 1),),
             open2=((437, 1),),
-            run=((221, 0), (281, 1)),
+            run=((221, 0), (281, 1), (37, 1)),
             look=((48, 1), (78, 1), (79, 1), (291, 1), (439, 1)),
             make=((33, 1),),
             connect=((203, 1),),

@@ -42,7 +42,8 @@ _BUILD_ID = b"\x03\0\0\0GNU\0"
 
 
 def _stamp(found: os.stat_result) -> str:
-    return f"{found.st_size}@{found.st_ctime_ns}"
+    """With the inode, since files that were copied together share a change time, and a link may move between them."""
+    return f"{found.st_size}@{found.st_ctime_ns}.{found.st_ino}"
 
 
 def _checksum(path: str, size: int) -> str:
@@ -212,13 +213,13 @@ class Reads:
 
     def add(self, uses: Uses) -> None:
         self._changed.update(uses.changed)
-        read = set[str]()
+        read, touched = set[str](), set(uses.written).difference(uses.changed)
         for spelled, seen in uses.read.items():
             paths = (os.path.normpath(spelled), uses.resolved.get(spelled, ""))
             if source := self._source(paths[0]):
                 read.add(source)
             elif paths[0] not in self._judged:
-                read.update([path for path in paths if _is_real(path, seen)][:1])
+                read.update([path for path in paths if path in touched or _is_real(path, seen)][:1])
         read.update(filter(None, (self._source(os.path.normpath(path)) for path in uses.missed)))
         alike = collections.Counter((os.path.dirname(path), file_kinds.suffix(path)) for path in read)
         for path in sorted(read):

@@ -23,10 +23,11 @@ if len(sys.argv) > 99:
     import seldom
 for path in (os.path.realpath("active.yaml"), "tools/../shared.yaml", "train.json", "recipes/val.json", "bands.csv"):
     open(path).read()
-open(sys.argv[2]).read()
+open(sys.argv[2]).read(), os.utime("touched.yaml"), open("touched.yaml").read()
 ctypes.CDLL("libsum.so")
 with tempfile.TemporaryDirectory() as folder:
     os.symlink(os.path.abspath("linked.yaml"), f"{folder}/deck"), open(f"{folder}/deck").read()
+    os.link("twin.yaml", "twin"), open("twin").read(), os.remove("twin")
     tarfile.open("tools.tar.gz").extractall(folder)
 subprocess.run("[ -f local.sh ]; [ -f overrides.json ]; . ./env.sh", shell=True, check=True)
 
@@ -47,6 +48,7 @@ FILES = {
     **dict.fromkeys(("seen.json", "recipes/val.json", "incoming/a.json"), "[1]"),
     **dict.fromkeys(("notes", "run.log", "cache.pkl", "site/tools/unread", "seldom.py", "v1/seldom.py"), "#\n"),
     "two.yaml": "a: 2",
+    **dict.fromkeys(("twin.yaml", "touched.yaml"), "a: 1"),
     "v1/beside.py": BESIDE,
     "v2/beside.py": BESIDE + "EDITED = 1",
     "bands.csv": "red,0.25\n" * 100,
@@ -83,6 +85,7 @@ def proved(tmp_path_factory):
     user = User(folder := tmp_path_factory.mktemp("indirect") / "work")
     for name, text in FILES.items():
         put(folder, name, text)
+    os.utime(folder / "one.yaml"), os.utime(folder / "two.yaml")  # one change time, as if copied together
     for number in "12":
         put(folder, f"v{number}/main.py", PROGRAM + JOB.read_text())
         command = ["cc", "-shared", "-xc", "-", "-o", folder / f"v{number}/libsum.so"]
@@ -145,7 +148,7 @@ def test_a_change_stops_the_replay(user, edit):
     "name",
     [
         *("linked.yaml", "site/shared.yaml", "train.json", "recipes/val.json", "model.json", "bands.csv", "w.txt"),
-        *("v1/seldom.py", "v1/local_settings.py", "local.sh", "overrides.json"),
+        *("v1/seldom.py", "v1/local_settings.py", "local.sh", "overrides.json", "twin.yaml", "touched.yaml"),
     ],
 )
 def test_so_does_an_edited_or_new_file(user, name):
