@@ -129,6 +129,9 @@ class Site(contextlib.ExitStack):
                 self._suspended.add(kept.id)
             elif kept.state not in REPLAYED and kept.id not in self._ended:
                 self._ended[kept.id] = kept.state
+                if kept.state == "stale" and kept.id in self._suspended:  # a newer proof has taken its place
+                    self.counts["proved_anew_after_a_failure"] += 1
+                    continue
                 self.counts[kept.state] += 1
                 if kept.state == "stale" and self._proved[kept.id][1] == job.drifts:
                     self.counts["stale_without_drift"] += 1

@@ -17,12 +17,13 @@ def replay_counts():
 
 
 def hire_workers_at_once():
-    """The programs are too short to repay the loader's workers, or to wait for them."""
+    """The programs are too short to repay the loader's workers, or to wait for them. Returns the loader's levers."""
     if lever := sys.modules.get("_gitm.loader.lever"):
         lever.MAX_LOSS_S, lever.REPAYING_S = 1e9, 0
         sys.modules["_gitm.loader.resource_limits"]._cpus = lambda: 3
         sys.modules["_gitm.loader.worker_pool"].STARTING_MS = 10_000
         sys.modules["_gitm.loader.hidden_fork"]._handlers()  # which cannot be found once they are frozen
+    return [each for each in gc.get_referrers(lever.Lever) if type(each) is lever.Lever] if lever else []
 
 
 def run(path):
@@ -39,8 +40,10 @@ def run(path):
 
 if __name__ == "__main__":
     torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports much of PyTorch
-    hire_workers_at_once()
+    loaders = hire_workers_at_once()
     gc.freeze()  # so that a collection walks only what the programs made
     for line in sys.stdin:
         print(json.dumps(run(line.strip())), flush=True)
+        for each in loaders:
+            each.close()  # or the first programs' loaders would keep all the workers
         gc.collect()

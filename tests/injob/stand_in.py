@@ -57,7 +57,8 @@ class Catching(Mode):
 class Graph:
     def __init__(self, pool, run, is_first):
         self.pool, self.run, self.is_first, self.results = pool, run, is_first, run()
-        self.storages = [each.untyped_storage().clone() for each in self.results]
+        own = {each.untyped_storage()._cdata: each.untyped_storage().clone() for each in self.results}
+        self.storages = [own[each.untyped_storage()._cdata] for each in self.results]  # shared, as in a real graph
         self.results = [place(storage, each) for storage, each in zip(self.storages, self.results, strict=True)]
 
     def replay(self):
