@@ -9,7 +9,7 @@
 
 #include "wire.h"
 
-static const int for_the_job[] = {SIGHUP, SIGINT, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM, SIGTERM, SIGURG, SIGXCPU};
+static const int for_the_job[] = {SIGHUP, SIGINT, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM, SIGTERM, SIGURG, SIGXCPU, SIGPWR};
 
 static sigset_t held, before;
 static int64_t began_ms;
@@ -17,13 +17,22 @@ static bool has_job;
 static int fatal, handled = -1; /* the second is a file, empty until a trial has shown a mask */
 static char news[256], *end = news; /* "NUMBER@MILLISECONDS " for each */
 
+/* `--signal` may name any of them. A terminal sends SIGWINCH by itself, and the launcher uses SIGRTMAX. */
+static bool is_for_the_job(int number) {
+    for (size_t i = 0; i < sizeof for_the_job / sizeof *for_the_job; i++)
+        if (number == for_the_job[i]) return true;
+    if (number != SIGWINCH) return number >= SIGRTMIN && number < SIGRTMAX;
+    int terminal = open("/dev/tty", O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+    return terminal < 0 || close(terminal);
+}
+
 void signals_hold(bool job_follows) {
     struct sigaction action;
     sigemptyset(&held);
     sigprocmask(SIG_BLOCK, NULL, &before);
-    for (size_t i = 0; i < sizeof for_the_job / sizeof *for_the_job; i++)
-        if (!sigaction(for_the_job[i], NULL, &action) && action.sa_handler != SIG_IGN && !sigismember(&before, for_the_job[i]))
-            sigaddset(&held, for_the_job[i]);
+    for (int number = 1; number < NSIG; number++)
+        if (is_for_the_job(number) && !sigaction(number, NULL, &action) && action.sa_handler != SIG_IGN && !sigismember(&before, number))
+            sigaddset(&held, number);
     sigprocmask(SIG_BLOCK, &held, NULL);
     began_ms = wire_now_ms();
     has_job = job_follows;

@@ -237,9 +237,9 @@ def handled_signals() -> int:
     return mask
 
 
-def note_signals(descriptor: int) -> None:
+def note_signals(descriptor: int, handled: int) -> None:
     """For the launcher, which reads it if a signal comes; see spank/signals.c."""
-    mask = int(os.pread(descriptor, 16, 0) or b"0", 16) | handled_signals()
+    mask = int(os.pread(descriptor, 16, 0) or b"0", 16) | handled
     os.pwrite(descriptor, b"%016x" % mask, 0)
 
 
@@ -349,6 +349,7 @@ def run(spec: dict[str, Any], listening: set[str]) -> dict[str, Any]:
     for line in (ours, *guests.values()):
         supervisor.adopt(line)
     running, stopped, status, used = {pidfd(pid), *guests}, None, 0, 0
+    handled: int | None = None
     while running and not (stopped or status or supervisor.met_pipe):
         if ended := select.select(running, [], [], pause_s(limit, used))[0]:
             running.remove(ended[0])
@@ -367,8 +368,12 @@ def run(spec: dict[str, Any], listening: set[str]) -> dict[str, Any]:
         ):
             stopped = "memory"
         elif spec["signals"] and spec["sees_looks"]:
-            note_signals(spec["signals"])
+            handled = (handled or 0) | handled_signals()
+            if spec["trusts_part"]:
+                note_signals(spec["signals"], handled)
     wall_s = time.monotonic() - started
+    if handled is not None and not (running or status):
+        note_signals(spec["signals"], handled)
     with contextlib.suppress(ProcessLookupError):
         os.kill(-1, signal.SIGKILL)  # all that is in this namespace, of which this is process 1
     with contextlib.suppress(ChildProcessError):

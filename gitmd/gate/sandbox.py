@@ -135,6 +135,7 @@ class Sandbox:
     # For one node of a trial that spans a step, which keeps the network: where its other tasks join, and how many.
     guests: tuple[str, int] | None = None
     signals: int | None = None  # a file's descriptor, in which untimed runs note the signals that they handle
+    trusts_part: bool = False  # they do so as they go, and not only once they have succeeded
     keep_free: int = 0  # of the disk that holds the results and `shared`
     room: Callable[[], int] = lambda: sys.maxsize  # how much more the user's quota lets a run leave there
 
@@ -189,6 +190,7 @@ class Sandbox:
             "keep_free": self.keep_free,
             "max_kept": self.room(),
             "signals": self.signals,
+            "trusts_part": self.trusts_part,
             "sees_looks": not is_timed,
             "guests": self.guests,
             "parent": os.getpid(),

@@ -18,10 +18,10 @@ import time
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from gitmd.diagnosis.result import Bottleneck
-from gitmd.gate import confine
+from gitmd.gate import confine, mentions
 from gitmd.gate.bench import SandboxBench
 from gitmd.gate.evidence import Blocked, Candidate, Evidence, OutOfBudget
 from gitmd.gate.pairs import Gate
@@ -98,14 +98,19 @@ def _obeying(halts: Sequence[str]) -> Iterator[None]:
         done.set()
 
 
-def _shows_signal_handlers(trial: Sequence[str], job: Sequence[str]) -> bool:
-    """Whether the job handles no signal that the trial does not: it is the same program, and its own code, which might
-    act on other arguments or at a later step, never speaks of signals."""
+def _shows_signal_handlers(trial: Sequence[str], job: Sequence[str]) -> Literal["any part", "whole run"] | None:
+    """How much of a trial shows that the job handles no other signal. The program must never speak of signals itself.
+    If it uses other code, that may set a handler at a later step or on other arguments."""
     workload = unwrap(job)
     with contextlib.suppress(OSError), open(workload.entry, "rb") as program:
-        text = program.read(MAX_PROGRAM_BYTES) + os.fsencode(" ".join(job))
-        return workload.entry == unwrap(trial).entry and not program.read(1) and not _OF_SIGNALS.search(text)
-    return False
+        text = program.read(MAX_PROGRAM_BYTES)
+        if program.read(1) or _OF_SIGNALS.search(text + os.fsencode(" ".join(job))):
+            return None
+        is_alone = workload.entry.endswith(".py") and not any(mentions.modules(text.decode("latin-1")))
+        if is_alone and workload.entry == unwrap(trial).entry:
+            return "any part"
+        return "whole run" if list(trial) == list(job) else None
+    return None
 
 
 class _BarredError(Exception):
@@ -270,6 +275,7 @@ class Tuner:
             shutil.which(name, path=env.get("PATH")) for name in containers.ENTERED
         )
         shared, loading = (str(work), str(cache)), functools.partial(_loading, env, cache if may_enter else None)
+        shown = None if policy.serving else _shows_signal_handlers(command, self._argv)
         sandbox = Sandbox(
             os.getcwd(),
             env,
@@ -278,7 +284,8 @@ class Tuner:
             trial.max_write,
             _memory_limit(env),
             loading,
-            signals=self._signals if _shows_signal_handlers(command, self._argv) and not policy.serving else None,
+            signals=self._signals if shown else None,
+            trusts_part=shown == "any part",
             keep_free=plan.keep_free,
             room=self._room,
         )

@@ -41,6 +41,27 @@ def test_so_it_does_under_gitm_run_and_one_that_is_not_handled_still_kills(user)
             assert (job.communicate(timeout=40)[0], job.returncode) == ending
 
 
+@pytest.mark.parametrize("name", ["PWR", "RTMIN", "WINCH"])
+def test_so_do_rarer_signals(user, name):
+    user.policy(trial="trial: {command: python job.py --how hang}")
+    command = ("gitm", "run", "--policy", "policy.yaml", "python", user.write("handling.py", HANDLING), name)
+    with user.start(*command, start_new_session=True) as job:
+        wait_for(lambda: user.is_running("sleep", "987"), "the trial")
+        job.send_signal(getattr(signal, f"SIG{name}"))
+        assert job.communicate(timeout=40)[0] == "saved\n"
+
+
+def test_a_handler_that_a_helper_sets_later_than_the_trial_has_come_is_waited_for(user):
+    user.policy(trial="trial: {}")
+    user.write("helper.py", HANDLING)
+    user.write("main.py", "import os\nos.getpid() == 2 and os.system('sleep 987')  # in a trial\nimport helper")
+    with user.start("gitm", "run", "--policy", "policy.yaml", "python", "main.py", "TERM") as job:
+        wait_for(lambda: user.is_running("sleep", "987"), "the trial")
+        time.sleep(0.5)
+        job.terminate()
+        assert job.communicate(timeout=40)[0] == "saved\n"
+
+
 @pytest.mark.parametrize("text", ["#!/no/such/python\n", "#!/bin/sh\r\necho ran\r\n", "echo ran\n"])
 def test_a_script_that_cannot_be_executed_fails_as_it_would(user, text):
     (user.folder / user.write("script", text)).chmod(0o755)
