@@ -89,13 +89,11 @@ def is_content(path: str, size: int, head: bytes, role: str, label: str = "word 
     folder = os.path.basename(os.path.dirname(path)).lower()
     if role in ("dated", "output") or folder in ("incoming", "inbox") or _STATE_WORD.search(name):
         return False
-    if size <= SMALL_BYTES and (
-        _reads_like_settings(head) or re.fullmatch(rf"(?:{_CONFIG_WORD.pattern})\w{{0,9}}", folder)
-    ):
+    if size <= SMALL_BYTES and re.fullmatch(rf"(?:{_CONFIG_WORD.pattern})\w{{0,9}}", folder):
         return True
     if _sounds_like_data(name):
-        return False
+        return size <= TINY_BYTES and not re.search(rb'":\s*\[', head) and _reads_like_settings(head)
     if ending in _TEXT:
         is_input = role == "argument" and (_DATA_OPTION.fullmatch(label.lower()) or _sounds_like_data(label))
-        return not is_input and size <= TINY_BYTES
+        return (not is_input and size <= TINY_BYTES) or (size <= SMALL_BYTES and _reads_like_settings(head))
     return size <= SMALL_BYTES and (ending in _EITHER or b"\0" not in head)

@@ -9,6 +9,7 @@ import zipfile
 
 import pytest
 
+from gitmd.shape import file_kinds
 from tests.job.test_inputs import put
 from tests.support import JOB, User
 
@@ -161,3 +162,16 @@ def test_so_does_an_edited_or_new_file(user, name):
 )
 def test_so_does_a_variable_that_only_a_helper_or_the_loader_reads(user, setting):
     assert not is_replayed(user, **dict([setting.split("=")]))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "is_content"),
+    [
+        ("input.txt", b"# a deck\nsteps = 100\ndt = 0.1\n", True),
+        ("input.json", b'{"steps": 100}', True),
+        ("input.json", b'{"prompts": ["a", "b"]}', False),
+        ("data.json", b'{"a": 1}\n{"a": 2}\n', False),
+    ],
+)
+def test_a_file_that_is_named_like_data_goes_by_its_text(name, text, is_content):
+    assert file_kinds.is_content(name, len(text), text, "argument") == is_content
