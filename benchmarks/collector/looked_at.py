@@ -49,7 +49,7 @@ def measure(name: str, folder: Path) -> dict[str, Any]:
             {each: rates([each], TURN_S)[0] for each in order.sample(everyone, len(everyone))} for _ in range(ROUNDS)
         ]
         said = [watched.communicate()[1] for _, watched in pairs]
-    diagnoses = [re.search(r"bottleneck (?!unknown).*", text) for text in said]
+    diagnoses = [re.search(r"bottleneck (?!.*(?:ended before|No process)).*", text) for text in said]
     if not all(diagnoses):
         raise RuntimeError(f"gitm has not looked at every process: {said}")
     logs = [median(math.log(turn[watched] / turn[plain]) for turn in turns) for plain, watched in pairs]
@@ -59,7 +59,7 @@ def measure(name: str, folder: Path) -> dict[str, Any]:
         "interval": [round(math.exp(end), 4) for end in (ratio.low, ratio.high)],
         "pairs": [round(math.exp(each), 4) for each in logs],
         "plain_steps_per_s": round(median(turn[plain] for turn in turns for plain, _ in pairs)),
-        "diagnosis": diagnoses[0][0],
+        "diagnoses": sorted({found[0].partition(".")[0] for found in diagnoses}),
     }
 
 
