@@ -69,6 +69,7 @@ class Run(Record):
     speedup: float | None = None  # as verified in trials
     live: tuple[str, ...] = ()  # what was kept of live levers, and shown to be on
     tolerance: float | None = None  # of its live levers; None: exact
+    any_random: bool = False  # its policy lets the loader lever draw other random numbers
     search: str | None = None
     trials: int = 0
     tuning_s: float = 0.0

@@ -38,6 +38,7 @@ class Order:
     functions: tuple[str, ...] = ()  # those that an earlier run replayed
     attempts: int = 0  # earlier runs that gave no verdict
     keeps_activations: bool = False  # the policy permits that lever, so a graph may skip a checkpoint's recomputation
+    any_random: bool = False  # the policy lets a loader draw other random numbers than the program's own
 
 
 class Link:
