@@ -1,5 +1,6 @@
 """The diagnosis: from the traces of a job's ranks to all that they say about it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -19,6 +20,7 @@ from gitmd.trace.events import Kind, Trace
 MIN_ACTIVITIES = 8
 MAX_HOLE_SHARE = 0.01
 NOTABLE_WAIT_SHARE = 0.1
+MIN_STEADY_SHARE = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +64,7 @@ def analyse(traces: Sequence[Trace], trim: Trim = whole) -> Analysis:
     result = replace(
         result,
         bottleneck=device.bottleneck,
-        reason=_reason(pacer, tracks),
+        reason=_reason(pacer, tracks) + _caveat(pacer),
         iterations=iteration.count if iteration else None,
         iteration_ns=iteration.mean_ns if iteration else None,
         ceiling_speedup=device.ceiling.speedup.value,
@@ -128,6 +130,18 @@ def _reason(pacer: Track, tracks: Sequence[Track]) -> str:
     waits = max(device.causes["straggler"] / max(device.span_ns, 1) for device in others)
     also = f"; another waits for a slower rank for {waits:.0%} of its time" if waits >= NOTABLE_WAIT_SHARE else ""
     return f"Of {len(tracks)} GPUs, the one that sets the pace {pacer.device.evidence}{also}."
+
+
+def _caveat(pacer: Track) -> str:
+    """A verdict on a small part of the trace says so, and what the whole shows."""
+    whole_span = pacer.lane.span
+    share = pacer.device.span_ns / max(whole_span[1] - whole_span[0], 1)
+    if not pacer.loop or share >= MIN_STEADY_SHARE or pacer.device.bottleneck == "unknown":
+        return ""
+    bottleneck, _ = verdict.judge(pacer.timeline.causes(whole_span))
+    part = f"only {math.floor(100 * share)}%" if share >= 0.01 else "under 1%"
+    overall = "of unknown bottleneck" if bottleneck == "unknown" else bottleneck
+    return f" This steady state is {part} of the trace, which as a whole is {overall}."
 
 
 def _measured(result: Diagnosis, tracks: Sequence[Track], pacer: Track, span: Span) -> Diagnosis:

@@ -18,6 +18,7 @@ class Iteration:
     p90_ns: int
     example_ns: tuple[int, int]  # the start and end of one of median length
     meets_host: bool  # if not, what repeats may be a model's layer rather than the program's step
+    marked: bool  # it comes from the trace's step marks
 
 
 @dataclass(frozen=True)

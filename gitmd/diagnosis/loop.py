@@ -1,19 +1,19 @@
-"""Finds the iteration in a stream of kernels that has no annotations.
+"""Finds the iteration in a stream of kernels, with or without annotations.
 
 A landmark is something that may happen once an iteration: a kernel, a kernel with a certain grid or successor, or a
 pause. It is believed when the runs of kernels between its occurrences are alike and hold much of the work.
 Landmarks of layers, steps and epochs all pass that test; the iteration is the shortest that deals with the host each
-time round, and failing that the longest.
+time round, and failing that the longest. Steps that the program has marked overrule an iteration of another length.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gitmd.diagnosis.idle import LAUNCH_GAP_NS
-from gitmd.diagnosis.intervals import Mask, Times
+from gitmd.diagnosis.intervals import Mask, Span, Times
 from gitmd.diagnosis.lane import Lane
 from gitmd.diagnosis.names import Family
 from gitmd.trace.events import Kind
@@ -42,6 +42,7 @@ class Loop:
     regular: Mask  # has about the usual number of kernels
     period: int  # the usual number of kernels
     closed: bool  # deals with the host each time round
+    marked: bool  # comes from the program's step marks, and not from landmarks
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +71,7 @@ class _Stream:
         # The kernels after which the host copied, waited or allocated. Calls are placed by the order of launches.
         asked_ns = lane.asked_ns[rows]
         launched_ns = np.maximum.accumulate(asked_ns) if asked_ns.any() else start_ns
+        self.step_ends = _step_ends(lane.trace.steps_ns, launched_ns)
         after = [start_ns.searchsorted(lane.start_ns[lane.on_link])]
         after += [launched_ns.searchsorted(calls.start_ns, "right") for calls in (lane.waiting, lane.allocating)]
         dealt = np.zeros(len(rows) + 1, bool)
@@ -84,22 +86,31 @@ class _Stream:
             yield from _by_count((mixed >> np.uint64(64 - bits)).astype(np.uint32))
         yield from (pauses for pauses in (self.dealings, self.long_pauses) if len(pauses) >= MIN_PAUSES)
 
+    def marked(self) -> _Candidate | None:
+        """The program's own steps, unless most of them differ in length."""
+        if len(self.step_ends) < 2:
+            return None
+        marks, regular, period = _trimmed(self.step_ends)
+        if (count := int(regular.sum())) <= (len(self.step_ends) - 1) / 2:
+            return None
+        return _Candidate(marks.astype(np.int32), period, count, count / len(regular), self._is_closed(marks, regular))
+
+    def _is_closed(self, marks: Times, regular: Mask) -> bool:
+        dealing = np.diff(self.dealings.searchsorted(marks)) > 0
+        return bool(dealing[regular].mean() >= NEARLY_ALL)
+
     def judge(self, marks: Times) -> _Candidate | None:
         lengths = np.diff(marks)
-        period = int(np.median(lengths))
-        regular = _regular(lengths, period)
+        marks, regular, period = _trimmed(marks)
         if not (count := int(regular.sum())):
             return None
-        first, last = regular.argmax(), len(regular) - regular[::-1].argmax()
-        marks, regular = marks[first : last + 1], regular[first:last]
         weights = np.diff(self.weight[marks])
         held = float(weights[regular].sum())
         # The first iteration has no landmark before it, and counts as far as there is room for it.
         coverage = (held + min(held / count, self.weight[marks[0]])) / self.weight[-1]
         if coverage < MIN_COVERAGE:
             return None
-        dealing = np.diff(self.dealings.searchsorted(marks)) > 0
-        closed = bool(dealing[regular].mean() >= NEARLY_ALL)
+        closed = self._is_closed(marks, regular)
         # Runs may be equally long by chance, so their kernels must recur too. Inputs of other sizes bring other
         # kernels, which is allowed for where there are several runs, and they all join alike or are equally long.
         joints = (self.name[marks[:-1][regular] + offset] for offset in (0, 1))
@@ -129,10 +140,32 @@ def find(lane: Lane) -> Loop | None:
         key = candidate.period, candidate.closed
         levels[key] = max(levels.get(key, candidate), candidate, key=_merit)
     chosen = _choose(sorted(levels.values(), key=lambda candidate: candidate.period))
-    if not chosen:
+    marked = stream.marked()
+    is_marked = bool(marked and not (chosen and _regular(np.array([chosen.period]), marked.period).all()))
+    if not (chosen := marked if is_marked else chosen):
         return None
     lengths = np.diff(chosen.marks).astype(np.int64)
-    return Loop(stream.end_ns[chosen.marks], lengths, _regular(lengths, chosen.period), chosen.period, chosen.closed)
+    regular = _regular(lengths, chosen.period)
+    return Loop(stream.end_ns[chosen.marks], lengths, regular, chosen.period, chosen.closed, is_marked)
+
+
+def _step_ends(steps_ns: Sequence[Span], launched_ns: Times) -> Times:
+    """The last kernel that was launched before each step, and in the last one. It takes two steps with kernels to
+    show that the marks belong to a loop."""
+    if not steps_ns:
+        return np.zeros(0, np.int64)
+    edges_ns = [*(start for start, _ in steps_ns), max(end for _, end in steps_ns)]
+    ends = np.unique(launched_ns.searchsorted(edges_ns)) - 1
+    return ends[ends >= 0] if len(ends) > 2 else ends[:0]
+
+
+def _trimmed(marks: Times) -> tuple[Times, Mask, int]:
+    """The marks from the first regular run to the last, which of those runs are regular, and their usual length."""
+    lengths = np.diff(marks)
+    period = int(np.median(lengths))
+    regular = _regular(lengths, period)
+    first, last = regular.argmax(), len(regular) - regular[::-1].argmax()
+    return marks[first : last + 1], regular[first:last], period
 
 
 def _choose(levels: list[_Candidate]) -> _Candidate | None:

@@ -47,7 +47,8 @@ def expected(loop: Loop, origin_ns: int) -> Iteration:
     low, median, high = (int(value) for value in np.percentile(lengths_ns, (10, 50, 90)))
     example = rows[np.abs(lengths_ns - median).argmin()]
     start_ns, end_ns = (int(bound) - origin_ns for bound in loop.bounds_ns[example : example + 2])
-    return Iteration(len(rows), loop.period, int(lengths_ns.mean()), median, low, high, (start_ns, end_ns), loop.closed)
+    times_ns = int(lengths_ns.mean()), median, low, high, (start_ns, end_ns)
+    return Iteration(len(rows), loop.period, *times_ns, loop.closed, loop.marked)
 
 
 def phases(lane: Lane, timeline: Timeline, loop: Loop | None, origin_ns: int) -> tuple[Phase, ...]:

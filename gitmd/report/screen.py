@@ -26,6 +26,7 @@ def iteration(model: Iteration | None) -> str:
     spread = f"median {duration(model.median_ns)}, 80% within {duration(model.p10_ns)} to {duration(model.p90_ns)}"
     doubtful = not model.meets_host and 2 < model.kernels <= MAX_LAYER_KERNELS and model.count <= MAX_LAYERS
     layer = "; no exchange with the host, so perhaps a model's layer" if doubtful else ""
+    layer = "; from the trace's step marks" if model.marked else layer
     return f"{duration(model.mean_ns)}, the mean of {model.count:,} ({spread}); kernels: {model.kernels:,}{layer}"
 
 

@@ -59,6 +59,7 @@ class Builder:
         self.damaged = 0  # records that the reader could not decode
         self._events = 0
         self._untimed = 0
+        self._steps_ns: list[tuple[int, int]] = []
 
     def add(self, table: type[Events], **given: Any) -> None:
         size = len(given["start_ns"])
@@ -77,6 +78,11 @@ class Builder:
         self._untimed += untimed
         for name, values in columns.items():
             self._parts[table][name].append(values[timed] if untimed else values)
+
+    def add_steps(self, start_ns: NDArray[np.int64], end_ns: NDArray[np.int64]) -> None:
+        """The program's own marks of its steps."""
+        steps = zip(start_ns.tolist(), end_ns.tolist(), strict=True)
+        self._steps_ns += [(start, end) for start, end in steps if -MAX_TIME_NS < start < end < MAX_TIME_NS]
 
     def finish(
         self, damaged: int = 0, pid: int = 0, origin_ns: int = 0, warnings: Sequence[str] = (), **known: Any
@@ -98,10 +104,11 @@ class Builder:
             holes=known.pop("holes", 0) + damaged + self._untimed,
             warnings=(*warnings, *(f"{n:,} of the records {why} and were left out" for why, n in lost.items() if n)),
         )
-        if abs(origin_ns) < MAX_TIME_NS:
-            for rows in (trace.activities, trace.calls):
-                rows.start_ns[:] += origin_ns
-                rows.end_ns[:] += origin_ns
+        origin_ns = origin_ns if abs(origin_ns) < MAX_TIME_NS else 0
+        for rows in (trace.activities, trace.calls):
+            rows.start_ns[:] += origin_ns
+            rows.end_ns[:] += origin_ns
+        known.setdefault("steps_ns", tuple((start + origin_ns, end + origin_ns) for start, end in self._steps_ns))
         return replace(with_graphs(trace), **known)
 
     def _table(self, table: type[E]) -> E:

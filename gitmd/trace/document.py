@@ -36,10 +36,11 @@ def decode(text: bytes | msgspec.Raw, shape: type[T]) -> T:
 
 
 class Document:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, blocks: Iterator[bytes] | None = None) -> None:
+        """`blocks` take the place of the source's own text."""
         self.damaged = 0  # items that could not be decoded
         self._source = source
-        self._blocks = source.text()
+        self._blocks = blocks or source.text()
         self._pending = b""
         self._outline = bytearray()
 

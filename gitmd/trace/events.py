@@ -115,6 +115,7 @@ class Trace:
     dropped: int = 0  # records left out, for any reason
     holes: int = 0  # those of them that are missing from the middle, where they look like idle time
     graphs: bool = False
+    steps_ns: tuple[tuple[int, int], ...] = ()  # the starts and ends of the steps that the program marked, on the host
     warnings: tuple[str, ...] = ()
     facts: Mapping[str, DeviceFacts] = field(default_factory=dict)  # by the entries of `devices`; any may be absent
     rank: int | None = None  # only where the file or its name gives it

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from gitmd.trace import jsonl, native, nsight, perfetto, pytorch, rocprof_csv, rocprof_json
+from gitmd.trace import jsonl, native, nsight, perfetto, pytorch, rocprof_csv, rocprof_json, xla
 from gitmd.trace.events import Trace
 from gitmd.trace.events import TraceError as TraceError
 from gitmd.trace.source import Source
@@ -37,6 +37,7 @@ FORMATS = (
     Format("rocprofv3 JSON", rocprof_json.matches, rocprof_json.read),
     Format("rocprofv3 CSV", rocprof_csv.matches, rocprof_csv.read, rocprof_csv.join),
     Format("PyTorch profiler JSON", pytorch.matches, pytorch.read),
+    Format("XLA profiler JSON", xla.matches, xla.read, xla.join),
     Format("Perfetto export", perfetto.matches, perfetto.read),
 )
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from gitmd.trace.builder import Builder
 from gitmd.trace.events import Activities, Calls, DeviceFacts, Kind, Memory, Trace, TraceError
+from gitmd.trace.overruns import shorten_overruns
 from gitmd.trace.ranks import split
 from gitmd.trace.source import MAX_RECORD_BYTES, Source
 from gitmd.trace.vocabulary import call_kind, direction, memory
@@ -121,6 +122,7 @@ def _ranks(export: Export) -> list[Trace]:
             )
     origin_ns = sum(int(ns or 0) for (ns,) in export.rows("TARGET_INFO_SESSION_START_TIME", "utcEpochNs")[:1])
     trace = builder.finish(origin_ns=origin_ns, warnings=[WHOLE_GRAPHS] * whole_graphs, facts=facts)
+    trace = shorten_overruns(trace)
     mpi = {_pid(thread or 0): int(rank) for thread, rank in export.rows("MPI_RANKS", "globalTid", "rank")}
     return [replace(r, rank=min((mpi[pid] for pid in r.pids if pid in mpi), default=None)) for r in split(trace)]
 

@@ -44,6 +44,7 @@ class Rank(msgspec.Struct):
     facts: dict[str, DeviceFacts]
     rank: int | None
     world_size: int | None
+    steps_ns: tuple[tuple[int, int], ...] = ()
 
 
 class Header(msgspec.Struct):

@@ -1,5 +1,6 @@
 """Reads the PyTorch profiler's Chrome trace JSON, as Kineto writes it for NVIDIA and AMD GPUs."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,9 +10,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from gitmd.trace import kineto_text
 from gitmd.trace.builder import Builder, nanoseconds
 from gitmd.trace.document import Document, decode
-from gitmd.trace.events import Activities, Calls, DeviceFacts, Kind, Trace
+from gitmd.trace.events import Activities, Calls, DeviceFacts, Kind, Trace, TraceError
+from gitmd.trace.overruns import shorten_overruns
 from gitmd.trace.source import Source
 from gitmd.trace.vocabulary import call_kind, direction
 
@@ -26,6 +29,8 @@ CATEGORIES = {
     **dict.fromkeys(("gpu_memset", "memset"), Kind.MEMSET),
     **dict.fromkeys(("cuda_runtime", "cuda_driver", "runtime"), CALL),
 }
+HOST_CATEGORIES = {"cpu_op", "operator", "python_function", "user_annotation", "trace"}
+STEP = "ProfilerStep#"
 
 
 class Event(msgspec.Struct, gc=False):
@@ -85,9 +90,23 @@ def matches(head: bytes) -> bool:
 
 
 def read(source: Source) -> list[Trace]:
-    document, builder, pids = Document(source), Builder(), set[int]()
+    """Text that is not valid JSON is read a second time, with its strings escaped."""
+    if not any(map(kineto_text.EVENT_START.search, source.heads())):
+        return [_read(Document(source))]
+    with contextlib.suppress(ValueError, msgspec.DecodeError):
+        trace = _read(Document(source), stop_at_damage=True)
+        if not source.truncated:
+            return [trace]
+    source.truncated = False
+    return [_read(Document(source, kineto_text.escaped(source.text())))]
+
+
+def _read(document: Document, stop_at_damage: bool = False) -> Trace:
+    builder, pids, is_known, has_others = Builder(), set[int](), False, False
     for _ in document.arrays("traceEvents"):
         for batch in document.items(Event):
+            if stop_at_damage and document.damaged:
+                raise TraceError("an event is damaged")
             events = [e for e in batch if _category(e.cat) is not None and e.dur is not None]
             calls = [e for e in events if _category(e.cat) == CALL and call_kind(e.name or "")]
             if work := [e for e in events if _category(e.cat) != CALL]:
@@ -95,12 +114,24 @@ def read(source: Source) -> list[Trace]:
             if calls:
                 _add_calls(builder, calls)
             pids.update(map(_number, {call.pid for call in calls}))
+            if steps := [e for e in batch if e.name and e.name.startswith(STEP) and _is_on_host(e)]:
+                builder.add_steps(**nanoseconds([e.ts for e in steps], [e.dur for e in steps]))
+            if not is_known:
+                is_known = bool(events) or any(map(_is_on_host, batch))
+                has_others = has_others or any(e.dur is not None for e in batch)
     outline = document.close(Outline)
+    if has_others and not is_known:
+        raise TraceError("a Chrome trace, but with no event of the PyTorch profiler's or of XLA's")
     ranks = outline.distributed_info or Distributed()
     mixed = [f"it mixes the calls of {len(pids)} processes; give each rank's own file instead"] if len(pids) > 1 else []
     trace = builder.finish(document.damaged, min(pids, default=0), outline.base_time_nanoseconds, mixed)
     facts = _facts(trace.devices, outline.device_properties or [])
-    return [replace(trace, facts=facts, rank=ranks.rank, world_size=ranks.world_size)]
+    trace = replace(trace, facts=facts, rank=ranks.rank, world_size=ranks.world_size)
+    return trace if mixed else shorten_overruns(trace)  # processes number their streams alike
+
+
+def _is_on_host(event: Event) -> bool:
+    return (event.cat or "").lower() in HOST_CATEGORIES
 
 
 def _arguments(builder: Builder, events: list[Event], shape: Any) -> tuple[list[Event], list[Any]]:

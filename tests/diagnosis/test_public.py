@@ -61,6 +61,7 @@ def test_every_trace_is_classed_and_reported(name):
 @pytest.mark.parametrize(("name", "ms"), {"ns_resolution": 95.65, "nccl_data": 222.33, "sampled_rank0": 622.93}.items())
 def test_the_iteration_matches_the_profilers_own_step_annotations(name, ms):
     assert analysed(name).steady.iteration_ns / 1e6 == pytest.approx(ms, rel=0.005)
+    assert not analysed(name).pacer.device.iteration.marked
 
 
 def test_a_step_is_found_without_calls_or_annotations():
