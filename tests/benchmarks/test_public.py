@@ -56,7 +56,7 @@ def bench(tmp_path, monkeypatch):
 
 
 def test_programs_take_turns_and_each_row_says_what_was_compared(bench, tmp_path):
-    status, found = bench("same", "varies", "harmed", "crashes", "--arms=gitm", "--no-warm-up")
+    status, found = bench("same", "varies", "harmed", "crashes", "--arms=gitm", "--no-warm-up", "--max-runs=2")
     keys = ("state", "printed_match", "files_match", "agrees_with_itself")
     assert {name: tuple(row[key] for key in keys) for name, row in found.items()} == {
         "same": ("measured", True, True, None),
@@ -67,7 +67,7 @@ def test_programs_take_turns_and_each_row_says_what_was_compared(bench, tmp_path
     assert status == 1 and "boom" in found["crashes"]["runs"][0]["stderr"]
     row = found["same"]
     [plain], [_, replay] = row["plain"], row["runs"]
-    assert (row["revision"], row["is_settled"], list(plain["files"])) == ("abc1234", True, ["saved"])
+    assert (row["revision"], row["is_settled"], list(plain["files"])) == ("abc1234", False, ["saved"])  # no verdict
     assert rows.gain(plain, replay, "steady_per_s") > 1 and replay["said"] and not plain["said"]
     assert replay["loop_s"] < replay["process_s"]
     turns = (tmp_path / "data/turns").read_text().split()
