@@ -10,14 +10,14 @@ import logging
 import shutil
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sql
 
 from gitmd.ledger import schema
-from gitmd.ledger.records import KINDS, Inputs, Kept, Search
+from gitmd.ledger.records import KINDS, Inputs, Kept, Run, Search
 
 MAX_MISSES = 10_000  # unreadable rows in a row, after which the rest of a table is read from its end
 _PARTS = ("", "-wal", "-shm", "-journal")
@@ -92,6 +92,20 @@ def _rows(old: sqlite3.Connection, table: str, columns: str) -> Iterator[list[An
         yield from (row[1:] for row in old.execute(f"{query} DESC", (after,)))
 
 
+def _columns(connection: sqlite3.Connection, table: str) -> list[str]:
+    """Their names; none if the table's description is missing or damaged."""
+    try:
+        return [row[1] for row in connection.execute(f"PRAGMA table_info({table})")]
+    except sqlite3.Error as error:
+        if _passes(error):
+            raise
+    return []
+
+
+def _quoted(columns: Iterable[str]) -> str:
+    return ", ".join(f'"{name}"' for name in columns)
+
+
 def _opened(path: Path, options: str) -> contextlib.closing[sqlite3.Connection]:
     return contextlib.closing(sqlite3.connect(f"{path.absolute().as_uri()}?{options}", uri=True))
 
@@ -112,7 +126,7 @@ def _graft(old: Path, copy: Path, new: sqlite3.Connection) -> None:
         draft.execute("PRAGMA writable_schema=ON")
         for name in (kind.table for kind in KINDS):
             [(root,)] = new.execute("SELECT rootpage FROM sqlite_master WHERE name = ?", (name,))
-            columns = ", ".join(f'"{row[1]}"' for row in new.execute(f"PRAGMA table_info({name})"))
+            columns = _quoted(_columns(new, name))
             entry = (name, name, root, f"CREATE TABLE {name} ({columns})")
             draft.execute("INSERT INTO sqlite_master VALUES ('table', ?, ?, ?, ?)", entry)
         page = bytearray(draft.serialize())
@@ -127,15 +141,19 @@ def _copy(old: sqlite3.Connection, new: sqlite3.Connection, is_stale: bool) -> i
     count = 0
     for kind in KINDS:
         table = schema.metadata.tables[kind.table]
-        names, marks = ", ".join(f'"{each.name}"' for each in table.c), ", ".join("?" * len(table.c))
-        for row in _rows(old, table.name, names):
+        there = _columns(old, table.name)  # it may have an earlier schema
+        columns = [each for each in table.c if each.name in there]
+        for row in _rows(old, table.name, _quoted(each.name for each in columns)) if columns else ():
             with contextlib.suppress(ValueError, TypeError, LookupError, sqlite3.IntegrityError):
-                pairs = zip(table.c, row, strict=True)
+                values = {c.name: v for c, v in zip(columns, row, strict=True) if v is not None or c.nullable}
+                if kind is Run and "any_random" not in values:
+                    values["saved_gpu_s"] = 0.0  # it has schema 0001, whose savings the migrations withdraw
                 record = kind.model_validate(
-                    {c.name: json.loads(v) if v and isinstance(c.type, sql.JSON) else v for c, v in pairs}
+                    {n: json.loads(v) if v and isinstance(table.c[n].type, sql.JSON) else v for n, v in values.items()}
                 )
                 if not (is_stale and (kind is Search or (isinstance(record, Kept) and not record.barred))):
-                    new.execute(f"INSERT INTO {table.name} ({names}) VALUES ({marks})", row)
+                    marks = ", ".join("?" * len(values))
+                    new.execute(f"INSERT INTO {table.name} ({_quoted(values)}) VALUES ({marks})", [*values.values()])
                     count += 1
     return count
 

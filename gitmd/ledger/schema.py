@@ -4,7 +4,8 @@ from typing import Any
 
 from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Index, Integer, MetaData, String, Table, false, text
 
-REVISION = "0002"
+REVISION = "0003"
+_SUCCEEDED = "exit_status = 0 AND gpu_s > tuning_gpu_s"  # on a GPU, and with more than trials
 metadata = MetaData()
 
 
@@ -87,9 +88,12 @@ runs = _records(
     Column("saved_gpu_s", Double, nullable=False),
     Column("tuning_gpu_s", Double, nullable=False),
     Column("gpu_power_w", Double),
+    Column("any_random", Boolean, nullable=False, server_default=false()),
     Index("runs_by_shape", "shape", "started"),
     _partial("runs_by_profile", "profile_source IS NOT NULL", "shape", "context_id", "profile_source", "started"),
     _partial("runs_by_any_profile", "profile_source IS NOT NULL", "shape", "profile_source", "started"),
+    _partial("runs_without_settings", f"{_SUCCEEDED} AND speedup IS NULL", "shape", "context_id", "started"),
+    _partial("runs_with_settings", f"{_SUCCEEDED} AND speedup IS NOT NULL", "shape", "started"),
     Index("runs_by_job", "job_id"),
     Index("runs_by_time", "started"),
     _partial("runs_open", "ended IS NULL", "started"),

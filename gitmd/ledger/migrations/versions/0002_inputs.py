@@ -1,4 +1,4 @@
-"""The files that trials read."""
+"""The files that trials read, and whether a run may draw other random numbers."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -8,6 +8,7 @@ down_revision = "0001"
 
 
 def upgrade() -> None:
+    op.add_column("runs", sa.Column("any_random", sa.Boolean, nullable=False, server_default=sa.false()))
     op.create_table(
         "inputs",
         sa.Column("id", sa.String, primary_key=True),
