@@ -200,6 +200,8 @@ class Evidence(Frozen):
     functions: Annotated[tuple[FunctionName, ...], Field(max_length=function_names.MAX_NAMES)] = ()  # replayed
     compared: Reason | None = None  # the base names of the outputs, and the command that wrote them
     work: Annotated[float, Field(allow_inf_nan=False)] | None = None
+    applications: Amount | None = None  # of a live lever, in each of the candidate's blocks
+    whole_job: bool = False  # set by gitmd: the trials ran the job's own command
     setup: Setup | None = None
     repeated: Annotated[tuple[Repeat, ...], Field(max_length=MAX_REPEATED)] = ()  # disturbed runs, which do not count
     census: Census | None = None

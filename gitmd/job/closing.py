@@ -9,20 +9,26 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+from gitmd.gate.evidence import Evidence
 from gitmd.injob.shared import spool_link
-from gitmd.job import ageing, blame, containers, live, spools, stops
+from gitmd.job import ageing, blame, containers, live, live_savings, spools, stops
 from gitmd.job.caller import Caller
 from gitmd.job.credit import credit
+from gitmd.job.live_savings import Proof
 from gitmd.job.observer import Observer
 from gitmd.job.tethers import Tethers
 from gitmd.job.watch import NEIGHBOUR
+from gitmd.ledger import run_times
 from gitmd.ledger.records import Allocation, Kept, Run, Trial
 from gitmd.ledger.store import Ledger
 from gitmd.telemetry.devices import Telemetry
 from gitmd.trace.spool import read_statuses, why_attached
 
+MIN_CHECKED_GPU_S = 60.0  # a smaller saving is not worth asking Slurm whether it stopped the job
 _NEIGHBOUR = "another job used the same GPU, so this run's trace and timings are disturbed"
+_ATTACHED = "the tracer stayed attached, so launches were slower from then on"
 _UNSEEN = "its end was not reported, so it counts as ended when gitmd last saw it"
 
 
@@ -125,7 +131,7 @@ class Closer:
         notes += [_NEIGHBOUR] if live.marked(run, NEIGHBOUR) else []
         notes += [_UNSEEN] if last_seen else []
         if why := why_attached(read_statuses(folder)):
-            notes.append(f"the tracer stayed attached, so launches were slower from then on: {why}")
+            notes.append(f"{_ATTACHED}: {why}")
         gained: dict[str, object] = {"live": tuple(kept.id for kept in proofs), "speedup": speedup} if proofs else {}
         steps = []
         if run.door == "batch":
@@ -137,15 +143,19 @@ class Closer:
                         self._add_notes(child, blame.failed(ledger, child))
             speedup, tuning_s = max([1.0, *(step.speedup or 1 for step in steps)]), sum(s.tuning_s for s in steps)
         untuned_s = None if run.door == "tune" or last_seen else max(0.0, ended - run.started - tuning_s) * speedup
+        reports, was_halted = live_savings.read_reports(folder), os.path.lexists(folder / spools.HALT)
         usage, traced, excuse, check = self.observer.finish(run)
         notes += [f"{uuid} stopped answering" for uuid, figures in usage.items() if figures.get("lost_samples")]
         gained["notes"] = (*run.notes, *contained, *notes)
         closed = {"ended": ended, "untuned_s": untuned_s, "exit_status": status, "signal": killer}
         done = run.model_copy(update=closed | {"applied": applied, "telemetry": usage})
-        # A script's time is its steps'.
-        earned = credit(done, self._effective(run), proofs) if run.context.gpus and not steps else {}
-        was_halted = os.path.lexists(folder / spools.HALT)  # its levers were on for an unknown part
-        earned |= {"basis": "", "saved_gpu_s": 0.0} if earned and was_halted else {}
+        earned: dict[str, Any] = {}
+        if run.context.gpus and not steps:  # a script's time is its steps'
+            earned = credit(done, None, [], reports, [])
+            # A run that goes on until it is told to stop ends no sooner for being faster.
+            if status == 0 and (run.kept or proofs) and not (was_halted or was_told):
+                gain = self._credit(done, proofs, reports)
+                earned = earned if gain["saved_gpu_s"] >= MIN_CHECKED_GPU_S and by_slurm() else gain
         with ledger.transaction():
             run = (ledger.latest(Run, id=run.id) if traced else None) or run
             gained |= {"applied": applied, "telemetry": usage, "spool": None, "profile": run.profile or excuse}
@@ -159,18 +169,33 @@ class Closer:
             notes += blame.ended_otherwise(ledger, run, has_timed_out)
             return self._add_notes(run, notes + (blame.failed(ledger, run, True) if has_timed_out else []))
 
-    def _effective(self, run: Run) -> Kept | None:
-        """The run's start-up settings, unless they name a cache that was still empty on this node, or are a server's:
-        more goodput does not make it end sooner."""
+    def _credit(self, run: Run, shown: list[Kept], reports: list[live_savings.Report]) -> dict[str, Any]:
+        """`shown`: the proofs of the live levers that were on."""
         kept = self._ledger.latest(Kept, id=run.kept) if run.kept else None
-        trial = self._ledger.latest(Trial, id=kept.id) if kept else None
-        if trial and "goodput_rps" in trial.timings.get("candidate", ()):
-            return None
-        if not kept or not any(value.startswith(self._caches) for value in kept.settings.values()):
-            return kept
+        at_start = self._proof(kept) if kept else None
+        if at_start and any(candidate.served for _, candidate in at_start.evidence.pairs):
+            return credit(run, None, [], reports, [])  # more goodput does not make a server end sooner
+        # A live lever that trials proved is part of the start-up settings, and must not count twice.
+        others = (each for each in shown if not (kept and set(each.levers) & set(kept.levers)))
+        proofs = [proof for each in others if (proof := self._proof(each))]
+        with self._ledger.reader() as reader:
+            plain = reader.rows(run_times.recent(run.shape, run.context_id, has_settings=False))
+        slowed = (_NEIGHBOUR, _ATTACHED)
+        plain_s = [row["length_s"] for row in plain if not any(note.startswith(slowed) for note in row["notes"])]
+        return credit(run, None if kept and self._has_empty_cache(run, kept) else at_start, proofs, reports, plain_s)
+
+    def _proof(self, kept: Kept) -> Proof | None:
+        trial = self._ledger.latest(Trial, id=kept.id)
+        return Proof(kept, Evidence.model_validate(trial.evidence)) if trial else None
+
+    def _has_empty_cache(self, run: Run, kept: Kept) -> bool:
+        """Whether the settings name a cache that neither a run nor their trials had filled on this node."""
+        if not any(value.startswith(self._caches) for value in kept.settings.values()):
+            return False
         if self._ledger.latest(Run, shape=run.shape, node=run.node, kept=kept.id, exit_status=0):
-            return kept
-        return kept if trial and self._ledger.latest(Run, id=trial.run, node=run.node) else None
+            return False
+        trial = self._ledger.latest(Trial, id=kept.id)
+        return not (trial and self._ledger.latest(Run, id=trial.run, node=run.node))
 
     def _add_notes(self, run: Run, notes: list[str]) -> Run:
         return self._ledger.update(run, notes=(*run.notes, *notes)) if notes else run

@@ -14,6 +14,7 @@ from gitmd.job.node import Node
 from gitmd.job.observer import store_profile
 from gitmd.job.plan import Advice, Ending, Plan
 from gitmd.job.tethers import is_gone
+from gitmd.job.trial import trial_command
 from gitmd.job.wire import WireError, run_id
 from gitmd.ledger import disk, life
 from gitmd.ledger.records import REPLAYED, Bar, Kept, Run, Search, Trial
@@ -194,7 +195,9 @@ class Searches:
             raise WireError(refusal)
         if (name := self._forbidden(evidence)) is not None:
             raise WireError(f"the policy allows no setting of {name}")
-        run, ledger, evidence = self._run, self._ledger, evidence.model_copy(update={"terms": self._terms})
+        run, ledger, own = self._run, self._ledger, list(self._arrival.argv)
+        is_whole = trial_command(self._arrival.policy, own) == own
+        evidence = evidence.model_copy(update={"terms": self._terms, "whole_job": is_whole})
         with ledger.transaction():
             search = self._current()
             if run.trials >= MAX_TRIALS:

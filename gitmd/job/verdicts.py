@@ -13,7 +13,8 @@ def store(
     judged, candidate = assess(evidence, search.min_gain, job_s), evidence.candidate
     common = {"uid": run.uid, "shape": run.shape, "search": search.id, "levers": candidate.levers}
     common |= {"settings": candidate.settings, "speedup": judged.speedup, "interval": judged.interval}
-    unused = {name for name in ("same_kernels", "functions", "compared") if not getattr(evidence, name)}
+    optional = ("same_kernels", "functions", "compared", "applications", "whole_job")
+    unused = {name for name in optional if not getattr(evidence, name)}
     trial = Trial.model_validate(
         common
         | {"run": run.id, "stage": evidence.stage, "verdict": judged.verdict, "reason": judged.reason}

@@ -40,7 +40,7 @@ def _unsent(kind: type[Record]) -> sql.Select[tuple[object, ...]]:
 
 _UNSENT = {kind: _unsent(kind) for kind in KINDS}
 _EARLIER = (
-    sql.select(schema.runs.c.untuned_s, schema.runs.c.exit_status, schema.runs.c.profile_source)
+    sql.select(*schema.runs.c["untuned_s", "exit_status", "profile_source", "speedup"])
     .where(*(schema.runs.c[name] == sql.bindparam(name) for name in ("shape", "context_id")))
     .where(schema.runs.c.started < sql.bindparam("started"), schema.runs.c.ended.is_not(None))
     .order_by(schema.runs.c.started.desc())
@@ -49,13 +49,18 @@ _EARLIER = (
 
 
 def _informs(reader: Reader, run: Row) -> bool:
-    """Whether other nodes need this run: it brings a context's profile, or raises the length that budgets allow for."""
+    """Whether other nodes need this run: it brings a context's profile or its length without settings, or raises
+    the length that budgets allow for."""
     if run["ended"] is None:
         return False
     earlier = reader.connection.execute(_EARLIER, {key: run[key] for key in ("shape", "context_id", "started")}).all()
-    if run["profile_source"] and all(source != run["profile_source"] for _, _, source in earlier):
+    if run["profile_source"] and all(each.profile_source != run["profile_source"] for each in earlier):
         return True
-    longest_s = max((seconds or 0 for seconds, status, _ in earlier if status == 0), default=-1)
+    succeeded = [each for each in earlier if each.exit_status == 0]
+    is_plain = run["exit_status"] == 0 and run["speedup"] is None and run["gpu_s"] > run["tuning_gpu_s"]
+    if is_plain and all(each.speedup or each.untuned_s is None for each in succeeded):
+        return True
+    longest_s = max((each.untuned_s or 0 for each in succeeded), default=-1)
     return run["untuned_s"] is not None and run["untuned_s"] > longest_s
 
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import sqlalchemy as sql
 from pydantic import BaseModel, ConfigDict, Field
 
-from gitmd.ledger import schema, totals
+from gitmd.ledger import run_times, schema, totals
 from gitmd.ledger.filters import Filters
 from gitmd.ledger.reader import Reader, best_profile
 from gitmd.ledger.records import REPLAYED, Kept, Shape
@@ -89,8 +89,11 @@ class Savings:
         query = sql.select(kept.id, kept.shape, kept.interval, kept.state, kept.barred, kept.confirmed)
         self._kept = {row.id: row for row in execute(query.where(*whose.terms(Kept, viewer)))}
         profile = best_profile(shapes.id).with_only_columns(schema.runs.c.profile).scalar_subquery().label("profile")
-        query = sql.select(shapes.id, shapes.entry, profile).where(*whose.terms(Shape, viewer))
-        self._shapes = {row.id: (row.entry, row.profile or {}) for row in execute(query)}
+        query = sql.select(shapes.id, shapes.entry, profile, *run_times.before_and_after())
+        self._shapes = {
+            row.id: (row.entry, row.profile or {}, row.before_s, row.after_s)
+            for row in execute(query.where(*whose.terms(Shape, viewer)))
+        }
         self._tallies: dict[tuple[str, str | None], _Tally] = {}
         for row in self._sums("shape", "account", "basis", "uid"):
             self._tallies.setdefault((row.shape, row.account or None), _Tally(row.uid)).add(
@@ -111,13 +114,15 @@ class Savings:
         for kept in self._kept.values():
             proved[kept.shape] += [kept.interval[0]] if kept.state in REPLAYED else []
         for shape, tallies in self._grouped("shape").items():
-            entry, profile = self._shapes.get(shape, (None, {}))
+            entry, profile, before_s, after_s = self._shapes.get(shape, (None, {}, None, None))
             speedup = max([*proved[shape], *(each for tally in tallies for each in tally.speedups)], default=None)
             figures, ceiling = _figures(tallies, rates), profile.get("ceiling_speedup")
             is_known = isinstance(ceiling, int | float) and 1 <= ceiling < math.inf
             untuned = figures["gpu_hours"] + figures["net_gpu_hours"]
             yield {"shape": shape, "uid": tallies[0].uid, "entry": entry, **figures} | {
                 "speedup": speedup,
+                "run_before_s": before_s,
+                "run_after_s": after_s,
                 "bottleneck": profile.get("bottleneck", "unknown"),
                 "ceiling_speedup": ceiling if is_known else None,
                 "headroom": profile.get("headroom"),

@@ -12,8 +12,8 @@ from gitmd.report import words
 
 Row = Mapping[str, Any]
 METHOD = (
-    "Gains are estimates: each successful run's length at the lower end of its verified speed-up, "
-    "from samples that the jobs report themselves."
+    "Gains count only the time in which a setting is known to have acted, at no more than its verified rate, "
+    "less what trying cost. They rest on samples that the jobs report themselves."
 )
 
 
@@ -38,6 +38,10 @@ def money(value: float) -> str:
 
 def times(speedup: float | None) -> str:
     return words.gain(speedup, None)
+
+
+def run_time(seconds: float | None) -> str:
+    return "-" if seconds is None else f"{seconds:,.{0 if seconds >= 100 else 1}f} s"
 
 
 def floor(row: Row) -> str:
@@ -72,10 +76,11 @@ def savings(answer: Row) -> list[str]:
 
     def names(row: Row) -> list[object]:
         if by == "shape":
-            return [row["shape"], user(row["uid"]), row["entry"], times(row["speedup"]), floor(row)]
+            lengths = map(run_time, (row["run_before_s"], row["run_after_s"]))
+            return [row["shape"], user(row["uid"]), row["entry"], times(row["speedup"]), floor(row), *lengths]
         return [user(row["uid"]) if by == "user" else row["account"]]
 
-    left = ["SHAPE", "USER", "PROGRAM", "VERIFIED", "15% FLOOR"] if by == "shape" else [by.upper()]
+    left = ["SHAPE", "USER", "PROGRAM", "VERIFIED", "15% FLOOR", "BEFORE", "AFTER"] if by == "shape" else [by.upper()]
     right = ["RUNS", "GPU-H", "SAVED", "TUNING", "NET", "NET KWH", "CONFIRMED", "CHARGE"][: len(figures(total))]
     rows = [names(row) + figures(row) for row in answer["rows"]] + [["total", *[""] * len(left[1:]), *figures(total)]]
     gate = f"{total['shapes_cleared_floor']} of {total['shapes_with_headroom']} shapes with headroom"

@@ -10,12 +10,13 @@ from gitmd.injob.gate.live_gate import LiveGate
 from gitmd.injob.gate.rank_sync import Ranks
 from gitmd.injob.gate.scheduler import Turns
 from gitmd.injob.shared import spool_link
+from gitmd.injob.startup.usage_reports import UsageReports
 
 
 class Job:
     """A loop that calls each lever from two places. With a lever on, a call is `speedup` times faster."""
 
-    call_s = 0.02
+    call_s, jitter = 0.02, 0.1
 
     def __init__(self, folder, *speedups, seed=0, order=spool_link.TRY, **terms):
         self.folder, self.now, self.noise = folder, 100.0, random.Random(seed)
@@ -26,9 +27,10 @@ class Job:
             (folder / f"{order}{name}").write_text(json.dumps(terms))
             self.gates[gate := LiveGate(name, self.link, self.turns, Ranks(), lambda: None)] = speedup
             gate._random.seed(seed)
+        self.reports = UsageReports(self.link, self.turns, list(self.gates))
 
     def call(self, kind="f32"):
-        seconds, state = self.call_s * math.exp(self.noise.gauss(0, 0.1)), ""
+        seconds, state = self.call_s * math.exp(self.noise.gauss(0, self.jitter)), ""
         for gate, speedup in self.gates.items():
             gate.order = self.link.order(gate.lever)
             if not gate.is_on(self.size()) or speedup is None:

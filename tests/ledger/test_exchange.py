@@ -17,8 +17,10 @@ from gitmd.injob.shared import spool_link
 from gitmd.job.observer import store_profile
 from gitmd.job.site import Site, load_policy
 from gitmd.ledger import exchange, schema, shared
+from gitmd.ledger.filters import Filters
 from gitmd.ledger.records import Action, Kept, Run, Search, Shape, Trial
 from gitmd.ledger.store import LedgerError
+from gitmd.review.savings import Savings
 from tests.ledger.nodes import ME, TWICE_AS_FAST, Member
 
 LIVE = "version: 1\nlevers: {allow: [scans]}"
@@ -145,6 +147,18 @@ def test_nodes_fetch_only_the_runs_that_bring_a_profile_or_a_longer_time(nodes, 
     settle(a, b)
     assert [run.untuned_s for run in b.ledger.find(Run)] == [60, 40, 50]
     assert postgres.sql("SELECT count(*), count(spool) FROM runs", database) == "6|0"
+
+
+def test_nodes_fetch_a_run_without_settings_and_the_shared_database_gives_run_times(nodes):
+    a, b = nodes
+    for seconds, speedup in ((90, 2), (70, 2), (100, None), (110, None)):
+        run = a.run()
+        a.ledger.update(run, ended=run.started + seconds, untuned_s=180, speedup=speedup)
+    settle(a, b)
+    assert [round(run.ended - run.started) for run in b.ledger.find(Run)] == [100, 90]
+    with b.exchange._hub.reader() as hub:
+        [row] = Savings(hub, Filters(), None).rows("shape", None)
+    assert (row["run_before_s"], row["run_after_s"]) == pytest.approx((105, 80))
 
 
 @pytest.mark.parametrize("lost", ["request", "reply"])

@@ -13,7 +13,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from gitmd.diagnosis.result import Diagnosis
 from gitmd.job.caller import Caller
-from gitmd.job.credit import credit
 from gitmd.job.wire import WireError
 from gitmd.ledger.records import Kept, Run, Shape
 from gitmd.review import export, text
@@ -35,13 +34,16 @@ def proof(shape, uid, low, **fields):
     return Kept(**{"id": f"kept-{shape}", "uid": uid, "shape": shape} | terms | fields)
 
 
-def ran(kept, day=0, hours=1, live=(), **fields):
+def ran(kept, day=0, hours=1, /, **fields):
+    """A run on two GPUs that gains what `kept` has proved."""
     started = MARCH_3 + day * DAY
     terms = {"uid": kept.uid, "shape": kept.shape, "context": CONTEXT, "context_id": "", "proof": "", "entry": "job"}
     terms |= {"node": "n", "job_id": str(day), "step": "0", "parent": None, "door": "step", "mode": "on"}
     terms |= {"kept": kept.id, "settings": kept.settings, "applied": {"A": True}, "exit_status": 0}
-    run = Run(**terms | {"started": started, "ended": started + hours * HOUR} | fields)
-    return run.model_copy(update=credit(run, kept, live))
+    tuning_s = fields.get("tuning_s", 0)
+    terms |= {"speedup": kept.speedup, "basis": kept.id, "gpu_s": 2 * hours * HOUR, "tuning_gpu_s": 2 * tuning_s}
+    terms |= {"saved_gpu_s": 2 * (hours * HOUR - tuning_s) * (kept.interval[0] - 1)}
+    return Run(**terms | {"started": started, "ended": started + hours * HOUR} | fields)
 
 
 @pytest.fixture
@@ -49,7 +51,7 @@ def fleet(tmp_path):
     """Ann's runs save 2 + 2 GPU-hours for 1 of tuning, at 500 W. Bob's saves 0.2, at an unknown power."""
     member = Member(tmp_path / "home")
     anns, bobs = proof("fold", ANN.uid, 2), proof("scan", BOB.uid, 1.1)
-    hers = {"account": "bio", "partition": "gpu", "telemetry": {"GPU-0": {"mean_power_w": 500}}}
+    hers = {"account": "bio", "partition": "gpu", "gpu_power_w": 500}
     profile = {"profile": Diagnosis("host-bound", "", ceiling_speedup=4, headroom=True), "profile_source": "window"}
     for record in (
         *(Shape(id=k.shape, uid=k.uid, policy=None, entry=HOSTILE, options=()) for k in (anns, bobs)),
@@ -61,21 +63,15 @@ def fleet(tmp_path):
     member.node.stop()
 
 
-@pytest.mark.parametrize(
-    ("fields", "saved_s", "tuning_s"),
-    [
-        ({}, HOUR, 0),
-        ({"exit_status": 1}, 0, 0),
-        ({"applied": {"A": None}}, 0, 0),
-        ({"search": "s", "tuning_s": 600}, 3000, 600),
-        ({"search": "killed in its trials"}, 0, HOUR),
-        ({"live": [proof("live", 1, 2)]}, 4 * HOUR, 0),
-        ({"live": [proof("live", 1, 2, started=MARCH_3 + 5)]}, HOUR, 0),
-    ],
-)
-def test_a_run_earns_only_what_was_proved_and_shown(fields, saved_s, tuning_s):
-    run = ran(proof("fold", 1, 1.5), **fields)
-    assert (run.saved_gpu_s, run.tuning_gpu_s) == (saved_s, 2 * tuning_s)
+def test_a_shapes_real_run_times_stand_beside_its_saving(fleet, user):
+    plain = {"kept": None, "settings": {}, "speedup": None, "basis": "", "saved_gpu_s": 0}
+    for day, hours, more in ((-1, 2, {}), (-2, 2.5, {}), (-3, 9, {"exit_status": 1}), (-4, 7, {"context_id": "old"})):
+        fleet.ledger.add(ran(proof("fold", ANN.uid, 2), day, hours, **plain, **more))
+    rows = user.json("ledger", "savings")["rows"]
+    assert [(row["run_before_s"], row["run_after_s"]) for row in rows] == [(2.25 * HOUR, HOUR), (None, HOUR)]
+    shown = user.run("gitm", "ledger", "savings", "--html", "f.html").stdout
+    assert "BEFORE   AFTER" in shown and "8,100 s  3,600 s" in shown
+    assert "8,100 s" in (user.folder / "f.html").read_text()
 
 
 def test_savings_are_net_of_tuning_and_charged_only_while_confirmed(fleet, user):

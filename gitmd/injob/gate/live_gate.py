@@ -17,6 +17,7 @@ from ..shared.spool_link import BEGAN, ON, Link, Order
 from . import iteration
 from .rank_sync import Ranks
 from .scheduler import GRACE_S, Turns
+from .usage import Usage
 
 BLOCK_S = 0.1
 WARMING_S = 0.3
@@ -66,8 +67,11 @@ class LiveGate:
         self.is_kept = self.has_ended = self.was_on = False
         self.excuse = "found nothing to apply to"
         self.functions: Callable[[], list[str]] = list  # the names of those that the lever replays
-        self.was_asked = self._applied = False
-        self._verdict, self._rate, self._applied_at = "skipped", 0.0, -math.inf
+        self.was_asked = False
+        self.usage = Usage(turns)  # since it was kept
+        self._applications = 0  # since the present block or warm-up began
+        self._timed_applications = self._timed_work = 0  # in the blocks that were timed with the lever on
+        self._verdict, self._rate = "skipped", 0.0
         self._lost_at: float | None = None
         self._absence_s = ABSENCE_S
         self._identical, self._varies, self.is_timing = True, False, False
@@ -230,11 +234,10 @@ class LiveGate:
         self._visits, self.is_timing = [], False
 
     def applied(self) -> None:
-        self._applied = True
+        self._applications += 1
         if self.is_kept:
-            last, self._applied_at = self._applied_at, self._clock()
-            self._turns.saved_s += min(self._applied_at - last, BLOCK_S) * self._rate
-            if last == -math.inf:
+            self._turns.saved_s += min(self.usage.note(), BLOCK_S) * self._rate
+            if self.usage.applications == 1:
                 self._link.mark(ON, self.lever)
 
     @contextlib.contextmanager
@@ -297,7 +300,7 @@ class LiveGate:
             yield
         self._wait()
         self._settling = (self._clock() - switched, self._work) if one_offs == self._one_offs else (0.0, 0)
-        started, self._work, one_offs = self._clock(), 0, self._one_offs
+        started, self._work, self._applications, one_offs = self._clock(), 0, 0, self._one_offs
         ends, collections_before = [started], iteration.full_collections()
         while len(ends) == 1 or self._work < work or self._clock() - started < seconds:
             yield
@@ -314,6 +317,9 @@ class LiveGate:
         while True:
             block = yield from self._block(on, work)
             if block and block[1] <= work * (1 + WORK_TOLERANCE):
+                if on:
+                    self._timed_applications += self._applications
+                    self._timed_work += block[1]
                 return block[0] * work / block[1]
             self._spoilt, self._unequal = self._spoilt + 1, self._unequal + bool(block)
             if block and self._unequal % 2 == 0 and self._unequal <= 2 * MAX_RESIZES:  # one may be an epoch's end
@@ -351,9 +357,9 @@ class LiveGate:
         """On, untimed, until the lever has passed its checks."""
         while not self._link.is_untraced():
             yield
-        self.was_on, self._applied, started, iterations = True, False, self._clock(), 0
+        self.was_on, self._applications, started, iterations = True, 0, self._clock(), 0
         self.hopes()
-        while not self._applied:
+        while not self._applications:
             iterations, self._idle = iterations + 1, self._idle + 1
             if (self._idle > self.patience or iterations > MAX_WARMING) and self._clock() - started > WARMING_S:
                 if self.can_afford:
@@ -389,6 +395,7 @@ class LiveGate:
         def report(stage: str, pairs: list[tuple[float, float]]) -> list[float]:
             samples = [[{"seconds": each, "wall_s": each} for each in pair] for pair in pairs]
             facts = {"same_kernels" if self._varies else "identical": self._identical, "functions": self.functions()}
+            facts["applications"] = self._timed_applications * work / max(self._timed_work, 1)
             self._link.report(self.lever, stage=stage, pairs=samples, baseline_s=baseline_s, work=work, **facts)
             return [math.log(baseline / candidate) for baseline, candidate in pairs]
 

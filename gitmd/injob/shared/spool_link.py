@@ -10,7 +10,7 @@ import os
 from dataclasses import dataclass
 
 TRY, USE = "try.", "use."  # from gitmd
-BEGAN, ON, VERDICT = "began.", "on.", "verdict."
+BEGAN, ON, VERDICT, USAGE = "began.", "on.", "verdict.", "usage."
 INSPECT, INSPECTION = "inspect", "inspection."  # before a window: gitmd's request, and each process's answer
 KEEP_ACTIVATIONS = "keep-activations"
 TRIAL = "trial"  # as the value of GITM_RUN_LIVE: there is no gitmd, and variables are the orders
@@ -92,6 +92,12 @@ class Link:
 
     def mark(self, what: str, lever: str) -> None:
         self._put(what + lever, "")
+
+    def report_usage(self, **figures: object) -> None:
+        """The fields of job.live_savings.Report. Each replaces the process's last."""
+        if not self._is_trial:
+            with contextlib.suppress(OSError):
+                self._put(USAGE + process_name(), json.dumps(figures))
 
     def report(self, lever: str, **evidence: object) -> None:
         """The fields of gate.evidence.Evidence."""

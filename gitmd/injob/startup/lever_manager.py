@@ -19,6 +19,7 @@ from ..shared.spool_link import TRIAL, Link, Order
 from ..torchutil import process_state
 from . import inspection
 from .trace_safety import Voucher
+from .usage_reports import UsageReports
 
 POLL_S = 0.25
 UNASKED_S = 120.0  # a lever that the job has not called by then is taken out again
@@ -36,6 +37,7 @@ class LeverManager:
             self._gates.setdefault(lever.module, []).append(
                 LiveGate(lever.name, self._link, turns, self._ranks, process_state.wait)
             )
+        self._reports = UsageReports(self._link, turns, [gate for gates in self._gates.values() for gate in gates])
         self._installed: dict[str, LeverProtocol] = {}
         self._orders: dict[str, Order | None] = {}
         self._ordered_at: dict[LiveGate, float] = {}
@@ -43,8 +45,11 @@ class LeverManager:
 
     def start(self) -> None:
         os.register_at_fork(after_in_child=process_state.State.leave)
+        atexit.register(self._reports.send)  # last, when the thread can no longer write an older report
         atexit.register(self._polling.acquire, timeout=1)  # a thread inside PyTorch would abort the exit
+        started = time.perf_counter()
         self._poll()
+        self._reports.set_up_s = time.perf_counter() - started
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             _thread.start_new_thread(self._loop, ())  # not one of `threading`'s, which programs count and join
@@ -58,6 +63,7 @@ class LeverManager:
                 try:
                     self._poll()
                     self._inspect()
+                    self._reports.send_if_due()
                 except Exception:
                     process_state.State.leave()
                     return
