@@ -23,7 +23,7 @@ from gitmd.injob.startup import after_torch_import
 from gitmd.job import verdicts
 from gitmd.job.arrival import Arrival
 from gitmd.job.watch import NEIGHBOUR
-from gitmd.ledger.records import BARRED, REPLAYED, Kept, Run, Search, Trial
+from gitmd.ledger.records import ANY_RANDOM, BARRED, REPLAYED, Kept, Run, Search, Trial
 from gitmd.ledger.store import Ledger
 from gitmd.levers import live
 from gitmd.policy.model import Policy
@@ -40,10 +40,14 @@ def _tolerance(run: Run, name: str) -> float | None:
     return None if LIVE_LEVERS[name].numerics == "exact" else run.tolerance
 
 
+def _any_random(run: Run, name: str) -> bool:
+    return run.any_random and LIVE_LEVERS[name].may_redraw
+
+
 def _proof(run: Run, name: str) -> str:
-    """A live proof is on the job's own inputs, and depends on nothing of a policy but its tolerance."""
+    """A live proof is on the job's own inputs, and depends on nothing of a policy but how far results may differ."""
     tolerance = _tolerance(run, name)
-    return f"live:{name}" + ("" if tolerance is None else f":{tolerance:g}")
+    return f"live:{name}" + ("" if tolerance is None else f":{tolerance:g}") + ANY_RANDOM * _any_random(run, name)
 
 
 def _searches(ledger: Ledger, run: Run) -> list[Search]:
@@ -149,7 +153,11 @@ def _permitted(policy: Policy, run: Run, name: str) -> bool:
 def _own_terms(policy: Policy, run: Run, name: str) -> dict[str, object]:
     is_graph = "graphs" in (name, LIVE_LEVERS[name].needs)
     keeps = is_graph and _permitted(policy, run, spool_link.KEEP_ACTIVATIONS)
-    return {"tolerance": _tolerance(run, name), "keeps_activations": keeps or None}
+    return {
+        "tolerance": _tolerance(run, name),
+        "keeps_activations": keeps or None,
+        "any_random": _any_random(run, name) or None,
+    }
 
 
 def plan(ledger: Ledger, run: Run, arrival: Arrival, known: Sequence[Kept]) -> Orders | None:
@@ -220,6 +228,8 @@ def _judge(ledger: Ledger, run: Run, folder: Path, evidence: Evidence) -> None:
     last = ledger.latest(Trial, search=search.id)
     if search.complete and not has_failed and not (last and last.run == run.id and last.verdict in _SAY_NOTHING):
         return  # another process was first
+    if _any_random(run, name):  # whatever it drew this time, a replay may draw otherwise
+        evidence = evidence.model_copy(update={"identical": False})
     verdict = verdicts.store(ledger, run, search, evidence, None, portable=True).verdict
     ledger.update(search, complete=verdict not in ("inconclusive", "oom"))
     if verdict == "not-faster":

@@ -233,6 +233,7 @@ class Node:
                 mode=arrival.mode,
                 proof=arrival.proof,
                 tolerance=arrival.policy.live_tolerance,
+                any_random=arrival.policy.random == "any",
                 model=arrival.policy.model,
                 spool=str(caller.pod.spool if caller.pod else spools.create(self.spools, caller.uid)),
                 notes=tuple(notes),

@@ -34,7 +34,12 @@ def _denied(terms: Terms, run: Run) -> Collection[str]:
     if terms.mode(run.mode) in (None, "profile"):
         return IN_JOB
     loses_graphs = "graphs" in terms.denied or (terms.is_exact and run.tolerance is not None)
-    return {*(name for name in terms.denied if name in IN_JOB), *(("graphs", "tf32") if loses_graphs else ())}
+    redrawing = [name for name, lever in IN_JOB.items() if lever.may_redraw and run.any_random and terms.is_exact]
+    return {
+        *(name for name in terms.denied if name in IN_JOB),
+        *(("graphs", "tf32") if loses_graphs else ()),
+        *redrawing,
+    }
 
 
 class Oversight:

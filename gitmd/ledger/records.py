@@ -15,6 +15,7 @@ Bar = Literal["quarantined", "revoked"]
 State = Literal["verified", "stale", "expired", "superseded", "pinned"] | Bar
 BARRED: tuple[Bar, ...] = ("quarantined", "revoked")
 REPLAYED = ("verified", "pinned")
+ANY_RANDOM = ":any-random"  # ends the name of a live proof that was made under `random: any`
 Band = dict[str, tuple[float, float]]
 """The least and the greatest value of each measure."""
 

@@ -206,6 +206,7 @@ class Policy(Section):
     version: Annotated[Literal[1], BeforeValidator(lambda value: 1 if value == "1" else value)]
     name: Annotated[Text, StringConstraints(max_length=100), _typed("string", "number")] | None = None
     numerics: Annotated[Literal["exact", "tolerant"], BeforeValidator(_lower)] = "exact"
+    random: Annotated[Literal["same", "any"], BeforeValidator(_lower)] = "same"
     budget: Annotated[units.Budget, BeforeValidator(units.budget), _typed("string", "number")] | None = None
     model: Model | None = None
     min_gain: Annotated[float, BeforeValidator(units.share), _typed("string", "number")] = 0.02

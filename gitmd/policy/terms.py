@@ -113,6 +113,9 @@ def _govern(terms: Terms, policy: Policy, _: frozenset[str]) -> tuple[Policy, st
     if terms.is_exact and policy.numerics == "tolerant":
         changes["numerics"] = "exact"
         refused.append("'numerics: tolerant'")
+    if terms.is_exact and policy.random == "any":
+        changes["random"] = "same"
+        refused.append("'random: any'")
     if terms.budget_s or terms.budget_share:
         changes["budget"] = terms.budget(policy.budget or Budget())
     if asked.budget and terms.budget_s and not (asked.budget.seconds or terms.budget_s + 1) <= terms.budget_s:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from gitmd.gate.verdict import compared
+from gitmd.ledger.records import ANY_RANDOM, Kept
 from gitmd.report import limits, words
 from gitmd.report.views import RunView
 
@@ -24,11 +25,17 @@ def distance(run: RunView) -> list[str]:
     return limits.brief(profile.ceiling if profile else None, run.roofline) + ([f"advice: {wait}"] if wait else [])
 
 
+def _otherwise(kept: Kept) -> str:
+    if kept.proof.endswith(ANY_RANDOM):
+        return "the same samples and, under `random: any`, other random numbers"
+    return "results within the policy's tolerance"
+
+
 def settings(run: RunView) -> list[str]:
     fresh = {trial.id for trial in run.live_trials}
     live = [
         f"applied {words.label(kept.levers, {})}: verified {words.gain(kept.speedup, kept.interval)} with "
-        + compared(kept.identical, kept.same_kernels, "results within the policy's tolerance")
+        + compared(kept.identical, kept.same_kernels, _otherwise(kept))
         + (" during this run" if kept.id in fresh else "; replayed from the start")
         for kept in run.live_kept
     ]

@@ -97,8 +97,9 @@ import sys, torch
 lever = sys.modules["_gitm.loader.lever"]
 sys.modules["_gitm.loader.resource_limits"]._cpus = lambda: 2
 sys.modules["_gitm.gate.scheduler"].Turns.can_afford = lambda *_: True
-lever.REPAYING_S, crew, crews = 20, lever.Crew, []
-lever.Crew = lambda *args: crews.append(1) or crew(*args)
+feed = sys.modules["_gitm.loader.feed"]
+lever.REPAYING_S, crew, crews = 20, feed.Crew, []
+feed.Crew = lambda *args: crews.append(1) or crew(*args)
 for size in (80, 80, 10**8):
     for _ in zip(range(10), torch.utils.data.DataLoader(range(size), batch_size=8)):
         pass
@@ -120,7 +121,7 @@ def test_loaders_meant_to_fool_it_see_the_same(user, spool, ordered, device):
     compare(user, spool, ordered("use.loader"), "loaders.py", device)
     assert (spool / f"{spool_link.ON}loader").exists()
     served = json.loads((user.folder / "served.json").read_text())
-    assert {name for name, (count, _) in served.items() if not count} == STANDS_BACK.keys(), served
+    assert {name for name, (count, *_) in served.items() if not count} == STANDS_BACK.keys(), served
     assert [name for name, reason in STANDS_BACK.items() if reason not in served[name][1]] == [], served
     assert served["seeded_noise"][0] >= 55  # of 60, in three epochs
     assert served["rare_line"][0] >= 72  # of 80: the line is learnt once
@@ -147,7 +148,7 @@ def test_datasets_that_use_other_libraries_see_the_same(user, spool, ordered):
     }
     unsupported = {"sparse_rows", "hdf5_opened_each_time", "arrow_table", "fast_tokenizer"}
     assert [name for name, reason in reasons.items() if reason not in served[name][1]] == [], served
-    assert {name for name, (count, _) in served.items() if count < 6} - reasons.keys() == unsupported, served
+    assert {name for name, (count, *_) in served.items() if count < 6} - reasons.keys() == unsupported, served
 
 
 @pytest.mark.parametrize("device", DEVICES)

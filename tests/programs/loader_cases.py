@@ -1,5 +1,5 @@
 """Runs a program's loader cases. Prints a digest of all that each saw; under gitm, writes how many batches came from
-workers, and the lever's last excuse, to `served.json`."""
+workers, the lever's last excuse and the size of the last crew to `served.json`."""
 
 import dataclasses
 import hashlib
@@ -59,16 +59,22 @@ def looks(value):
     return (type(value), looks(vars(value))) if dataclasses.is_dataclass(value) else repr(value)
 
 
-def main():
-    served, report, gates = [], {}, set()
+def main(cpus=3):
+    served, report, gates, boards, crews = [], {}, set(), [], []
     if live := sys.modules.get("_gitm.gate.live_gate"):
-        sys.modules["_gitm.loader.resource_limits"]._cpus = lambda: 3
+        sys.modules["_gitm.loader.resource_limits"]._cpus = lambda: cpus
         applied = live.LiveGate.applied
         live.LiveGate.applied = lambda self: served.append(self) or applied(self)
         live.LiveGate.can_afford = property(lambda self: gates.add(self) or True)
-        sys.modules["_gitm.loader.lever"].MAX_LOSS_S = 1e9
+        sys.modules["_gitm.loader.feed"].MAX_LOSS_S = 1e9
         sys.modules["_gitm.loader.lever"].REPAYING_S = 0
         sys.modules["_gitm.loader.worker_pool"].STARTING_MS = 10_000
+        inside = sys.modules["_gitm.loader.inside_worker"]
+        inside.MIN_BATCHES, inside.MIN_LEFT_S, inside.MAX_LOST_BATCHES = 0, 0, 1e9
+        own, feed = sys.modules["_gitm.loader.own_workers"], sys.modules["_gitm.loader.feed"]
+        own.History.is_worth_trying = lambda _: True
+        own.Board = lambda *args, make=own.Board: boards.append(make(*args)) or boards[-1]
+        feed.Crew = lambda *args, make=feed.Crew: crews.append((crew := make(*args)).count) or crew
 
     for name in sys.argv[2:] or CASES:
         for seed in (torch.manual_seed, np.random.seed, random.seed):
@@ -77,6 +83,10 @@ def main():
         for each in CASES[name]():
             digest.update(repr(looks(each)).encode())
         print(name, digest.hexdigest(), torch.rand(1).item(), np.random.rand(), random.random())
+        theirs = [each for board in boards for each in board.reports]
+        count = sum(each.served for each in theirs) if boards else len(served) - before
         for gate in gates:
-            report[name], gate.excuse = (len(served) - before, gate.excuse), ""
+            report[name], gate.excuse = (count, gate.excuse, crews[-1:]), ""
+        boards.clear()
+        crews.clear()
     pathlib.Path("served.json").write_text(json.dumps(report))

@@ -21,7 +21,7 @@ if live := sys.modules.get("_gitm.gate.live_gate"):
     sys.modules["_gitm.loader.worker_pool"].PATIENCE_S = 1.0
     live.LiveGate.applied = lambda self: served.append(self)
     live.LiveGate.can_afford = True
-    sys.modules["_gitm.loader.lever"].MAX_LOSS_S = 1e9
+    sys.modules["_gitm.loader.feed"].MAX_LOSS_S = 1e9
     sys.modules["_gitm.loader.lever"].REPAYING_S = 0
     sys.modules["_gitm.loader.worker_pool"].STARTING_MS = 10_000
 

@@ -44,8 +44,13 @@ def _class(address: int) -> type:
     return _classes[address]
 
 
+def plain_storage(length: int) -> Any:
+    return torch.empty(length, dtype=torch.uint8).untyped_storage()
+
+
 def _storage(offset: int, length: int) -> Any:
-    storage = torch.empty(length, dtype=torch.uint8).untyped_storage()
+    is_sent_on = length and torch.utils.data.get_worker_info()  # and would be copied to shared memory for that
+    storage = torch.UntypedStorage._new_shared(length) if is_sent_on else plain_storage(length)
     ctypes.memmove(storage.data_ptr(), _source[0] + offset, length)
     return storage
 

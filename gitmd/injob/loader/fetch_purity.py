@@ -37,7 +37,7 @@ _FUNCTIONS |= {"posix._path_splitroot_ex", "sys.getfilesystemencoding", "torch._
 _FUNCTIONS |= {"torch._C._dynamo.eval_frame.set_eval_frame", "torch._C._check_sparse_tensor_invariants"}
 _CONVERSIONS = {"item", "tolist", "numpy", "from_numpy", "frombuffer", "requires_grad_"}
 # Named wherever a line uses both `os` and a file's method. A call to one is still refused.
-_NAMESAKES = {f"posix.{name}" for name in ("open", "read", "readinto", "close", "stat")}
+_NAMESAKES = {f"posix.{name}" for name in ("open", "read", "readinto", "close", "stat", "fstat")}
 _FORBIDDEN = {"from_file", "tofile", "dump", "pin_memory", "cuda", "set_printoptions", "__import__"}
 # No call shows when code in C makes it, as in `map(print, items)`. An audit hook sees `open`.
 _CALLED_UNSEEN = {f"{name} as a value" for name in ("print", "exec", "eval", "id", "hash")}
@@ -152,6 +152,11 @@ class Snapshot(snapshot.Snapshot):
     @property
     def arrays(self) -> Iterator[Any]:
         return iter(self._arrays)
+
+    @property
+    def functions(self) -> Iterator[Any]:
+        """Those that have run."""
+        return iter(self._functions)
 
     def _outside(self) -> object:
         levels = [each.isEnabledFor(level) for each in self._loggers for level in (logging.DEBUG, logging.INFO)]

@@ -7,12 +7,14 @@ import gc
 import itertools
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 MAX_DEPTH = 8
 MAX_SHARDS = 64  # a wrapper may take a batch for each rank and pass one on
+UNFORESEEN = "is read in an order that cannot be foreseen"
+NOT_PLAIN = "the indices are not plain integers, or a mode of PyTorch's is at work"
 
 _CURSORS: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
 _WRAPPERS = (types.GeneratorType, types.FrameType, itertools.islice, zip, enumerate)
@@ -41,6 +43,17 @@ def _place(cursor: Any) -> tuple[Any, int]:
     return items, done[0] if done else 0
 
 
+class Forecast(Protocol):
+    def follows(self, index: Any) -> bool:
+        """Moves on by one batch, and says whether `index` was expected."""
+
+    def ahead(self, batches: int) -> Any:
+        """The index that is expected so many batches from now. Not a plain one, if none is."""
+
+    def reaches(self, batches: int) -> bool:
+        """Whether the epoch has so many batches left."""
+
+
 class Guess:
     """Raises LookupError unless some list under the sampler's iterator has just given `index`."""
 
@@ -63,8 +76,15 @@ class Guess:
         self._stride = self._at - before
         return self._stride > 0 and is_plain(found := self.ahead(0)) and found == index
 
+    @property
+    def left(self) -> int:
+        """Batches after the present one."""
+        return (len(self._items) - self._at + self._lag - 1) // self._stride
+
+    def reaches(self, batches: int) -> bool:
+        return is_plain(self.ahead(batches))
+
     def ahead(self, batches: int) -> Any:
-        """Not a plain index, past the end."""
         start = self._at - self._lag + batches * self._stride
         found = list(self._items[start : start + (self._size or 1)])
         if self._table is not None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -11,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ..purity import call_tracer
+from .batch_codec import plain_storage
 
 # They read only their arguments. Left out are windows, video, writing, and whatever uses OpenCV's own random numbers.
 _OPENCV = {
@@ -31,7 +32,7 @@ _REBUILDERS = {
     "numpy": {"ndarray", "dtype", "_reconstruct", "scalar", "_frombuffer"},
     "torch": {"_rebuild_tensor_v2", "_rebuild_tensor_v3", "_load_from_bytes", "Size", "device"},
 }
-# `torch.load` reads through a file that Python has opened, into storages of its own.
+# `torch.load` reads through a file that Python has opened, into storages of its own. Collating makes some too.
 _LOADING_MODULES = (
     "torch._tensor",
     "torch.serialization",
@@ -40,11 +41,20 @@ _LOADING_MODULES = (
     "torch.storage",
 )
 _LOADING_CALLS = {"has_record", "get_record", "get_storage_from_record", "untyped_storage", "data_ptr", "nbytes"}
-_LOADING_CALLS |= {"serialization_id", "get_record_offset", "__build_class__"}
+_LOADING_CALLS |= {
+    "serialization_id",
+    "get_record_offset",
+    "__build_class__",
+    "_new_using_fd_cpu",
+    "_new_using_filename_cpu",
+}
 
 
 def is_loading(frame: Any, function: Any) -> bool:
-    return function.__name__ in _LOADING_CALLS and frame.f_globals.get("__name__") in _LOADING_MODULES
+    module = frame.f_globals.get("__name__")
+    if function is os.fstat:  # for the length of the file that it has opened
+        return bool(module == "PIL.ImageFile")
+    return function.__name__ in _LOADING_CALLS and module in _LOADING_MODULES
 
 
 def _is_opencvs(function: Any) -> bool:
@@ -63,9 +73,11 @@ def is_rebuilder(module: str, name: str) -> bool:
 
 
 @contextlib.contextmanager
-def telling_paths(note: Callable[[Any], None]) -> Iterator[None]:
+def in_a_worker(
+    note: Callable[[Any], None], pause: Callable[[], object], resume: Callable[[], object]
+) -> Iterator[None]:
     """No audit hook hears of the file that `cv2.imread` opens, so meanwhile it tells its path. Called by another name,
-    it is then no longer the module's, and so not harmless."""
+    it is then no longer the module's, and so not harmless. Collating takes no room in `/dev/shm`."""
 
     def telling(function: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
         pause()
@@ -73,14 +85,15 @@ def telling_paths(note: Callable[[Any], None]) -> Iterator[None]:
         resume()
         return function(filename, *args, **kwargs)
 
-    pause, resume = call_tracer.pauses()
     table: dict[str, Any] = vars(sys.modules["cv2"]) if "cv2" in sys.modules else {"imread": int}
-    original = table["imread"]
+    original, storage = table["imread"], torch.UntypedStorage
     table["imread"] = functools.partial(telling, original)
+    storage._new_using_fd_cpu = storage._new_using_filename_cpu = staticmethod(plain_storage)
     try:
         yield
     finally:
         table["imread"] = original
+        del storage._new_using_fd_cpu, storage._new_using_filename_cpu
 
 
 def is_at_rest(local: Any) -> bool:

@@ -12,7 +12,7 @@ import ctypes
 import pickle
 import random
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ States = tuple[bytes, ...]  # one for each generator
 MAX_STRIDE = 1 << 20  # words between two batches, which the program's own process has to skip
 BATCHES_TO_LEARN = 3
 UNEVEN = "draws an amount of random numbers that varies"
+UNSCOUTED = "draws random numbers that a scout cannot foresee"
 SHARED = "draws random numbers that cannot be foreseen, from a stream that the program also draws from"
 
 
@@ -89,6 +90,14 @@ def scramble(generators: Iterable[Any]) -> None:
         generator.seed()
 
 
+def _fresh(spare: Any) -> bytes:
+    if hasattr(spare, "seed"):
+        spare.seed()
+    else:
+        spare.bit_generator.state = type(spare.bit_generator)().state
+    return _state(spare)
+
+
 def _skipped(spare: Any, state: bytes, count: int) -> bytes:
     _set_state(spare, state)
     _words(spare, count)
@@ -114,6 +123,9 @@ class Draws:
         self._history: list[tuple[States, States]] = []  # the start and end of batches in a row
         self._spares: list[Any] = []
         self._strides: list[Any] = []
+        self.is_free = False  # each batch begins a new stream, and the program's generators stay where they are
+        self.is_chained = False  # a batch's start is known only from the end of the last
+        self.may_scout = False
 
     def including(self, more: Iterable[Any]) -> Draws:
         both = {id(each): each for each in (*self.generators, *more)}
@@ -128,18 +140,18 @@ class Draws:
     def is_learnt(self) -> bool:
         return not self.generators or len(self._history) == BATCHES_TO_LEARN
 
-    def plan(self, is_uneven: bool) -> None:
-        """Raises Unfit if not even one worker could run ahead."""
+    def plan(self, failed: Container[str], any_random: bool) -> None:
+        """Chooses the best way that has not `failed`. Raises Unfit if not even one worker could run ahead."""
         starts, ends = [start for start, _ in self._history], [end for _, end in self._history]
         self._spares = [torch.Generator() if type(g) is torch.Generator else copy.deepcopy(g) for g in self.generators]
-        self._strides = [None] if is_uneven else list(map(_stride, self._spares, zip(*starts)))
+        self._strides = list(map(_stride, self._spares, zip(*starts)))
+        is_uneven = bool(self.generators) and (None in self._strides or UNEVEN in failed)
+        self.is_free, self.is_chained = is_uneven and any_random, is_uneven and not any_random
+        self.may_scout = self.is_chained and UNSCOUTED not in failed
         if self.is_chained and starts[1:] != ends[:-1]:
             raise Unfit(SHARED)
 
-    @property
-    def is_chained(self) -> bool:
-        """A batch's start is known only from the end of the last, so one worker fetches them all."""
-        return None in self._strides
-
     def next_start(self, start: States) -> States | None:
+        if self.is_free:
+            return tuple(map(_fresh, self._spares))
         return None if self.is_chained else tuple(map(_skipped, self._spares, start, self._strides))

@@ -104,12 +104,17 @@ def resident_room() -> float:
     return RESIDENT_SHARE * limit / max(_ranks()) - used
 
 
-def workers(batch_bytes: int) -> tuple[int, int]:
-    """As many as the CPUs allow, and as many as the memory does."""
+def cpus_each(crews: int) -> int:
+    """Beside the program's own, and rounded up: workers run at a low priority."""
+    return min(math.ceil((int(_cpus()) - 1) / crews), MAX_WORKERS)
+
+
+def workers(batch_bytes: int, crews: int = 1) -> tuple[int, int]:
+    """For each of several crews: as many as the CPUs allow, and as many as the memory does."""
     each, resident = WORKER_BYTES + 8 * batch_bytes, _resident_bytes()
     spare = free_bytes() / max(_ranks()) - 2 * own_bytes()
-    counted = (resident_room() - 2 * resident) / (resident + each)  # less their keeper, and the program's growth
-    return min(int(_cpus()) - 1, MAX_WORKERS), int(min(MAX_WORKERS, spare / each, counted))
+    counted = (resident_room() - (crews + 1) * resident) / (resident + each)  # less keepers, and the program's growth
+    return cpus_each(crews), int(min(MAX_WORKERS, spare / each / crews, counted / crews))
 
 
 def is_running(pid: int) -> bool:

@@ -6,7 +6,6 @@ While it fetches, each container's type is `Watched`, in place, so every path to
 from __future__ import annotations
 
 import ctypes
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +17,10 @@ Keys = dict[int, list[Any]]  # by the container's address
 
 MISUSE = "uses a large container other than by reading plain rows"
 _METADATA = {"shape", "ndim", "dtype", "device", "size", "dim", "numel", "__class__"}
+_TYPE_OFFSET, _READABLE = object.__basicsize__ - 8, 0x100
+_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
 
 
 def _row(container: Any, key: Any) -> Any:
@@ -29,6 +32,19 @@ def header(container: Any) -> object:
         return len(container)
     strides = container.stride() if isinstance(container, torch.Tensor) else container.strides
     return type(container), container.shape, container.dtype, strides, getattr(container, "requires_grad", None)
+
+
+def _row_bytes(container: Any) -> tuple[memoryview, int]:
+    """Its memory and the size of a row, or 0 if that does not lie in one piece."""
+    if type(container) is torch.Tensor and container.is_contiguous():
+        start = container.data_ptr()
+    elif (
+        type(container).__module__ == "numpy" and type(container).__name__ == "ndarray" and container.flags.c_contiguous
+    ):
+        start = span(container)[0]
+    else:
+        return memoryview(b""), 0
+    return _memory(start, container.nbytes, _READABLE), container.nbytes // len(container)
 
 
 def gather(containers: dict[int, Any], keys: Keys) -> Packed:
@@ -60,14 +76,18 @@ def _plain(key: Any) -> Any:
 class Watch:
     """For one fetch in a worker. The collector must be off, since it trusts an object's type."""
 
-    def __init__(self, containers: dict[int, Any], stop: Callable[[str], Any]) -> None:
+    def __init__(self, containers: dict[int, Any], stop: Callable[[str], Any], pause: Any, resume: Any) -> None:
+        """`pause` and `resume` let gitm's own code past the fence."""
         self.keys: Keys = {}
         self.rows: list[tuple[int, Any, Packed, list[bytes]]] = []
-        self._containers, self._stop = containers, stop
+        self._containers, self._stop, self._pause, self._resume = containers, stop, pause, resume
         self._types = {address: id(type(each)) for address, each in containers.items()}
+        self._slots = {address: ctypes.c_void_p.from_address(address + _TYPE_OFFSET) for address in containers}
+        self._bytes = {address: _row_bytes(each) for address, each in containers.items()}
+        self._dense_rows: list[tuple[memoryview, bytes]] = []
 
     def _retype(self, address: int, cls: int) -> None:
-        ctypes.c_void_p.from_address(address + object.__basicsize__ - 8).value = cls
+        self._slots[address].value = cls
 
     def __enter__(self) -> Watch:
         Watched.watch = self
@@ -80,9 +100,7 @@ class Watch:
             self._retype(*pair)
 
     def use(self, container: Any, action: Callable[[Any], Any], *key: Any) -> Any:
-        trace, profile = sys.gettrace(), sys.getprofile()
-        sys.settrace(None)
-        sys.setprofile(None)
+        self._pause()
         self._retype(id(container), self._types[id(container)])
         try:
             if key:
@@ -94,14 +112,28 @@ class Watch:
             return self.refuse()
         finally:
             self._retype(id(container), id(Watched))
-            sys.setprofile(profile)
-            sys.settrace(trace)
+            self._resume()
+
+    def row(self, container: Any, key: Any) -> Any:
+        """The commonest use, made quick: a row of a plain tensor or array, which lies in one piece."""
+        address = id(container)
+        memory, size = self._bytes[address]
+        if not size or type(key) is not int or not 0 <= key * size < len(memory):
+            return self.use(container, lambda real: real[key], key)
+        row, slot = memory[key * size : (key + 1) * size], self._slots[address]
+        self.keys.setdefault(address, []).append(key)
+        self._dense_rows.append((row, bytes(row)))
+        watched, slot.value = slot.value, self._types[address]
+        try:
+            return container[key]
+        finally:
+            slot.value = watched
 
     def refuse(self) -> Any:
         self._stop(MISUSE)
 
     def is_intact(self) -> bool:
-        return all(
+        return all(bytes(row) == before for row, before in self._dense_rows) and all(
             Packed(_row(self._containers[address], key), is_row=True).contents() == contents
             for address, key, _, contents in self.rows
         )
@@ -115,7 +147,7 @@ class Watched:
     watch: Watch
 
     def __getitem__(self, key: Any) -> Any:
-        return Watched.watch.use(self, lambda real: real[key], key)
+        return Watched.watch.row(self, key)
 
     def __len__(self) -> Any:
         return Watched.watch.use(self, len)

@@ -11,6 +11,7 @@ from .openmp import openmp
 _COPIES = {"clone", "contiguous", "flip", "float", "stack", "cat"}
 _ARITHMETIC = {name + suffix for name in ("add", "sub", "mul", "div") for suffix in ("", "_")}
 _NAMES = {*_COPIES, *_ARITHMETIC, "to"}
+_GRAIN = 32768  # elements, below which PyTorch uses one thread anyway
 _FLOATS = (torch.float32, torch.float64)
 _DTYPES = (*_FLOATS, torch.uint8, torch.int16, torch.int32, torch.int64)
 
@@ -40,12 +41,16 @@ def is_exact(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 class Solo(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """It is on only during those calls: under a mode, PyTorch's own Python runs other lines than were learnt."""
 
-    def follow(self, event: str, function: Any) -> None:
-        """For each of a profiler's events about a function written in C."""
-        if function.__name__ in _NAMES and (
+    @staticmethod
+    def wants(function: Any) -> bool:
+        """Of a function written in C."""
+        return function.__name__ in _NAMES and (
             isinstance(function.__self__, torch.Tensor) or function.__module__ == "torch"
-        ):
-            self.__enter__() if event == "c_call" else self.__exit__(None, None, None)
+        )
+
+    @staticmethod
+    def is_small(value: Any) -> bool:
+        return type(value) is torch.Tensor and value.numel() < _GRAIN
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         threads, kwargs = torch.get_num_threads(), kwargs or {}

@@ -1,13 +1,15 @@
-"""A worker fetches batches, and stops before any line or call that the main process has not seen and vetted."""
+"""A worker fetches batches behind a fence, and ends if a fetch changes anything or reaches outside."""
 
 from __future__ import annotations
 
 import _thread
 import contextvars
 import ctypes
+import functools
 import gc
 import os
 import pickle
+import select
 import socket
 import sys
 import time
@@ -20,11 +22,10 @@ from ..torchutil import process_state
 from ..torchutil.process_state import Unfit
 from . import batch_codec, fetch_purity, file_versions, libraries, random_streams, resource_limits, row_tracking
 from .batch_codec import Packed
+from .fence import Fence
 from .fetch_purity import Reads, Snapshot
-from .single_thread_ops import Solo
 
 MAX_MESSAGE = 1 << 17
-NEW = "keeps running lines that it has not run before"
 _libc = ctypes.CDLL(None)
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 
@@ -46,19 +47,18 @@ def check_ownership(batch: Packed, snapshot: Snapshot, rows: row_tracking.Watch 
 class Lesson(NamedTuple):
     """What the program's own fetches have shown."""
 
-    fetch: Callable[[Any], Any]
+    fetch: functools.partial[Any]  # of the fetcher
     seen: Reads
     snapshot: Snapshot
     draws: random_streams.Draws
 
 
-class Worker(Reads):
+class Worker:
     def __init__(self, lesson: Lesson, line: socket.socket, floor: Any) -> None:
-        super().__init__()
-        self.codes, self._fetch, self._snapshot = lesson.seen.codes, lesson.fetch, lesson.snapshot
+        self._seen, self._fetch, self._snapshot = lesson.seen, lesson.fetch, lesson.snapshot
         self._drawn, self._line, self._floor = lesson.draws.generators, line, floor
         self._undrawn = [each for each in random_streams.shared_generators() if each not in self._drawn]
-        self._settings, self._solo = fetch_purity.settings(), Solo()
+        self._settings = fetch_purity.settings()
         self._files: dict[Any, file_versions.Version] = {}
         self._is_fetching, self._ticket = False, -1
 
@@ -68,37 +68,14 @@ class Worker(Reads):
         while True:
             time.sleep(3600)
 
+    def _say(self, answer: object) -> None:
+        self._line.send(pickle.dumps((self._ticket, answer)))
+
     def _give_up(self, obstacle: str) -> NoReturn:
         try:
-            self._line.send(pickle.dumps((self._ticket, obstacle)))
+            self._say(obstacle)
         finally:
             os._exit(0)
-
-    def _on_native(self, frame: Any, event: str, function: Any) -> None:
-        super()._on_native(frame, event, function)
-        if event.startswith("c_") and frame.f_code in self.codes:
-            self._solo.follow(event, function)
-
-    def _on_call(self, frame: Any, event: str, _: object) -> Any:
-        code, table = frame.f_code, frame.f_globals
-        if code not in self.codes:
-            return super()._on_call(frame, event, _) and self._give_up(NEW)
-        known, lines = self.codes[code]
-        if known is not table:
-            self._give_up(NEW)
-        if argument := fetch_purity.path_argument(frame):
-            self._note(frame.f_locals[argument])
-
-        def on_line(frame: Any, event: str, detail: Any) -> Any:
-            if frame.f_lineno not in lines:
-                self._give_up(NEW)
-            if event == "exception" and "Watched" in str(
-                detail[1].args if isinstance(detail[1], Exception) else detail[1]
-            ):
-                self._give_up(row_tracking.MISUSE)
-            return on_line
-
-        return on_line
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
         if self._is_fetching and event == "open":
@@ -133,38 +110,45 @@ class Worker(Reads):
             random_streams.scramble(self._undrawn)
             self._untouched = random_streams.states(self._undrawn)
             _libc.fflush(None)  # what the program had yet to print
+            self._printed, printing = os.pipe2(os.O_NONBLOCK)
             for stream in (1, 2):
-                os.dup2(os.memfd_create("gitm-printed"), stream)
+                os.dup2(printing, stream)
             sys.addaudithook(self._audit)
-            self._line.send(pickle.dumps((self._ticket, 0)))
+            self._say(0)
             threads, has_grad, infers = self._settings[:3]
             if torch.get_num_threads() != threads:
                 torch.set_num_threads(threads)
+            self._fence = Fence(self._seen, self._give_up, self._note)
             with torch.inference_mode(infers), torch.set_grad_enabled(has_grad):
                 while message := self._line.recv(MAX_MESSAGE):
                     self._ticket, index, start, address, room = pickle.loads(message)
                     if self._ticket >= self._floor.value:
                         random_streams.set_states(self._drawn, start or ())
-                        self._line.send(pickle.dumps((self._ticket, self._answer(index, address, room))))
+                        self._answer(index, address, room)
                         gc.collect()
         except BaseException as error:
             self._give_up(process_state.describe(error))
         os._exit(0)
 
-    def _answer(self, index: Any, address: int, room: int) -> int:
-        """Returns the length of the head that it has written."""
+    def _fenced(self, fetch: Callable[[Any], Any], index: Any) -> Any:
+        self._is_fetching = True
+        try:
+            with libraries.in_a_worker(self._note, self._fence.pause, self._fence.resume), self._fence.following():
+                return fetch(index)
+        finally:
+            self._is_fetching = False
+
+    def _answer(self, index: Any, address: int, room: int) -> None:
+        """Writes the batch, and says how long its head is."""
         self._files, snapshot = {}, self._snapshot
         start, asked = random_streams.states(self._drawn), repr(index)
-        with row_tracking.Watch(snapshot.large, self._give_up) as rows:
+        with row_tracking.Watch(snapshot.large, self._give_up, self._fence.pause, self._fence.resume) as rows:
             try:
-                self._is_fetching = True
-                with libraries.telling_paths(self._note), self.following():
-                    value = self._fetch(index)
+                value = self._fenced(self._fetch, index)
             except BaseException:
                 self._give_up("raises")
-            self._is_fetching = False
         _libc.fflush(None)
-        if os.fstat(1).st_size or os.fstat(2).st_size:  # as a decoder's warning about a damaged file
+        if select.select([self._printed], [], [], 0)[0]:  # as a decoder's warning about a damaged file
             raise Unfit("prints from a library in C")
         if random_streams.states(self._undrawn) != self._untouched:
             raise Unfit("draws global random numbers only now and then")
@@ -181,4 +165,4 @@ class Worker(Reads):
         ctypes.memmove(address, head, len(head))
         read.write(address + len(head))
         batch.write(address + len(head) + read.length)
-        return len(head)
+        self._say(len(head))

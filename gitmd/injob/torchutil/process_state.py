@@ -21,6 +21,7 @@ _SIGNALS = [int(number) for number in _signal.valid_signals()]
 MAIN = threading.main_thread().ident
 _PREFIX = __name__.rpartition("torchutil.")[0]
 _libc = ctypes.CDLL(None)
+_CARRIERS = "torch.utils.data._utils.pin_memory", "torch.multiprocessing.reductions"  # their threads only move batches
 
 DEVICE = "cuda" if torch.backends.cuda.is_built() else "cpu"
 MANY_OBJECTS = 500_000
@@ -82,7 +83,7 @@ def spare_frames(count: int) -> Iterator[None]:
 def _uses_torch(frame: Any) -> bool:
     while frame:
         names = frame.f_globals
-        if is_gitm(names) or names.get("__name__") == "torch.utils.data._utils.pin_memory":
+        if is_gitm(names) or names.get("__name__") in _CARRIERS:
             return False
         if "torch" in names:
             return True
@@ -109,9 +110,9 @@ def stream() -> int:
     return int(_C._cuda_getCurrentRawStream(_C._cuda_getDevice())) if DEVICE == "cuda" else 0
 
 
-def is_plain() -> bool:
-    """Whether this is ordinary eager PyTorch: no mode, transform, tracer, profiler or capture is at work."""
-    return not (
+def has_a_mode() -> bool:
+    """Whether a mode, transform, tracer or profiler is at work. It asks CUDA nothing, so a forked child may call it."""
+    return bool(
         _C._len_torch_function_stack()
         or _C._len_torch_dispatch_stack()
         or _C._are_functorch_transforms_active()
@@ -119,7 +120,13 @@ def is_plain() -> bool:
         or _C._autograd._profiler_enabled()
         or _C.is_anomaly_enabled()
         or torch.autograd.forward_ad._current_level >= 0
-        or (DEVICE == "cuda" and (_C._cuda_isCurrentStreamCapturing() or _C._cuda_get_sync_debug_mode()))
+    )
+
+
+def is_plain() -> bool:
+    """Whether this is ordinary eager PyTorch, with no mode and no capture."""
+    return not (
+        has_a_mode() or (DEVICE == "cuda" and (_C._cuda_isCurrentStreamCapturing() or _C._cuda_get_sync_debug_mode()))
     )
 
 

@@ -1,0 +1,173 @@
+"""Stops a worker before any line or call that the program's own process has not run and vetted.
+
+From Python 3.12 on, each line and each call of a named function is checked once, and then runs at full speed. Before
+that, a trace function sees every one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import functools
+import os
+import sys
+import time
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ..purity import call_tracer
+from . import fetch_purity, row_tracking
+from .fetch_purity import Reads
+from .single_thread_ops import Solo
+
+NEW = "keeps running lines that it has not run before"
+
+_monitoring: Any = getattr(sys, "monitoring", None)
+_NAMED = types.FunctionType, types.MethodType, types.BuiltinFunctionType, types.MethodDescriptorType, type
+_LOADS = "LOAD_GLOBAL", "LOAD_ATTR", "LOAD_SUPER_ATTR"
+_OUTSIDE = {*vars(time), *vars(os), *vars(sys)}  # `x.name()` may reach one of these once `x` is another object
+
+
+@functools.cache
+def _spelt_callees(code: types.CodeType) -> dict[int, set[str]]:
+    """For each instruction, the names that are loaded by expressions which begin where it does."""
+    starts = {each: (each.positions[0], each.positions[2]) for each in dis.get_instructions(code) if each.positions}
+    names: dict[object, set[str]] = {}
+    for each, start in starts.items():
+        if each.opname in _LOADS and None not in start:
+            names.setdefault(start, set()).add(each.argval)
+    return {each.offset: names[start] - _OUTSIDE for each, start in starts.items() if start in names}
+
+
+class Fence(Reads):
+    """It must be made on the thread that fetches."""
+
+    def __init__(self, seen: Reads, give_up: Callable[[str], Any], note_path: Callable[[Any], None]) -> None:
+        super().__init__()
+        self.codes, self._stop, self._note_path = seen.codes, give_up, note_path
+        self.unchecked: tuple[str, ...] = ()  # prefixes of modules' names
+        self.on_entry: Callable[[types.CodeType], None] | None = None
+        self._solo = Solo() if torch.get_num_threads() > 1 else None
+        self._solo_calls: list[Any] = []
+        self._skipped: set[int] = set()
+        self.pause, self.resume = call_tracer.pauses() if sys.version_info >= (3, 11) else self._switches()
+        if _monitoring:
+            self.pause()
+            self._monitor()
+
+    def _switches(self) -> tuple[Callable[[], object], Callable[[], object]]:
+        def switch(trace: Any, profile: Any) -> None:
+            sys.setprofile(profile)
+            sys.settrace(trace)
+
+        return functools.partial(switch, None, None), functools.partial(switch, self._on_call, self._on_native)
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        if _monitoring:  # switching its events off would forget what has been checked
+            self.resume()
+            try:
+                yield
+            finally:
+                self.pause()
+        else:
+            with super().following():
+                yield
+
+    def skip(self, code: types.CodeType) -> None:
+        """For gitm's own code, put into another module's function."""
+        self._skipped.add(id(code))
+
+    def _give_up(self, obstacle: str) -> None:
+        self._stop(obstacle)
+
+    def _enter(self, frame: Any) -> bool:
+        """Returns whether the frame's lines must be checked."""
+        code, table = frame.f_code, frame.f_globals
+        if id(code) in self._skipped or str(table.get("__name__")).startswith(self.unchecked):
+            return False
+        if code not in self.codes:
+            return bool(super()._on_call(frame, "call", None) and self._stop(NEW))
+        if self.codes[code][0] is not table:
+            self._stop(NEW)
+        if argument := fetch_purity.path_argument(frame):
+            self._note_path(frame.f_locals[argument])
+        if self.on_entry:
+            self.on_entry(code)
+        return True
+
+    def _on_error(self, error: BaseException) -> None:
+        if "Watched" in str(error.args):
+            self._stop(row_tracking.MISUSE)
+
+    def _on_native(self, frame: Any, event: str, function: Any) -> None:
+        super()._on_native(frame, event, function)
+        if self._solo and event.startswith("c_") and self._solo.wants(function) and frame.f_code in self.codes:
+            self._solo.__enter__() if event == "c_call" else self._solo.__exit__(None, None, None)
+
+    def _on_call(self, frame: Any, event: str, _: object) -> Any:
+        def on_line(frame: Any, event: str, detail: Any) -> Any:
+            if frame.f_lineno not in lines:
+                self._stop(NEW)
+            if event == "exception":
+                self._on_error(detail[1] if isinstance(detail[1], BaseException) else Exception(detail[1]))
+            return on_line
+
+        if not self._enter(frame):
+            return None
+        lines = self.codes[frame.f_code][1]
+        return on_line
+
+    def _monitor(self) -> None:
+        tool = next(number for number in range(5, -1, -1) if not _monitoring.get_tool(number))
+        events, skipped, done = _monitoring.events, set[int](), _monitoring.DISABLE
+
+        def on_start(code: types.CodeType, _: int) -> Any:
+            if not self._enter(frame := sys._getframe(1)):
+                skipped.add(id(code))
+            return None if fetch_purity.path_argument(frame) or (self.on_entry and id(code) not in skipped) else done
+
+        def on_line(code: types.CodeType, line: int) -> Any:
+            if id(code) not in skipped and code in self.codes and line not in self.codes[code][1]:
+                self._stop(NEW)
+            return done
+
+        def on_call(code: types.CodeType, offset: int, callee: Any, first: Any) -> Any:
+            if type(callee) is types.MethodDescriptorType and issubclass(type(first), callee.__objclass__):
+                callee = callee.__get__(first)
+            if issubclass(type(callee), types.BuiltinFunctionType):
+                Reads._on_native(self, sys._getframe(1), "c_call", callee)
+                if self._solo and self._solo.wants(callee) and not self._solo.is_small(first) and code in self.codes:
+                    self._solo_calls.append((id(code), offset))
+                    self._solo.__enter__()
+                    return None
+            if (id(code), offset) in varying:
+                return None
+            if id(code) in skipped or code not in self.codes:
+                return done
+            if issubclass(type(callee), _NAMED) and getattr(callee, "__name__", "") in _spelt_callees(code).get(
+                offset, ()
+            ):
+                return done
+            return varying.add((id(code), offset))
+
+        def on_return(code: types.CodeType, offset: int, *_: object) -> None:
+            if self._solo and self._solo_calls and self._solo_calls[-1] == (id(code), offset):
+                self._solo_calls.pop()
+                self._solo.__exit__(None, None, None)
+
+        varying: set[tuple[int, int]] = set()  # places that may call one thing now and another later
+        callbacks: dict[int, Any] = {
+            **dict.fromkeys((events.PY_START, events.PY_RESUME), on_start),
+            **dict.fromkeys((events.C_RETURN, events.C_RAISE), on_return if self._solo else None),
+            events.LINE: on_line,
+            events.CALL: on_call,
+            events.RAISE: lambda code, offset, error: self._on_error(error),
+        }
+        _monitoring.use_tool_id(tool, "gitm")
+        for pair in callbacks.items():
+            _monitoring.register_callback(tool, *pair)
+        _monitoring.set_events(tool, sum(callbacks))
