@@ -10,12 +10,11 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ..torchutil.process_state import is_gitm
+from ..torchutil.process_state import is_gitm, is_installed
 from ..torchutil.value_kinds import code_of, is_library
 
 _FUNCTIONS = {"hessian", "hvp", "vhp"}
 _KEYWORD = "create_graph"
-_INSTALLED = ("/site-packages/", "/dist-packages/")
 
 
 def is_foreseen() -> bool:
@@ -61,16 +60,12 @@ def _in_own_modules(_count: int) -> tuple[set[str], set[str]]:
     for module in list(sys.modules.values()):
         table = object.__getattribute__(module, "__dict__") if issubclass(type(module), types.ModuleType) else {}
         file = table.get("__file__")
-        if type(file) is str and not (is_gitm(table) or is_library(table.get("__name__")) or _is_installed(file)):
+        if type(file) is str and not (is_gitm(table) or is_library(table.get("__name__")) or is_installed(file)):
             for code in map(code_of, _functions(list(table.values()), table.get("__name__"), set())):
                 parts = list(_with_inner([code]))
                 takers.update([code.co_name] * any(map(_takes_them, parts)))
                 used.update(*(each.co_names for each in parts))
     return takers, used
-
-
-def _is_installed(file: str) -> bool:
-    return any(each in file for each in _INSTALLED)
 
 
 def _functions(values: Iterable[Any], module: object, visited: set[int]) -> Iterator[types.FunctionType]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import ctypes
 import io
+import json
 import pathlib
 import pickle
 import sys
@@ -19,8 +20,8 @@ from ..torchutil.process_state import Unfit
 
 Span = tuple[int, int]  # address and length
 
-_memcmp = ctypes.CDLL(None).memcmp
-_memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
+memcmp = ctypes.CDLL(None).memcmp
+memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 _IMMUTABLE = (str, bytes, tuple, frozenset, type, types.FunctionType, types.BuiltinFunctionType, pathlib.PurePath)
 _classes: dict[int, type] = {}  # a forked worker has them at the same addresses
 _source = [0]
@@ -108,7 +109,7 @@ class Packed(pickle.Pickler):
 
     def is_at(self, address: int) -> bool:
         for start, length in self.spans:
-            if _memcmp(address, start, length):
+            if memcmp(address, start, length):
                 return False
             address += length
         return True
@@ -140,6 +141,9 @@ class Packed(pickle.Pickler):
             or str(value.__module__ if callable(value) else cls.__module__)[:5] == "numpy"
         ):
             return NotImplemented
+        if cls.__name__ == "Encoding" and cls.__module__ == "tokenizers":
+            state = value.__getstate__()  # JSON, in which a pair's two texts come in either order
+            return cls, (), json.dumps(json.loads(state), sort_keys=True).encode() if value.n_sequences > 1 else state
         if cls is weakref.ref and value() is not None:
             return _reference, (value(),)
         if isinstance(value, pathlib.PurePath) and cls.__module__.startswith("pathlib"):

@@ -15,7 +15,7 @@ import torch
 from ..shared.spool_link import Order
 from ..torchutil import process_state
 from ..torchutil.process_state import PASS, Unfit
-from . import random_streams
+from . import program_lines, random_streams
 from .batch_codec import Packed
 from .fence import NEW
 from .fetch_purity import Reads, Snapshot
@@ -105,6 +105,7 @@ class Feed:
     def _stand_back(self, reason: object, least: int = 0) -> None:
         """For twice as many batches each time, or four times if nothing is new, unless the workers had paid."""
         self._gate.excuse = f"the dataset or collate_fn {reason}"
+        reason = program_lines.without_place(reason)
         is_same, self._reason = not self._served and str(reason) == self._reason != NEW, str(reason)
         self._setbacks = 0 if self._served >= REPAID_BATCHES and not least else self._setbacks + 1 + is_same
         is_lesson = str(reason) == NEW and self._setbacks < MAX_LESSONS
@@ -176,7 +177,7 @@ class Feed:
             drawn = (each for each, was, now in zip(shared, before, random_streams.states(shared)) if was != now)
             self._draws, self._follows_a_lesson = self._draws.including(drawn), True
             if self._snapshot and not self._snapshot.holds():
-                raise Unfit("changes state, or reads state that the program keeps changing")
+                raise Unfit("changes state, or reads state that the program keeps changing" + self._snapshot.changed_at())
             owed, self._owed_s = int(self._owed_s / fetch_s), 0.0
             if not guess.reaches(owed):
                 self._pause = owed

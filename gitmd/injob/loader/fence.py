@@ -21,6 +21,7 @@ import torch
 from ..purity import call_tracer
 from . import fetch_purity, row_tracking
 from .fetch_purity import Reads
+from .libraries.library import Library
 from .single_thread_ops import Solo
 
 NEW = "keeps running lines that it has not run before"
@@ -48,6 +49,7 @@ class Fence(Reads):
     def __init__(self, seen: Reads, give_up: Callable[[str], Any], note_path: Callable[[Any], None]) -> None:
         super().__init__()
         self.codes, self._stop, self._note_path = seen.codes, give_up, note_path
+        self.libraries = seen.libraries
         self.unchecked: tuple[str, ...] = ()  # prefixes of modules' names
         self.on_entry: Callable[[types.CodeType], None] | None = None
         self._solo = Solo() if torch.get_num_threads() > 1 else None
@@ -83,6 +85,10 @@ class Fence(Reads):
 
     def _give_up(self, obstacle: str) -> None:
         self._stop(obstacle)
+
+    def _uses(self, library: Library | None) -> None:
+        if library and library not in self.libraries:
+            self._stop(NEW)
 
     def _enter(self, frame: Any) -> bool:
         """Returns whether the frame's lines must be checked."""
@@ -137,7 +143,7 @@ class Fence(Reads):
 
         def on_call(code: types.CodeType, offset: int, callee: Any, first: Any) -> Any:
             if type(callee) is types.MethodDescriptorType and issubclass(type(first), callee.__objclass__):
-                callee = callee.__get__(first)
+                callee = callee.__get__(first, type(first))  # without the class, some crash the interpreter
             if issubclass(type(callee), types.BuiltinFunctionType):
                 Reads._on_native(self, sys._getframe(1), "c_call", callee)
                 if self._solo and self._solo.wants(callee) and not self._solo.is_small(first) and code in self.codes:

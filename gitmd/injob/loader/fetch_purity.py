@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import io
 import logging
@@ -20,24 +21,30 @@ import torch
 from ..purity import call_tracer, snapshot
 from ..torchutil import process_state, value_kinds
 from ..torchutil.process_state import Unfit
-from . import libraries, openmp, random_streams, row_tracking
+from . import libraries, openmp, program_lines, random_streams, row_tracking
 from .batch_codec import Packed
+from .held_state import Held
+from .libraries import pytorch
+from .libraries.library import Library
 
 MIN_ROWS = 256
 MIN_ARRAY_BYTES = 1 << 16
 MAX_WHOLE_BYTES = 4 << 20
 
 _MODULES = {"numpy", "PIL", "_struct", "zlib", "binascii", "_json", "_codecs", "unicodedata", "itertools", "_heapq"}
+_MODULES |= {"_stat"}
 _CLASSES = {*_MODULES, "builtins", "collections", "_collections", "functools", "operator", "re", "_random", "types"}
 _CLASSES |= {"array", "typing", "weakref", "_ast", "ast", "_abc"}
 _OTHER_CLASSES = {torch._C.TensorBase, torch.Generator, torch._C.DisableTorchFunctionSubclass, io.IOBase.__base__}
 _OTHER_CLASSES |= {io.BufferedIOBase.__mro__[1], *torch._C.PyTorchFileReader.__mro__, torch._C.StorageBase}
+_OTHER_CLASSES |= {*torch.TensorType.__mro__, *io.TextIOBase.__mro__}
 _FUNCTIONS = {"io.open", "_io.open", "_io.text_encoding", "io.text_encoding", "posix.fspath", "posix._path_normpath"}
 _FUNCTIONS |= {"posix._path_splitroot_ex", "sys.getfilesystemencoding", "torch._C._get_tracing_state"}
 _FUNCTIONS |= {"torch._C._dynamo.eval_frame.set_eval_frame", "torch._C._check_sparse_tensor_invariants"}
 _CONVERSIONS = {"item", "tolist", "numpy", "from_numpy", "frombuffer", "requires_grad_"}
 # Named wherever a line uses both `os` and a file's method. A call to one is still refused.
-_NAMESAKES = {f"posix.{name}" for name in ("open", "read", "readinto", "close", "stat", "fstat")}
+_NAMESAKES = {f"posix.{name}" for name in ("open", "read", "readinto", "close", "stat", "fstat", "replace")}
+_NAMESAKES |= {"_warnings._filters_mutated", "_warnings._filters_mutated_lock_held"}
 _FORBIDDEN = {"from_file", "tofile", "dump", "pin_memory", "cuda", "set_printoptions", "__import__"}
 # No call shows when code in C makes it, as in `map(print, items)`. An audit hook sees `open`.
 _CALLED_UNSEEN = {f"{name} as a value" for name in ("print", "exec", "eval", "id", "hash")}
@@ -84,9 +91,10 @@ def is_allowed(function: Any) -> bool:
 class Reads(call_tracer.Reads):
     may_draw = True  # the lever and its workers compare the generators' states
 
-    def __init__(self, earlier: call_tracer.Reads | None = None) -> None:
+    def __init__(self, earlier: Reads | None = None) -> None:
         super().__init__()
         self._allowed: set[object] = set()
+        self.libraries: set[Library] = set(earlier.libraries if earlier else ())  # whose code has run
         self.reads_any_name = True  # libraries written in C read attributes too
         self.codes = {code: (table, set(lines)) for code, (table, lines) in (earlier.codes if earlier else {}).items()}
 
@@ -98,18 +106,32 @@ class Reads(call_tracer.Reads):
             return
         if is_allowed(function):
             self._allowed.add(key)
-        elif libraries.is_loading(frame, function):
-            return
-        elif frame.f_code in self.codes and not path_argument(
-            frame.f_back if frame.f_globals is vars(torch._ops) else frame
-        ):
-            self._give_up(f"calls {call_tracer.title(function)}")
+            self._uses(libraries.owning(function))
+        elif self._is_vetted(frame) and not libraries.is_own_call(frame, function):
+            if not path_argument(frame.f_back if frame.f_globals is vars(torch._ops) else frame):
+                self._give_up(f"calls {call_tracer.title(function)}")
+
+    def _is_vetted(self, frame: Any) -> bool:
+        return frame.f_code in self.codes or libraries.trusting(frame.f_globals.get("__name__")) is not None
+
+    def _uses(self, library: Library | None) -> None:
+        if library:
+            self.libraries.add(library)
 
     def _on_call(self, frame: Any, event: str, _: object) -> Any:
         module, name = frame.f_globals.get("__name__"), frame.f_code.co_name
         if module == "logging" and name in _QUIET:
             return None
+        if library := libraries.trusting(module):
+            self._uses(library)
+            return self._give_up(f"calls {module}.{name}") if module in library.refused or name in library.refused else None
         return self._give_up("warns") if name == "_showwarnmsg" else super()._on_call(frame, event, _)
+
+    def _give_up(self, obstacle: str) -> None:
+        super()._give_up(obstacle + program_lines.running())
+
+    def covers(self, other: Any) -> bool:
+        return super().covers(other) and other.libraries <= self.libraries
 
     def globals(self) -> list[tuple[dict[str, Any], set[str]]]:
         return [(vars(warnings), {"filters"}), *super().globals()]
@@ -124,7 +146,6 @@ def settings() -> tuple[Any, ...]:
         *(torch._C._get_fp32_precision_getter("mkldnn", each) for each in ("matmul", "conv")),
         openmp.flushes_denormals(),
         numpy and numpy.geterr(),
-        libraries.settings(),
     )
 
 
@@ -134,16 +155,28 @@ def _is_global_draw(value: Any) -> bool:
     return type(value) is types.MethodType and value.__self__ is stream and value.__name__ != "get_state"
 
 
+def _first_row(value: Any) -> Packed | None:
+    """Of a large container whose rows can be compared."""
+    if type(value) in (list, tuple, dict) and len(value) >= MIN_ROWS and value is not sys.modules:
+        with contextlib.suppress(Unfit):
+            return Packed(next(iter(value.values() if type(value) is dict else value)), is_row=True)
+    return None
+
+
 class Snapshot(snapshot.Snapshot):
     """Leaves `large` containers to be compared by rows, and `generators` by their states."""
 
-    def __init__(self, root: Any, seen: call_tracer.Reads) -> None:
+    def __init__(self, root: Any, seen: Reads) -> None:
+        self.held = Held(lambda values: self._pending.extend(values), libraries.watch)
+        self._reads, self._libraries = seen, list(seen.libraries)
+        self._named: dict[int, str] = {}  # by address, the name under which a line may have reached a value
         self.large: dict[int, Any] = {}
         self.generators: list[Any] = []
         self._locals: list[Any] = []
+        self._theirs: list[Any] = []
         self._loggers: list[logging.Logger] = [logging.root]
         if unseen := _CALLED_UNSEEN & seen.names:
-            raise Unfit(f"uses {min(unseen)}")
+            raise Unfit(f"uses {min(unseen)}{program_lines.naming(seen, unseen)}")
         super().__init__(root, seen)
         if sum(each.nbytes for each in self._arrays) > MAX_WHOLE_BYTES:
             raise Unfit("holds too many small arrays to watch")
@@ -160,17 +193,52 @@ class Snapshot(snapshot.Snapshot):
 
     def _outside(self) -> object:
         levels = [each.isEnabledFor(level) for each in self._loggers for level in (logging.DEBUG, logging.INFO)]
-        return settings(), levels, list(map(row_tracking.header, (*self.large.values(), *self._arrays)))
+        theirs = [each.settings() for each in self._libraries]
+        return settings(), theirs, levels, list(map(row_tracking.header, (*self.large.values(), *self._arrays)))
 
     def holds(self) -> bool:
-        return all(map(libraries.is_at_rest, self._locals)) and self._outside() == self._before and super().holds()
+        are_at_rest = all(map(pytorch.is_at_rest, self._locals))
+        return are_at_rest and self._outside() == self._before and super().holds() and self.held.holds()
+
+    def changed_at(self) -> str:
+        changes = self.changes()
+        changed = [each.container for each in changes] + self._theirs * (not self.held.holds())
+        changed += [each for each, before in zip(self._arrays, self._bytes) if snapshot.contents(each) != before]
+        keys = [each.key for each in changes if isinstance(each.key, str)]
+        return program_lines.naming(self._reads, [*keys, *(self._named.get(id(each)) for each in changed)])
+
+    def _is_a_librarys(self, value: Any) -> bool:
+        if is_watched := libraries.watch(value, self.held):
+            self._theirs.append(value)
+        return is_watched
+
+    def _watch(self, table: dict[Any, Any], names: set[str] | None) -> list[Any]:
+        self._named.update((id(dict.__getitem__(table, name)), name) for name in dict.keys(table) & self._names)
+        return super()._watch(table, names)
+
+    def _visit(self, kind: str, value: Any) -> None:
+        try:
+            super()._visit(kind, value)
+        except Unfit as reason:
+            raise Unfit(f"{reason}{program_lines.naming(self._reads, [self._named.get(id(value))])}") from None
+
+    def _module(self, module: Any) -> None:
+        if libraries.trusting(module.__name__):
+            self._pending += self._watch(vars(module), self._names)
+        else:
+            super()._module(module)
+
+    def _function(self, function: Any) -> None:
+        if not libraries.trusting(function.__globals__.get("__name__")):
+            super()._function(function)
 
     def _logger(self, logger: Any) -> None:
         self._loggers.append(logger)
         super()._logger(logger)
 
     def _cache(self, cached: Any) -> None:
-        if not (value_kinds.is_library(cached.__module__) or _package(cached) == "PIL"):
+        library = libraries.of(cached.__module__)
+        if not (value_kinds.is_library(cached.__module__) or (library and library.has_fixed_caches)):
             raise Unfit(f"keeps a cache in {call_tracer.title(cached)}")
 
     def _array(self, array: Any) -> None:
@@ -188,13 +256,18 @@ class Snapshot(snapshot.Snapshot):
         self._contents(tensor.__dict__)
 
     def _object(self, value: Any) -> None:
-        if issubclass(type(value), threading.local):
-            if not libraries.is_at_rest(value):
+        if self._is_a_librarys(value):
+            return
+        if row_tracking.is_sparse(value) and value.data.nbytes > MIN_ARRAY_BYTES:
+            self.large[id(value)] = value
+            self._pending.append(type(value))
+        elif issubclass(type(value), threading.local):
+            if not pytorch.is_at_rest(value):
                 raise Unfit("holds thread-local state")
             self._locals.append(value)
-        elif type(value) in (list, tuple, dict) and len(value) >= MIN_ROWS and value is not sys.modules:
+        elif (row := _first_row(value)) is not None:
             self.large[id(value)] = value
-            self._pending += Packed(next(iter(value.values() if type(value) is dict else value)), is_row=True).classes
+            self._pending += row.classes
         elif issubclass(type(value), pathlib.PurePath):  # immutable, but for its caches
             self._pending.append(type(value))
         elif not _is_global_draw(value):
@@ -210,9 +283,13 @@ class Snapshot(snapshot.Snapshot):
             self._pending.append(owner)
 
     def _class(self, cls: type) -> None:
-        is_known = (
-            _package(cls) in _CLASSES or cls in _OTHER_CLASSES or issubclass(cls, (io.IOBase, BaseException, tuple))
-        )
+        is_theirs = libraries.is_harmless(cls)
+        if libraries.trusting(cls.__module__):
+            if not is_theirs and (value_kinds.kind_of(cls) == "opaque" or _package(cls) == "pandas"):
+                raise Unfit(f"uses {call_tracer.title(cls)}")
+            return
+        is_known = is_theirs or _package(cls) in _CLASSES or cls in _OTHER_CLASSES
+        is_known = is_known or issubclass(cls, (io.IOBase, BaseException, tuple))
         if (
             value_kinds.is_native(cls)
             and not is_known
@@ -229,6 +306,8 @@ class Snapshot(snapshot.Snapshot):
             return self._pending.extend([cls] * (cls is random.Random))
         if cls.__module__ == "_json":  # a scanner, whose settings and hooks are fixed
             return self._pending.extend(gc.get_referents(value))
-        is_numpys = cls.__name__ == "cython_function_or_method" and _package(value) == "numpy"
-        if (not is_numpys or value.__name__ == "get_bit_generator") and cls is not struct.Struct:
-            super()._opaque(value)
+        if cls.__name__ not in ("cython_function_or_method", "fused_cython_function"):
+            if cls is not struct.Struct and not self._is_a_librarys(value):
+                super()._opaque(value)
+        elif not (libraries.is_harmless(value) or _package(value) == "numpy") or value.__name__ == "get_bit_generator":
+            raise Unfit(f"uses {call_tracer.title(value)}")

@@ -15,7 +15,7 @@ import os
 import select
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NoReturn
 
 from ..torchutil import process_state
@@ -77,8 +77,9 @@ def _tokenizers_quiet() -> Iterator[None]:
             os.unsetenv("TOKENIZERS_PARALLELISM")
 
 
-def start(jobs: list[Job], lifeline: int, output: int) -> None:
-    """They run until the other end of `lifeline` closes. Of shared memory they can write only that at `output`."""
+def start(jobs: list[Job], lifeline: int, output: int, readable: Collection[int]) -> None:
+    """They run until the other end of `lifeline` closes. Of shared memory they can write only that at `output`, and of
+    the program's descriptors they have only those that are `readable`."""
     _check()
     program, reserve_bytes = os.getpid(), resource_limits.own_bytes()
     homes = openmp.homes(len(jobs), _libc.sched_getcpu())
@@ -91,6 +92,7 @@ def start(jobs: list[Job], lifeline: int, output: int) -> None:
             with process_state.unheard(), _tokenizers_quiet():
                 child = os.fork()
             if not child:
+                _let_go([lifeline, *(number for _, number in jobs)], readable)
                 _in_child(lambda: _keep(jobs, homes, lifeline, output, program, reserve_bytes))
         finally:
             if os.getpid() != program:
@@ -110,14 +112,20 @@ def _in_child(job: Callable[[], object]) -> NoReturn:
         os._exit(0)
 
 
-def _isolate(kept: list[int], output: int) -> None:
+def _let_go(kept: list[int], readable: Collection[int]) -> None:
+    """While the program still waits: a lock on a file lasts as long as any copy of its descriptor."""
     process_state.State.leave()
     gc.freeze()  # the program's garbage has finalizers
     gc.callbacks.clear()
+    for number in readable:
+        os.dup2(os.open(f"/proc/self/fd/{number}", os.O_RDONLY), number)
     null = os.open(os.devnull, os.O_RDWR)
-    for number in {0, 1, 2, *map(int, os.listdir("/proc/self/fd"))} - {null, *kept}:
+    for number in {0, 1, 2, *map(int, os.listdir("/proc/self/fd"))} - {null, *kept, *readable}:
         with contextlib.suppress(OSError):
             os.dup2(null, number) if number < 3 else os.close(number)
+
+
+def _isolate(output: int) -> None:
     for address, length, is_writable in resource_limits.shared_mappings():
         place = ctypes.c_void_p(address), ctypes.c_size_t(length)
         if is_writable and address != output and _libc.mprotect(*place, mmap.PROT_READ) and _libc.munmap(*place):
@@ -130,7 +138,7 @@ def _isolate(kept: list[int], output: int) -> None:
 
 
 def _keep(jobs: list[Job], homes: list[set[int]], lifeline: int, output: int, program: int, reserve_bytes: int) -> None:
-    _isolate([lifeline, *(number for _, number in jobs)], output)
+    _isolate(output)
     keeper = os.getpid()
     with openmp.crowded():
         for (job, number), home in zip(jobs, homes):

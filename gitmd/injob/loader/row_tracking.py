@@ -27,9 +27,16 @@ def _row(container: Any, key: Any) -> Any:
     return (key in container, container.get(key)) if type(container) is dict else container[key]
 
 
+def is_sparse(value: Any) -> bool:
+    """One of SciPy's matrices of compressed rows."""
+    return type(value).__module__ == "scipy.sparse._csr" and value.ndim == 2
+
+
 def header(container: Any) -> object:
     if type(container) in (list, tuple, dict):
         return len(container)
+    if is_sparse(container):
+        return type(container), container.shape, container.dtype, container.indices.dtype
     strides = container.stride() if isinstance(container, torch.Tensor) else container.strides
     return type(container), container.shape, container.dtype, strides, getattr(container, "requires_grad", None)
 
@@ -161,6 +168,8 @@ class Watched:
             raise AttributeError(name)
         if name == "get":
             return lambda key, default=None: use(self, lambda real: dict.get(real, key, default), key)
+        if name == "getrow":
+            return lambda key: use(self, lambda real: real.getrow(key), key)
         if name not in _METADATA:
             return Watched.watch.refuse()
         value = use(self, lambda real: getattr(real, name))

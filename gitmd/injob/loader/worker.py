@@ -20,10 +20,12 @@ import torch
 
 from ..torchutil import process_state
 from ..torchutil.process_state import Unfit
-from . import batch_codec, fetch_purity, file_versions, libraries, random_streams, resource_limits, row_tracking
+from . import batch_codec, fetch_purity, file_versions, libraries, program_lines, random_streams, resource_limits, row_tracking
 from .batch_codec import Packed
 from .fence import Fence
 from .fetch_purity import Reads, Snapshot
+from .libraries import pytorch
+from .libraries.library import Guard
 
 MAX_MESSAGE = 1 << 17
 _libc = ctypes.CDLL(None)
@@ -32,8 +34,8 @@ _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 
 def check_ownership(batch: Packed, snapshot: Snapshot, rows: row_tracking.Watch | None = None) -> None:
     """The program may change a batch in place, and what shares memory with it must change too."""
-    held = [*snapshot.arrays, *(each for each in snapshot.large.values() if hasattr(each, "shape"))]
-    spans = [*map(batch_codec.span, held), *(rows.spans() if rows else ())]
+    dense = (each for each in snapshot.large.values() if hasattr(each, "shape") and not row_tracking.is_sparse(each))
+    spans = [*map(batch_codec.span, (*snapshot.arrays, *dense)), *snapshot.held.spans, *(rows.spans() if rows else ())]
     objects = snapshot.containers.union(*(row[2].mutables() for row in (rows.rows if rows else ())))
     ours = sorted(batch.spans)
     if (
@@ -61,6 +63,7 @@ class Worker:
         self._settings = fetch_purity.settings()
         self._files: dict[Any, file_versions.Version] = {}
         self._is_fetching, self._ticket = False, -1
+        self._fence: Any = None
 
     def run(self) -> None:
         """On a new thread, where OpenMP makes a new team. With fewer threads, sums would give other bytes."""
@@ -73,7 +76,9 @@ class Worker:
 
     def _give_up(self, obstacle: str) -> NoReturn:
         try:
-            self._say(obstacle)
+            if self._fence:
+                self._fence.pause()
+            self._say(obstacle + program_lines.running())
         finally:
             os._exit(0)
 
@@ -84,7 +89,7 @@ class Worker:
             self._note(args[0])
         elif self._is_fetching and event == "pickle.find_class":
             found = vars(sys.modules.get(args[0], sys)).get(args[1], self)
-            if not (libraries.is_rebuilder(*args) or id(found) in self._snapshot.containers):
+            if not (pytorch.is_rebuilder(*args) or id(found) in self._snapshot.containers):
                 self._give_up(f"unpickles a {args[1][:80]}, which its own lines do not name")
         elif self._is_fetching and event.startswith(("os.", "socket.", "subprocess.", "mmap.")):
             self._give_up(f"calls {event}")
@@ -104,7 +109,7 @@ class Worker:
     def _serve(self) -> None:
         try:
             shared = [each[:2] for each in resource_limits.shared_mappings()]
-            if batch_codec.overlap(list(map(batch_codec.span, self._snapshot.arrays)), shared):
+            if batch_codec.overlap([*map(batch_codec.span, self._snapshot.arrays), *self._snapshot.held.spans], shared):
                 raise Unfit("holds a small array in shared memory")
             self._snapshot.holds()  # which sets up this thread's locals, whose lines no fetch is to run
             random_streams.scramble(self._undrawn)
@@ -119,6 +124,7 @@ class Worker:
             if torch.get_num_threads() != threads:
                 torch.set_num_threads(threads)
             self._fence = Fence(self._seen, self._give_up, self._note)
+            self._guards = libraries.guards(Guard(self._note, self._give_up, self._fence.pause, self._fence.resume))
             with torch.inference_mode(infers), torch.set_grad_enabled(has_grad):
                 while message := self._line.recv(MAX_MESSAGE):
                     self._ticket, index, start, address, room = pickle.loads(message)
@@ -133,7 +139,7 @@ class Worker:
     def _fenced(self, fetch: Callable[[Any], Any], index: Any) -> Any:
         self._is_fetching = True
         try:
-            with libraries.in_a_worker(self._note, self._fence.pause, self._fence.resume), self._fence.following():
+            with libraries.replaced(self._guards), self._fence.following():
                 return fetch(index)
         finally:
             self._is_fetching = False
@@ -141,6 +147,9 @@ class Worker:
     def _answer(self, index: Any, address: int, room: int) -> None:
         """Writes the batch, and says how long its head is."""
         self._files, snapshot = {}, self._snapshot
+        for path in snapshot.held.files:
+            self._note(path)
+        self._is_fetching = False
         start, asked = random_streams.states(self._drawn), repr(index)
         with row_tracking.Watch(snapshot.large, self._give_up, self._fence.pause, self._fence.resume) as rows:
             try:
@@ -153,7 +162,7 @@ class Worker:
         if random_streams.states(self._undrawn) != self._untouched:
             raise Unfit("draws global random numbers only now and then")
         if not snapshot.holds() or not rows.is_intact() or repr(index) != asked:
-            raise Unfit("changes state")
+            raise Unfit("changes state" + snapshot.changed_at())
         batch, read = Packed(value), row_tracking.gather(snapshot.large, rows.keys)
         check_ownership(batch, snapshot, rows)
         if not {id(cls) for row in rows.rows for cls in row[2].classes} <= snapshot.containers:

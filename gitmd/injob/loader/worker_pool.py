@@ -95,6 +95,7 @@ class Crew:
             [(job.run, line.fileno()) for job, line in zip(jobs, theirs)],
             lifeline.fileno(),
             ctypes.addressof(self._floor),
+            lesson.snapshot.held.descriptors,
         )
         for each in (lifeline, *theirs):
             each.close()
@@ -177,7 +178,7 @@ class Crew:
         self._ordered.popleft()
         self._taken += 1
         if not self._snapshot.holds():
-            raise Unfit("reads state that the program keeps changing")
+            raise Unfit("reads state that the program keeps changing" + self._snapshot.changed_at())
         batch, rows, rows_length, keys, files, start, end = pickle.loads(ctypes.string_at(address, length))
         if start != now and not self.draws.is_free:
             self._misses += 1

@@ -144,7 +144,7 @@ class Snapshot:
             value = self._pending.pop()
             if id(value) not in self._visited and (kind := kind_of(type(value))) != "constant":
                 self._visited[id(value)] = value
-                getattr(self, f"_{kind}")(value)
+                self._visit(kind, value)
                 if len(self._visited) + len(self._pending) > MAX_ITEMS:
                     raise Unfit("reaches too much state to watch")
         if any(each is not root and id(each) not in self._visited for each in self._referents):
@@ -164,6 +164,9 @@ class Snapshot:
         self._guards = torch._C._dynamo.guards.TensorGuards(
             *self.tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
         )
+
+    def _visit(self, kind: str, value: Any) -> None:
+        getattr(self, f"_{kind}")(value)
 
     def _current(self) -> list[Any]:
         return [

@@ -62,6 +62,11 @@ def is_gitm(namespace: dict[str, Any]) -> bool:
     return str(namespace.get("__name__")).startswith(_PREFIX)
 
 
+def is_installed(file: str) -> bool:
+    """Whether it belongs to a package, and not to the program."""
+    return "/site-packages/" in file or "/dist-packages/" in file
+
+
 def is_own_profiler(profiler: Any) -> bool:
     """Whether this profile function is gitm's, or there is none."""
     return profiler is None or is_gitm(getattr(profiler, "__globals__", {}))
