@@ -34,9 +34,11 @@ packages:
 	$(COMPILE)
 	touch $@
 
+# torchvision goes apart: beside a PyTorch built for the CPU it may fail to import, and transformers would import it.
 .venv/.torch: .venv/.installed
 	@echo "Installing PyTorch (up to 3 GB) and transformers into .venv, for the tests of live levers and servers"
 	.venv/bin/pip install --quiet --no-compile --editable '.[test]'
+	.venv/bin/pip install --quiet --no-deps --upgrade --target .venv/torchvision torchvision==0.28.0
 	$(COMPILE)
 	touch $@
 

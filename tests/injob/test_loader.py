@@ -9,8 +9,8 @@ import pytest
 from demo.cluster import wait_for
 from gitmd.injob.loader import openmp, resource_limits
 from gitmd.injob.shared import spool_link
+from tests.injob.loading import compare
 from tests.injob.runtime import DEVICES, on_the_cpu
-from tests.support import ROOT, User
 
 STANDS_BACK = {
     "endless_sampler": "cannot be foreseen",
@@ -107,15 +107,6 @@ for size in (80, 80, 10**8):
 """
 
 
-def compare(user, folder, env, program, device, status=0):
-    command = ("python", ROOT / "tests/programs" / program, device)
-    plain = User(folder / "plain").start(*command, start_new_session=True)
-    under = user.start(*command, env=env, start_new_session=True)
-    assert under.communicate() == plain.communicate()
-    assert under.returncode == plain.returncode == status
-    assert [path.read_text() for path in folder.glob(f"{spool_link.VERDICT}*")] == []
-
-
 @pytest.mark.parametrize("device", DEVICES)
 def test_loaders_meant_to_fool_it_see_the_same(user, spool, ordered, device):
     compare(user, spool, ordered("use.loader"), "loaders.py", device)
@@ -134,23 +125,6 @@ def test_loaders_meant_to_fool_it_see_the_same(user, spool, ordered, device):
         assert served[name][0] > 10  # before the change and after it
 
 
-@on_the_cpu
-def test_datasets_that_use_other_libraries_see_the_same(user, spool, ordered):
-    compare(user, spool, ordered("use.loader"), "loader_libraries.py", "cpu")
-    served = json.loads((user.folder / "served.json").read_text())
-    reasons = {
-        "opencv_by_a_bound_name": "calls imread",
-        "decoder_warns": "prints from a library",
-        "pickle_calls_a_function": "unpickles a getpid",
-        "unpickled_class_changes": "unpickles a Sample",
-        "json_hook_prints": "print",
-        "thread_local_set_later": "thread-local",
-    }
-    unsupported = {"sparse_rows", "hdf5_opened_each_time", "arrow_table", "fast_tokenizer"}
-    assert [name for name, reason in reasons.items() if reason not in served[name][1]] == [], served
-    assert {name for name, (count, *_) in served.items() if count < 6} - reasons.keys() == unsupported, served
-
-
 @pytest.mark.parametrize("device", DEVICES)
 def test_workers_leave_no_trace_may_fail_and_die_with_the_job(user, spool, ordered, device):
     compare(user, spool, ordered("use.loader"), "loader_process.py", device, status=-signal.SIGKILL)
@@ -160,14 +134,6 @@ def test_workers_leave_no_trace_may_fail_and_die_with_the_job(user, spool, order
     workers = list(map(int, (user.folder / "workers").read_text().split()))
     assert workers
     wait_for(lambda: not any(map(resource_limits.is_running, workers)), "the workers to die", 10)
-
-
-@pytest.mark.parametrize("device", DEVICES)
-def test_image_files_through_torchvision(user, spool, ordered, device):
-    pytest.importorskip("torchvision")
-    compare(user, spool, ordered("use.loader"), "loader_images.py", device)
-    jpeg, png, augmented = map(int, (user.folder / "served").read_text().split())
-    assert min(jpeg, png, augmented) > 15
 
 
 @on_the_cpu

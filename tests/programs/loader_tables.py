@@ -2,6 +2,7 @@
 
 import io
 import os
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -75,6 +76,14 @@ def pandas_reads_a_file():
     for n in range(SIZE):
         pd.DataFrame({"t": source.random(5)}).to_csv(f"{n}.csv")
     yield from load(Of(lambda self, n: pd.read_csv(f"{n}.csv").to_numpy().copy()))
+
+
+@case
+def pandas_lets_the_programs_warning_show_again():
+    with warnings.catch_warnings(record=True) as shown:
+        for _ in load(Of(lambda self, n: len(pd.read_csv(io.StringIO("a\n1"), dtype="float32").astype("int64")))):
+            warnings.warn("once for each line, unless a library changes the filters", stacklevel=1)
+    yield len(shown)
 
 
 @case

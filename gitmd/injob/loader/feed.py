@@ -7,6 +7,7 @@ import copy
 import functools
 import math
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -138,6 +139,9 @@ class Feed:
         if taken:
             self._served += 1
             gate.applied()
+            if self._seen and self._seen.resets_warnings:
+                with warnings.catch_warnings():
+                    pass
         if self._saved_s < -MAX_LOSS_S - 10 * self._fetch_s:  # the gate may have timed another loader
             self._stand_back("is fetched no faster by workers", SLOW_PAUSE)
         return taken.batch if taken else PASS
@@ -177,7 +181,9 @@ class Feed:
             drawn = (each for each, was, now in zip(shared, before, random_streams.states(shared)) if was != now)
             self._draws, self._follows_a_lesson = self._draws.including(drawn), True
             if self._snapshot and not self._snapshot.holds():
-                raise Unfit("changes state, or reads state that the program keeps changing" + self._snapshot.changed_at())
+                raise Unfit(
+                    "changes state, or reads state that the program keeps changing" + self._snapshot.changed_at()
+                )
             owed, self._owed_s = int(self._owed_s / fetch_s), 0.0
             if not guess.reaches(owed):
                 self._pause = owed

@@ -95,6 +95,7 @@ class Reads(call_tracer.Reads):
         super().__init__()
         self._allowed: set[object] = set()
         self.libraries: set[Library] = set(earlier.libraries if earlier else ())  # whose code has run
+        self.resets_warnings = False  # as `catch_warnings` does: those shown only once are shown again
         self.reads_any_name = True  # libraries written in C read attributes too
         self.codes = {code: (table, set(lines)) for code, (table, lines) in (earlier.codes if earlier else {}).items()}
 
@@ -104,11 +105,13 @@ class Reads(call_tracer.Reads):
             or (key := (type(function.__self__), function.__module__, function.__qualname__)) in self._allowed
         ):
             return
+        self.resets_warnings |= function.__name__.startswith("_filters_mutated")
         if is_allowed(function):
             self._allowed.add(key)
             self._uses(libraries.owning(function))
         elif self._is_vetted(frame) and not libraries.is_own_call(frame, function):
-            if not path_argument(frame.f_back if frame.f_globals is vars(torch._ops) else frame):
+            caller = frame.f_back if frame.f_globals is vars(torch._ops) else frame
+            if not path_argument(caller):
                 self._give_up(f"calls {call_tracer.title(function)}")
 
     def _is_vetted(self, frame: Any) -> bool:
@@ -124,7 +127,11 @@ class Reads(call_tracer.Reads):
             return None
         if library := libraries.trusting(module):
             self._uses(library)
-            return self._give_up(f"calls {module}.{name}") if module in library.refused or name in library.refused else None
+            return (
+                self._give_up(f"calls {module}.{name}")
+                if module in library.refused or name in library.refused
+                else None
+            )
         return self._give_up("warns") if name == "_showwarnmsg" else super()._on_call(frame, event, _)
 
     def _give_up(self, obstacle: str) -> None:
@@ -170,13 +177,14 @@ class Snapshot(snapshot.Snapshot):
         self.held = Held(lambda values: self._pending.extend(values), libraries.watch)
         self._reads, self._libraries = seen, list(seen.libraries)
         self._named: dict[int, str] = {}  # by address, the name under which a line may have reached a value
+        self._holder: dict[int, int] = {}  # by address, that of the value through which it was found
         self.large: dict[int, Any] = {}
         self.generators: list[Any] = []
         self._locals: list[Any] = []
         self._theirs: list[Any] = []
         self._loggers: list[logging.Logger] = [logging.root]
         if unseen := _CALLED_UNSEEN & seen.names:
-            raise Unfit(f"uses {min(unseen)}{program_lines.naming(seen, unseen)}")
+            raise Unfit(f"uses {min(unseen)}{program_lines.naming(seen, min(unseen).split()[:1])}")
         super().__init__(root, seen)
         if sum(each.nbytes for each in self._arrays) > MAX_WHOLE_BYTES:
             raise Unfit("holds too many small arrays to watch")
@@ -205,7 +213,14 @@ class Snapshot(snapshot.Snapshot):
         changed = [each.container for each in changes] + self._theirs * (not self.held.holds())
         changed += [each for each, before in zip(self._arrays, self._bytes) if snapshot.contents(each) != before]
         keys = [each.key for each in changes if isinstance(each.key, str)]
-        return program_lines.naming(self._reads, [*keys, *(self._named.get(id(each)) for each in changed)])
+        return program_lines.naming(self._reads, [*keys, *(name for each in changed for name in self._path(each))])
+
+    def _path(self, value: Any) -> list[str]:
+        """The names that lead to it, the nearest first."""
+        addresses = [id(value)]
+        while (holder := self._holder.get(addresses[-1])) and holder not in addresses:
+            addresses.append(holder)
+        return [self._named[each] for each in addresses if each in self._named]
 
     def _is_a_librarys(self, value: Any) -> bool:
         if is_watched := libraries.watch(value, self.held):
@@ -217,10 +232,13 @@ class Snapshot(snapshot.Snapshot):
         return super()._watch(table, names)
 
     def _visit(self, kind: str, value: Any) -> None:
+        known = len(self._pending)
         try:
             super()._visit(kind, value)
         except Unfit as reason:
-            raise Unfit(f"{reason}{program_lines.naming(self._reads, [self._named.get(id(value))])}") from None
+            raise Unfit(f"{reason}{program_lines.naming(self._reads, self._path(value))}") from None
+        for each in self._pending[known:]:
+            self._holder.setdefault(id(each), id(value))
 
     def _module(self, module: Any) -> None:
         if libraries.trusting(module.__name__):
@@ -230,6 +248,7 @@ class Snapshot(snapshot.Snapshot):
 
     def _function(self, function: Any) -> None:
         if not libraries.trusting(function.__globals__.get("__name__")):
+            self._named.update(zip(map(id, function.__closure__ or ()), function.__code__.co_freevars))
             super()._function(function)
 
     def _logger(self, logger: Any) -> None:

@@ -52,7 +52,9 @@ class Held:
     @functools.cached_property
     def _mapped(self) -> list[tuple[int, int, str]]:
         """Memory that always shows what a file holds."""
-        found = re.findall(r"^(\w+)-(\w+) r(?:-..|..s) \S+ \S+ \S+ +(/.*)", resource_limits.read("/proc/self/maps"), re.M)
+        found = re.findall(
+            r"^(\w+)-(\w+) r(?:-..|..s) \S+ \S+ \S+ +(/.*)", resource_limits.read("/proc/self/maps"), re.M
+        )
         return [(int(start, 16), int(end, 16), path) for start, end, path in found if os.path.isfile(path)]
 
     def memory(self, span: Span, owner: object) -> None:
@@ -79,5 +81,7 @@ class Held:
         return (
             all(are_same(read(), before) for read, before in self._objects)
             and all(read() == before for read, before in self._values)
-            and not any(batch_codec.memcmp(address, copy, length) for (address, length), (copy, _) in self._copies.items())
+            and not any(
+                batch_codec.memcmp(address, copy, length) for (address, length), (copy, _) in self._copies.items()
+            )
         )

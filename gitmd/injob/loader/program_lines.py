@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import dis
 import os
 import re
 import sys
 import traceback
 import types
-from collections.abc import Collection
+from collections.abc import Iterable
 from typing import Any
 
-from ..purity import call_tracer, spelling
+from ..purity import call_tracer
 from ..torchutil import process_state
 
 _PLACE = re.compile(r" \(at .*:\d+\)$")
@@ -20,7 +21,9 @@ _FETCHER = "torch.utils.data._utils.fetch"
 def _is_own(code: types.CodeType, table: dict[str, Any]) -> bool:
     is_standard = str(table.get("__name__")).partition(".")[0] in sys.stdlib_module_names
     is_generated = code.co_filename.startswith("<")
-    return not (is_standard or is_generated or process_state.is_gitm(table) or process_state.is_installed(code.co_filename))
+    return not (
+        is_standard or is_generated or process_state.is_gitm(table) or process_state.is_installed(code.co_filename)
+    )
 
 
 def _place(code: types.CodeType, line: int) -> str:
@@ -41,10 +44,15 @@ def running() -> str:
     return ""
 
 
-def naming(seen: call_tracer.Reads, names: Collection[object]) -> str:
-    """Of those that have run, the first that spells one of the names, or else the first of all."""
-    lines = [(code, n) for code, (table, run) in seen.codes.items() if _is_own(code, table) for n in sorted(filter(None, run))]
-    for code, number in lines:
-        if (line := spelling.lines(code).get(number)) and not (line.names | line.counters).isdisjoint(names):
-            return _place(code, number)
-    return _place(*lines[0]) if lines else ""
+def naming(seen: call_tracer.Reads, names: Iterable[str]) -> str:
+    """Of those that have run, the first that spells the earliest of the names, or else the first of all."""
+    spelt: dict[object, tuple[types.CodeType, int]] = {}
+    for code, (table, run) in seen.codes.items():
+        if _is_own(code, table):
+            number = None
+            starts = dict(dis.findlinestarts(code))
+            for each in dis.get_instructions(code):
+                if (number := starts.get(each.offset, number)) and number in run and type(each.argval) is str:
+                    spelt.setdefault(each.argval, (code, number))
+    found = [spelt[name] for name in names if name in spelt] or list(spelt.values())
+    return _place(*found[0]) if found else ""

@@ -20,7 +20,16 @@ import torch
 
 from ..torchutil import process_state
 from ..torchutil.process_state import Unfit
-from . import batch_codec, fetch_purity, file_versions, libraries, program_lines, random_streams, resource_limits, row_tracking
+from . import (
+    batch_codec,
+    fetch_purity,
+    file_versions,
+    libraries,
+    program_lines,
+    random_streams,
+    resource_limits,
+    row_tracking,
+)
 from .batch_codec import Packed
 from .fence import Fence
 from .fetch_purity import Reads, Snapshot

@@ -23,7 +23,16 @@ _CONSTANTS = (
     *(type(None), int, float, complex, str, bytes, range, type(...), type(NotImplemented), re.Pattern),
     *(types.CodeType, types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType),
     *(types.MemberDescriptorType, types.ClassMethodDescriptorType, types.GenericAlias, types.UnionType),
-    *(torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format, torch.finfo, torch.iinfo, torch.qscheme),
+    *(
+        torch.dtype,
+        torch.device,
+        torch.Size,
+        torch.layout,
+        torch.memory_format,
+        torch.finfo,
+        torch.iinfo,
+        torch.qscheme,
+    ),
     *(_thread.LockType, _thread.RLock, type(sys.version_info)),
     *(torch._ops.OpOverload, torch._ops.OpOverloadPacket, torch._ops._OpNamespace, torch._ops._Ops),
 )

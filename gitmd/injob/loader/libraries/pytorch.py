@@ -22,7 +22,9 @@ _REBUILDERS = {
 }
 _SHARING = "_new_using_fd_cpu", "_new_using_filename_cpu"
 _LOADING = "has_record", "get_record", "get_storage_from_record", "get_record_offset", "serialization_id"
-_LOADING_MODULES = {f"torch.{name}" for name in ("_tensor", "serialization", "_utils", "_weights_only_unpickler", "storage")}
+_LOADING_MODULES = {
+    f"torch.{name}" for name in ("_tensor", "serialization", "_utils", "_weights_only_unpickler", "storage")
+}
 _LOADING_CALLS = {*_SHARING, *_LOADING, "untyped_storage", "data_ptr", "nbytes", "__build_class__"}
 
 

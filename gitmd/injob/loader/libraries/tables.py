@@ -37,7 +37,7 @@ class Pandas(Library):
             *("set_option", "_set_option", "reset_option", "_reset_option"),
         }
     )
-    own_calls = frozenset({"_filters_mutated", "cpu_count", "getrefcount", "_getframe", "stat"})
+    own_calls = frozenset({"_filters_mutated", "cpu_count", "sched_getaffinity", "getrefcount", "_getframe", "stat"})
 
     def is_harmless(self, thing: Any) -> bool:
         return str(getattr(thing, "__name__", "")) not in ("Timestamp", "Period", "now", "today", "utcnow")
@@ -124,7 +124,14 @@ class Arrow(Library):
 class Datasets(Library):
     package = "datasets"
     trusted = ("datasets", "tqdm", "fsspec.core", "fsspec.utils")
-    refused = frozenset({"datasets.load", "datasets.arrow_writer", "datasets.fingerprint.Hasher", "_memory_mapped_record_batch_reader_from_file"})
+    refused = frozenset(
+        {
+            "datasets.load",
+            "datasets.arrow_writer",
+            "datasets.fingerprint.Hasher",
+            "_memory_mapped_record_batch_reader_from_file",
+        }
+    )
     own_calls = frozenset({"acquire", "release", "stat"})
 
     def watch(self, value: Any, held: Held) -> bool:
@@ -136,7 +143,9 @@ class Datasets(Library):
         return True
 
     def settings(self) -> object:
-        return {name: each for name, each in vars(sys.modules["datasets.config"]).items() if type(each) in (bool, int, str)}
+        return {
+            name: each for name, each in vars(sys.modules["datasets.config"]).items() if type(each) in (bool, int, str)
+        }
 
     def guards(self, guard: Guard) -> Iterable[Replacement]:
         """Even a bar that is switched off takes a lock, which lies in shared memory, and starts a thread."""

@@ -1,0 +1,54 @@
+"""The loader lever on loaders that have workers of their own, and on draws whose amount varies."""
+
+import json
+
+import pytest
+
+from gitmd.injob.shared import spool_link
+from tests.injob.loading import check_served, compare, side_by_side
+from tests.injob.runtime import DEVICES, on_the_cpu
+
+GATED = """
+import os, sys, torch
+sys.modules["_gitm.loader.resource_limits"]._cpus = lambda: 3
+sys.modules["_gitm.gate.scheduler"].Turns.can_afford = lambda *_: True
+collate = lambda rows: torch.tensor(rows) + sum(range(200_000)) * 0
+loader = torch.utils.data.DataLoader(range(400_000), batch_size=8, num_workers=1, collate_fn=collate)
+for step, batch in enumerate(loader):
+    assert batch.tolist() == list(range(8 * step, 8 * step + 8))
+    if any(name.startswith("verdict.") for name in os.listdir(os.environ["GITM_SPOOL"])):
+        break
+"""
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_each_worker_keeps_its_stream_and_its_copy_of_the_dataset(user, spool, ordered, device):
+    compare(user, spool, ordered("use.loader"), "loader_own_workers.py", device)
+    stands_back = {
+        "draws_that_depend_on_pixels": "a scout cannot foresee",
+        "draws_that_depend_on_pixels_in_workers": "a scout cannot foresee",
+        "state_in_each_worker": "changes state",
+        "loader_inside_the_dataset": "calls",
+        "endless_sampler": "cannot be foreseen",
+        "huge_indices": "cannot be foreseen",
+        "out_of_order": "",
+    }
+    served = check_served(user, stands_back, 15)
+    assert served["out_of_order"][0] == 0
+    assert served["uneven_draws_in_the_program"][2] == [4]  # side by side, behind a scout
+
+
+@on_the_cpu
+def test_any_random_draws_anew_only_where_the_same_stream_cannot_be_foreseen(user, spool, ordered):
+    cases = "even_draws", "uneven_draws"
+    outputs = side_by_side(user, spool, ordered("use.loader", any_random=True), "loader_own_workers.py", "cpu", *cases)
+    plain, under = (stdout.splitlines() for stdout, _ in outputs)
+    assert [a == b for a, b in zip(plain, under, strict=True)] == [True, False]
+    check_served(user, {}, 100)  # of 160
+
+
+@on_the_cpu
+def test_the_gate_times_it_through_the_loaders_workers(user, spool, ordered):
+    assert user.run("python", "-c", GATED, env=ordered("try.loader")).stderr == ""
+    evidence = json.loads(min(spool.glob(f"{spool_link.VERDICT}*")).read_text())
+    assert evidence["identical"] and evidence["pairs"]
