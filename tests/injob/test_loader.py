@@ -9,7 +9,7 @@ import pytest
 from demo.cluster import wait_for
 from gitmd.injob.loader import openmp, resource_limits
 from gitmd.injob.shared import spool_link
-from tests.injob.loading import compare
+from tests.injob.loading import check_served, compare
 from tests.injob.runtime import DEVICES, on_the_cpu
 
 STANDS_BACK = {
@@ -123,6 +123,21 @@ def test_loaders_meant_to_fool_it_see_the_same(user, spool, ordered, device):
     assert served["namesake_changed"][1] == ""
     for name in ("attribute_changed", "environment_changed", "large_tensor_edited", "list_shuffled"):
         assert served[name][0] > 10  # before the change and after it
+
+
+@on_the_cpu
+def test_the_program_finds_no_trace_in_its_batches_warnings_or_objects(user, spool, ordered):
+    compare(user, spool, ordered("use.loader"), "loader_traces.py", "cpu")
+    stands_back = {
+        "noise_from_the_c_library": "C library's random numbers",
+        "set_in_a_batch": "hold a set",
+        "the_very_nan": "hold a NaN",
+        "dtype_with_metadata": "not plain",
+        "type_of_a_large_array": "tests the type",
+        "type_of_a_large_array_under_another_name": "large container",
+        "dates_as_keys": "large container",
+    }
+    check_served(user, stands_back, 6)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -104,6 +104,14 @@ def opencv():
 
 
 @case
+def opencv_beside_numpys_namesakes():
+    import cv2
+
+    cv2.imwrite("one.png", pixels())
+    yield from load(Of(lambda self, n: cv2.imread("one.png").reshape(-1, 3).max(0).mean() + n))
+
+
+@case
 def opencv_by_a_bound_name():
     from cv2 import imread, imwrite
 

@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import torch
 from loader_cases import SIZE, Of, case, changing, load, main
-from scipy import sparse
+from scipy import ndimage, sparse
 
 source = np.random.default_rng(0)
 
@@ -131,6 +131,12 @@ def sparse_array_rows():
 def sparse_stacked_by_collate():
     rows = matrix()
     yield from load(Of(lambda self, n: rows.getrow(n)), collate_fn=lambda items: sparse.vstack(items).toarray())
+
+
+@case
+def scipy_filters():
+    images = source.random((SIZE, 8, 8))
+    yield from load(Of(lambda self, n: ndimage.gaussian_filter(images[n], 1)))
 
 
 @case

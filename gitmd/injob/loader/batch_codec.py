@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import collections
 import ctypes
+import enum
 import io
 import json
+import math
 import pathlib
 import pickle
+import struct
 import sys
 import types
 import weakref
@@ -22,7 +25,8 @@ Span = tuple[int, int]  # address and length
 
 memcmp = ctypes.CDLL(None).memcmp
 memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
-_IMMUTABLE = (str, bytes, tuple, frozenset, type, types.FunctionType, types.BuiltinFunctionType, pathlib.PurePath)
+_UNCOPIED = (type, enum.Enum, types.FunctionType, types.BuiltinFunctionType)
+_IMMUTABLE = (str, bytes, tuple, frozenset, pathlib.PurePath, *_UNCOPIED)
 _classes: dict[int, type] = {}  # a forked worker has them at the same addresses
 _source = [0]
 
@@ -45,13 +49,22 @@ def _class(address: int) -> type:
     return _classes[address]
 
 
+def _member(cls: Any, name: str) -> Any:
+    return cls._member_map_[name]
+
+
 def plain_storage(length: int) -> Any:
     return torch.empty(length, dtype=torch.uint8).untyped_storage()
 
 
-def _storage(offset: int, length: int) -> Any:
+def _storage(offset: int, length: int, is_resizable: bool) -> Any:
     is_sent_on = length and torch.utils.data.get_worker_info()  # and would be copied to shared memory for that
-    storage = torch.UntypedStorage._new_shared(length) if is_sent_on else plain_storage(length)
+    if is_sent_on:
+        storage = torch.UntypedStorage._new_shared(length)
+    elif is_resizable:
+        storage = plain_storage(length)
+    else:  # as one that NumPy has seen
+        storage = torch.from_numpy(sys.modules["numpy"].empty(length, "u1")).untyped_storage()
     ctypes.memmove(storage.data_ptr(), _source[0] + offset, length)
     return storage
 
@@ -102,6 +115,13 @@ class Packed(pickle.Pickler):
         found = self.memo.copy().items()
         return {key for key, (_, value) in found if not isinstance(value, _IMMUTABLE)}
 
+    def check_it_survives(self) -> None:
+        """A set that is rebuilt may have another order, and `in` and `count` know a NaN only by its identity."""
+        if any(type(value) in (set, frozenset) and len(value) > 1 for _, value in self.memo.copy().values()):
+            raise Unfit("gives batches that hold a set")
+        if pickle.BINFLOAT + struct.pack(">d", math.nan) in self.text:
+            raise Unfit("gives batches that hold a NaN as a Python float")
+
     def write(self, address: int) -> None:
         for start, length in self.spans:
             ctypes.memmove(address, start, length)
@@ -128,12 +148,16 @@ class Packed(pickle.Pickler):
         if kind == "tensor" and process_state.is_ordinary(value) and value.is_cpu and not value.requires_grad:
             return self._reduce_tensor(value)
         if cls is torch.UntypedStorage and self.arrays and value is self.arrays[-1].untyped_storage():
-            return _storage, (self._add(value.data_ptr(), value.nbytes()), value.nbytes())
+            is_resizable = value.resizable() or bool(torch.utils.data.get_worker_info())  # there, it is sent on
+            return _storage, (self._add(value.data_ptr(), value.nbytes()), value.nbytes(), is_resizable)
         if kind == "array" and value_kinds.is_only_bytes(value):
             return self._reduce_array(value)
         if kind == "class":
             self.classes.append(_classes.setdefault(id(value), value))
             return _class, (id(value),)
+        if issubclass(cls, enum.Enum) and any(value is each for each in cls._member_map_.values()):
+            self.classes.append(_classes.setdefault(id(cls), cls))
+            return _member, (cls, value._name_)
         if kind == "function" and value.__globals__ is globals():
             return NotImplemented
         if kind in ("constant", "record", "builtin") and (
@@ -170,10 +194,18 @@ class Packed(pickle.Pickler):
         self.arrays.append(dense := array)
         if not (array.flags.c_contiguous or array.flags.f_contiguous):
             self._copies.append(dense := array.copy())
-        is_plain = type(array).__name__ == "ndarray" and array.flags.writeable and not array.dtype.names
+        is_plain = type(array).__name__ == "ndarray" and array.flags.writeable
+        is_plain = is_plain and not array.dtype.metadata and array.dtype == array.dtype.str
         if not self._is_row and (dense is not array or not is_plain):
             raise Unfit("gives a NumPy array that is not plain")
         return _array, (self._add(*span(dense)), array.dtype.str, array.shape, array.strides)
+
+
+class Compared(Packed):
+    """Its text does not depend on which equal strings are one object, which unpickling changes."""
+
+    def persistent_id(self, value: Any) -> str | None:
+        return repr(value) if type(value) in (str, bytes) else None
 
 
 def unpack(text: bytes, address: int) -> Any:

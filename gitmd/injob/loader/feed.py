@@ -7,7 +7,6 @@ import copy
 import functools
 import math
 import time
-import warnings
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -16,13 +15,14 @@ import torch
 from ..shared.spool_link import Order
 from ..torchutil import process_state
 from ..torchutil.process_state import PASS, Unfit
-from . import program_lines, random_streams
-from .batch_codec import Packed
+from . import program_lines, random_streams, warned
+from .batch_codec import Compared, Packed
 from .fence import NEW
 from .fetch_purity import Reads, Snapshot
 from .index_prediction import UNFORESEEN, Forecast
+from .likeness import Likeness
 from .worker import Lesson, check_ownership
-from .worker_pool import Crew, Taken
+from .worker_pool import CHANGED, Crew, Taken
 
 MIN_AHEAD = 3  # batches left in the epoch, for set-up to be worth it
 MAX_LESSONS = 6
@@ -57,6 +57,7 @@ class Feed:
         self.crew: Crew | None = None
         self._seen: Reads | None = None
         self._snapshot: Snapshot | None = None
+        self._likeness: Likeness | None = None  # of the snapshot, which is dropped between epochs
         self._guess: Forecast | None = None
         self._draws, self._follows_a_lesson = random_streams.Draws(), False
         self._failed: set[str] = set()  # the reasons for which it has stood back
@@ -71,6 +72,29 @@ class Feed:
         if self.crew:
             self.crew.rest()
 
+    @property
+    def is_at_the_end(self) -> bool:
+        return bool(self._guess and not self._guess.reaches(1))
+
+    def let_go(self) -> None:
+        """Of the program's objects, at the end of an epoch. Workers that hold one of its files open have to end."""
+        self.rest()
+        if self._snapshot and self._snapshot.held.descriptors:
+            self.crew = self._likeness = None
+        self._snapshot = None
+
+    def _take_hold(self) -> None:
+        if self._snapshot or not (self._likeness and self._seen):
+            return
+        started = time.perf_counter()
+        try:
+            self._snapshot = Snapshot(self.fetcher, self._seen)
+            if not self._likeness.is_like(self._snapshot.likeness()):
+                raise Unfit(CHANGED)
+        except Exception as error:
+            self._absorb(error)
+        self._saved_s -= time.perf_counter() - started
+
     def fetch(self, index: Any, forecast: Callable[[Any], Forecast]) -> Any:
         """The batch, or PASS. `forecast` raises LookupError if it cannot tell what follows an index."""
         follows_a_lesson, self._follows_a_lesson = self._follows_a_lesson, False
@@ -79,7 +103,9 @@ class Feed:
             return PASS
         try:
             guess = self._follow(forecast, index)
-            batch = self._take(self.crew, index) if self.crew and self.crew.is_ready() else PASS
+            self._take_hold()
+            crew, snapshot = self.crew, self._snapshot
+            batch = self._take(crew, snapshot, index) if crew and snapshot and crew.is_ready() else PASS
             if batch is not PASS or self.crew or self._pause or not guess:
                 return batch
             if guess.reaches(MIN_AHEAD) and self._gate.can_afford and Reads.can_follow():
@@ -87,7 +113,7 @@ class Feed:
                     return self._learn(guess, index, follows_a_lesson and not self._misses)
             return PASS
         except BaseException:  # perhaps a signal handler's, half-way through an exchange
-            self.crew = self._snapshot = None
+            self.crew = self._snapshot = self._likeness = None
             raise
 
     def _follow(self, forecast: Callable[[Any], Forecast], index: Any) -> Forecast | None:
@@ -111,12 +137,12 @@ class Feed:
         self._setbacks = 0 if self._served >= REPAID_BATCHES and not least else self._setbacks + 1 + is_same
         is_lesson = str(reason) == NEW and self._setbacks < MAX_LESSONS
         self._pause = 0 if is_lesson else max(least, 1) * 2**self._setbacks // 2
-        self.crew = self._snapshot = None
+        self.crew = self._snapshot = self._likeness = None
         self._failed.add(str(reason))
         self._draws = random_streams.Draws(self._draws.generators if is_lesson else ())
         self._served = self._lessons = self._misses = 0
 
-    def _take(self, crew: Crew, index: Any) -> Any:
+    def _take(self, crew: Crew, snapshot: Snapshot, index: Any) -> Any:
         gate, taken, started = self._gate, None, time.perf_counter()
         is_due = gate.is_due(self._kind) and crew.has_ordered(index)
         with gate.one_off() if is_due else contextlib.nullcontext():
@@ -125,7 +151,7 @@ class Feed:
                 if not crew.has_ordered(index):
                     crew.restart(now, index if self._guess else None)
                 if crew.has_ordered(index):
-                    taken = crew.take(now)
+                    taken = crew.take(now, snapshot)
                 if self._guess:
                     crew.order(self._guess)
             except Unfit as reason:
@@ -139,9 +165,7 @@ class Feed:
         if taken:
             self._served += 1
             gate.applied()
-            if self._seen and self._seen.resets_warnings:
-                with warnings.catch_warnings():
-                    pass
+            warned.repeat(taken.warnings, bool(self._seen and self._seen.resets_warnings))
         if self._saved_s < -MAX_LOSS_S - 10 * self._fetch_s:  # the gate may have timed another loader
             self._stand_back("is fetched no faster by workers", SLOW_PAUSE)
         return taken.batch if taken else PASS
@@ -156,7 +180,7 @@ class Feed:
             end = random_streams.states(generators)
         self._fetch_s, self._saved_s = time.perf_counter() - started, 0.0
         try:
-            is_same = Packed(taken.batch).contents() == Packed(theirs).contents() and taken.end == end
+            is_same = Compared(taken.batch).contents() == Compared(theirs).contents() and taken.end == end
             self._gate.checked(self._kind, None if is_same else math.inf)
         except Exception as error:
             self._absorb(error)
@@ -196,7 +220,7 @@ class Feed:
                 raise Unfit(NEW)
             else:
                 self._snapshot = Snapshot(self.fetcher, seen)
-                self._seen, self._lessons = seen, lessons
+                self._seen, self._lessons, self._likeness = seen, lessons, self._snapshot.likeness()
                 self._draws = self._draws.including(self._snapshot.generators)
         except Exception as error:
             self._absorb(error)

@@ -24,8 +24,9 @@ from ..torchutil.process_state import Unfit
 from . import libraries, openmp, program_lines, random_streams, row_tracking
 from .batch_codec import Packed
 from .held_state import Held
-from .libraries import pytorch
+from .libraries import pytorch, tables
 from .libraries.library import Library
+from .likeness import Likeness
 
 MIN_ROWS = 256
 MIN_ARRAY_BYTES = 1 << 16
@@ -44,7 +45,7 @@ _FUNCTIONS |= {"torch._C._dynamo.eval_frame.set_eval_frame", "torch._C._check_sp
 _CONVERSIONS = {"item", "tolist", "numpy", "from_numpy", "frombuffer", "requires_grad_"}
 # Named wherever a line uses both `os` and a file's method. A call to one is still refused.
 _NAMESAKES = {f"posix.{name}" for name in ("open", "read", "readinto", "close", "stat", "fstat", "replace")}
-_NAMESAKES |= {"_warnings._filters_mutated", "_warnings._filters_mutated_lock_held"}
+_NAMESAKES |= {"_warnings._filters_mutated", "_warnings._filters_mutated_lock_held", "randn"}
 _FORBIDDEN = {"from_file", "tofile", "dump", "pin_memory", "cuda", "set_printoptions", "__import__"}
 # No call shows when code in C makes it, as in `map(print, items)`. An audit hook sees `open`.
 _CALLED_UNSEEN = {f"{name} as a value" for name in ("print", "exec", "eval", "id", "hash")}
@@ -174,7 +175,7 @@ class Snapshot(snapshot.Snapshot):
     """Leaves `large` containers to be compared by rows, and `generators` by their states."""
 
     def __init__(self, root: Any, seen: Reads) -> None:
-        self.held = Held(lambda values: self._pending.extend(values), libraries.watch)
+        self.held = Held(libraries.watch)
         self._reads, self._libraries = seen, list(seen.libraries)
         self._named: dict[int, str] = {}  # by address, the name under which a line may have reached a value
         self._holder: dict[int, int] = {}  # by address, that of the value through which it was found
@@ -188,6 +189,8 @@ class Snapshot(snapshot.Snapshot):
         super().__init__(root, seen)
         if sum(each.nbytes for each in self._arrays) > MAX_WHOLE_BYTES:
             raise Unfit("holds too many small arrays to watch")
+        if place := program_lines.taking_the_type(seen, {self._named.get(each) for each in self.large}):
+            raise Unfit(f"tests the type of a large container{place}")
         self._before = self._outside()
 
     @property
@@ -208,6 +211,13 @@ class Snapshot(snapshot.Snapshot):
         are_at_rest = all(map(pytorch.is_at_rest, self._locals))
         return are_at_rest and self._outside() == self._before and super().holds() and self.held.holds()
 
+    def likeness(self) -> Likeness:
+        things = [*self._kept, *self._values, *self._codes]
+        things += [part for each in self._kept if type(each) is tuple and id(each) not in self.large for part in each]
+        things += [part for each in self._tables for pair in each.entries.items() for part in pair]
+        lengths = self._sizes, [len(each.entries) for each in self._tables]
+        return Likeness([*things, *map(type, things)], (lengths, self._bytes, self._before), self.held)
+
     def changed_at(self) -> str:
         changes = self.changes()
         changed = [each.container for each in changes] + self._theirs * (not self.held.holds())
@@ -224,8 +234,13 @@ class Snapshot(snapshot.Snapshot):
 
     def _is_a_librarys(self, value: Any) -> bool:
         if is_watched := libraries.watch(value, self.held):
-            self._theirs.append(value)
+            self._took_over(value)
         return is_watched
+
+    def _took_over(self, value: Any) -> None:
+        self._theirs.append(value)
+        self._pending += self.held.ordinary
+        self.held.ordinary.clear()
 
     def _watch(self, table: dict[Any, Any], names: set[str] | None) -> list[Any]:
         self._named.update((id(dict.__getitem__(table, name)), name) for name in dict.keys(table) & self._names)
@@ -248,7 +263,8 @@ class Snapshot(snapshot.Snapshot):
 
     def _function(self, function: Any) -> None:
         if not libraries.trusting(function.__globals__.get("__name__")):
-            self._named.update(zip(map(id, function.__closure__ or ()), function.__code__.co_freevars))
+            for cell, name in zip(function.__closure__ or (), function.__code__.co_freevars):
+                self._named.update((id(each), name) for each in (cell, *gc.get_referents(cell)))
             super()._function(function)
 
     def _logger(self, logger: Any) -> None:
@@ -261,8 +277,11 @@ class Snapshot(snapshot.Snapshot):
             raise Unfit(f"keeps a cache in {call_tracer.title(cached)}")
 
     def _array(self, array: Any) -> None:
+        if type(array).__module__ == "numpy" and type(array).__name__ == "ndarray" and array.dtype == object:
+            tables.watch_cells(array, self.held)
+            return self._took_over(array)
         if not isinstance(array, torch.Tensor) and not value_kinds.is_only_bytes(array):
-            raise Unfit(f"holds a NumPy array of objects, or a subclass such as a masked one ({type(array).__name__})")
+            raise Unfit(f"holds a NumPy array that is not plain, such as a masked one ({type(array).__name__})")
         if array.nbytes > MIN_ARRAY_BYTES and len(array) > 4:
             self.large[id(array)] = array
         else:

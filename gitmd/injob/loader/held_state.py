@@ -6,7 +6,7 @@ import ctypes
 import functools
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from ..purity.watched import are_same
@@ -26,8 +26,9 @@ def _inode(path: str) -> int | None:
 
 
 class Held:
-    def __init__(self, follow: Callable[[Iterable[Any]], object], watch: Callable[[Any, Held], bool]) -> None:
-        self.follow, self._watch = follow, watch  # the first is for ordinary Python objects
+    def __init__(self, watch: Callable[[Any, Held], bool]) -> None:
+        self._watch = watch
+        self.ordinary: list[Any] = []  # Python objects, for the snapshot to walk
         self.files: set[str] = set()  # which every batch counts as having read
         self.descriptors: set[int] = set()  # which a worker needs, to read
         self.spans: list[Span] = []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import threading
 import time
 import weakref
 from typing import Any
@@ -27,17 +28,25 @@ REPAYING_S = 0.5  # of fetching, past or foreseen, before a loader other than th
 _data = torch.utils.data
 
 
+def _end_epoch(reference: weakref.ref[Feed], _: object) -> None:
+    is_safe = threading.current_thread() is threading.main_thread() and not process_state.State.is_inside
+    if is_safe and (feed := reference()):
+        feed.let_go()
+
+
 class Lever(LeverProtocol):
     def __init__(self, gate: LiveGate) -> None:
         self._gate, self._owed_s = gate, 0.0
         self._weighed: list[tuple[float, float]] = []  # when each of the first fetches began and ended
         gate.washes_out, gate.patience = True, PATIENCE
         self._feeds: dict[int, tuple[Feed, object]] = {}  # by sampler, which lives as long as its loader
+        self._epochs: dict[int, object] = {}  # the same; weak references to their iterators
         self._own = OwnWorkers(gate)
         self.patches = [Patch(_data._utils.fetch._MapDatasetFetcher, "fetch", [gate], self._fetch), *self._own.patches]
 
     def close(self) -> None:
         self._feeds.clear()
+        self._epochs.clear()
         self._own.close()
 
     def _fetch(self, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -56,9 +65,15 @@ class Lever(LeverProtocol):
             return self._weigh(original, fetcher, index)
         if not (feed := self._feed(iterator._index_sampler, fetcher, original)):
             return PASS
+        self._epochs[id(iterator._index_sampler)] = weakref.ref(
+            iterator, functools.partial(_end_epoch, weakref.ref(feed))
+        )
         process_state.State.is_inside = True  # a loader inside a dataset, and other levers
         try:
-            return feed.fetch(index, functools.partial(index_prediction.Guess, iterator._sampler_iter))
+            batch = feed.fetch(index, functools.partial(index_prediction.Guess, iterator._sampler_iter))
+            if feed.is_at_the_end:
+                feed.let_go()
+            return batch
         finally:
             process_state.State.is_inside = False
 
@@ -74,12 +89,12 @@ class Lever(LeverProtocol):
         return batch
 
     def _feed(self, sampler: Any, fetcher: Any, original: Any) -> Feed | None:
-        feeds, key = self._feeds, id(sampler)
+        feeds, epochs, key = self._feeds, self._epochs, id(sampler)
         feed, _ = feeds.get(key, (None, None))
         if feed and feed.serves(fetcher):
             return feed
         if not type(sampler).__weakrefoffset__ or (not feed and len(feeds) >= MAX_LOADERS):
             return None
         feed, self._owed_s = Feed(self._gate, fetcher, original, self._owed_s), REPAYING_S
-        feeds[key] = feed, weakref.ref(sampler, lambda _: feeds.pop(key, None))
+        feeds[key] = feed, weakref.ref(sampler, lambda _: (feeds.pop(key, None), epochs.pop(key, None)))
         return feed

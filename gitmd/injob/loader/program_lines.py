@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dis
+import functools
 import os
 import re
 import sys
 import traceback
 import types
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from ..purity import call_tracer
@@ -44,15 +45,31 @@ def running() -> str:
     return ""
 
 
-def naming(seen: call_tracer.Reads, names: Iterable[str]) -> str:
-    """Of those that have run, the first that spells the earliest of the names, or else the first of all."""
-    spelt: dict[object, tuple[types.CodeType, int]] = {}
+@functools.lru_cache(1024)
+def _spelt(code: types.CodeType) -> list[tuple[int, str]]:
+    """Each name that it spells, with its line."""
+    found, number, starts = [], None, dict(dis.findlinestarts(code))
+    for each in dis.get_instructions(code):
+        if (number := starts.get(each.offset, number)) and type(each.argval) is str:
+            found.append((number, each.argval))
+    return found
+
+
+def _names(seen: call_tracer.Reads) -> Iterator[tuple[str, tuple[types.CodeType, int]]]:
     for code, (table, run) in seen.codes.items():
         if _is_own(code, table):
-            number = None
-            starts = dict(dis.findlinestarts(code))
-            for each in dis.get_instructions(code):
-                if (number := starts.get(each.offset, number)) and number in run and type(each.argval) is str:
-                    spelt.setdefault(each.argval, (code, number))
-    found = [spelt[name] for name in names if name in spelt] or list(spelt.values())
+            yield from ((name, (code, number)) for number, name in _spelt(code) if number in run)
+
+
+def naming(seen: call_tracer.Reads, names: Iterable[str]) -> str:
+    """Of those that have run, the first that spells the earliest of the names, or else the first of all."""
+    spelt = list(_names(seen))
+    found = [place for name in names for each, place in spelt if each == name] or [place for _, place in spelt]
     return _place(*found[0]) if found else ""
+
+
+def taking_the_type(seen: call_tracer.Reads, names: Container[object]) -> str:
+    """One that spells both `type` and one of the names."""
+    spelt = list(_names(seen))
+    typing = {place for name, place in spelt if name == "type"}
+    return next((_place(*place) for name, place in spelt if name in names and place in typing), "")

@@ -6,6 +6,7 @@ While it fetches, each container's type is `Watched`, in place, so every path to
 from __future__ import annotations
 
 import ctypes
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -75,8 +76,10 @@ def _plain(key: Any) -> Any:
         return slice(*_plain((key.start, key.stop, key.step)))
     if type(key) in (int, str, type(None), type(...)) or (type(key) is list and set(map(type, key)) <= {int}):
         return key[:] if type(key) is list else key
-    if getattr(key, "ndim", None) == 0 and type(key.item()) is int and "uint8" not in str(key.dtype):
-        return key.item()
+    if type(key).__name__ == "str_":
+        return str(key)
+    if getattr(key, "ndim", None) in (0, 1) and re.fullmatch(r"(torch\.)?(int\d+|uint(16|32|64))", str(key.dtype)):
+        return key.tolist()
     raise LookupError
 
 
@@ -88,7 +91,7 @@ class Watch:
         self.keys: Keys = {}
         self.rows: list[tuple[int, Any, Packed, list[bytes]]] = []
         self._containers, self._stop, self._pause, self._resume = containers, stop, pause, resume
-        self._types = {address: id(type(each)) for address, each in containers.items()}
+        self.types = {address: id(type(each)) for address, each in containers.items()}
         self._slots = {address: ctypes.c_void_p.from_address(address + _TYPE_OFFSET) for address in containers}
         self._bytes = {address: _row_bytes(each) for address, each in containers.items()}
         self._dense_rows: list[tuple[memoryview, bytes]] = []
@@ -98,17 +101,17 @@ class Watch:
 
     def __enter__(self) -> Watch:
         Watched.watch = self
-        for address in self._types:
+        for address in self.types:
             self._retype(address, id(Watched))
         return self
 
     def __exit__(self, *_: object) -> None:
-        for pair in self._types.items():
+        for pair in self.types.items():
             self._retype(*pair)
 
     def use(self, container: Any, action: Callable[[Any], Any], *key: Any) -> Any:
         self._pause()
-        self._retype(id(container), self._types[id(container)])
+        self._retype(id(container), self.types[id(container)])
         try:
             if key:
                 row = Packed(_row(container, plain := _plain(*key)), is_row=True)
@@ -130,7 +133,7 @@ class Watch:
         row, slot = memory[key * size : (key + 1) * size], self._slots[address]
         self.keys.setdefault(address, []).append(key)
         self._dense_rows.append((row, bytes(row)))
-        watched, slot.value = slot.value, self._types[address]
+        watched, slot.value = slot.value, self.types[address]
         try:
             return container[key]
         finally:
@@ -149,7 +152,16 @@ class Watch:
         return [span(array) for row in self.rows for array in row[2].arrays]
 
 
-class Watched:
+class _WatchedType(type):
+    """`type(x) == list` must not be false in silence."""
+
+    def __eq__(cls, other: object) -> bool:
+        return Watched.watch.refuse() if id(other) in Watched.watch.types.values() else other is cls
+
+    __hash__ = type.__hash__
+
+
+class Watched(metaclass=_WatchedType):
     __slots__ = ()
     watch: Watch
 

@@ -29,6 +29,7 @@ from . import (
     random_streams,
     resource_limits,
     row_tracking,
+    warned,
 )
 from .batch_codec import Packed
 from .fence import Fence
@@ -37,6 +38,7 @@ from .libraries import pytorch
 from .libraries.library import Guard
 
 MAX_MESSAGE = 1 << 17
+C_STREAM_BYTES = 128  # the state of `rand()`
 _libc = ctypes.CDLL(None)
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 
@@ -46,6 +48,7 @@ def check_ownership(batch: Packed, snapshot: Snapshot, rows: row_tracking.Watch 
     dense = (each for each in snapshot.large.values() if hasattr(each, "shape") and not row_tracking.is_sparse(each))
     spans = [*map(batch_codec.span, (*snapshot.arrays, *dense)), *snapshot.held.spans, *(rows.spans() if rows else ())]
     objects = snapshot.containers.union(*(row[2].mutables() for row in (rows.rows if rows else ())))
+    batch.check_it_survives()
     ours = sorted(batch.spans)
     if (
         batch_codec.overlap(ours, spans)
@@ -123,6 +126,9 @@ class Worker:
             self._snapshot.holds()  # which sets up this thread's locals, whose lines no fetch is to run
             random_streams.scramble(self._undrawn)
             self._untouched = random_streams.states(self._undrawn)
+            self._c_stream = ctypes.create_string_buffer(C_STREAM_BYTES)
+            _libc.initstate(1, self._c_stream, C_STREAM_BYTES)
+            self._c_untouched = self._c_stream.raw
             _libc.fflush(None)  # what the program had yet to print
             self._printed, printing = os.pipe2(os.O_NONBLOCK)
             for stream in (1, 2):
@@ -133,7 +139,9 @@ class Worker:
             if torch.get_num_threads() != threads:
                 torch.set_num_threads(threads)
             self._fence = Fence(self._seen, self._give_up, self._note)
-            self._guards = libraries.guards(Guard(self._note, self._give_up, self._fence.pause, self._fence.resume))
+            guard = Guard(self._note, self._give_up, self._fence.pause, self._fence.resume)
+            self._warnings = warned.Listener(guard)
+            self._guards = [*libraries.guards(guard), *self._warnings.guards]
             with torch.inference_mode(infers), torch.set_grad_enabled(has_grad):
                 while message := self._line.recv(MAX_MESSAGE):
                     self._ticket, index, start, address, room = pickle.loads(message)
@@ -159,6 +167,7 @@ class Worker:
         for path in snapshot.held.files:
             self._note(path)
         self._is_fetching = False
+        self._warnings.begin()
         start, asked = random_streams.states(self._drawn), repr(index)
         with row_tracking.Watch(snapshot.large, self._give_up, self._fence.pause, self._fence.resume) as rows:
             try:
@@ -170,6 +179,8 @@ class Worker:
             raise Unfit("prints from a library in C")
         if random_streams.states(self._undrawn) != self._untouched:
             raise Unfit("draws global random numbers only now and then")
+        if self._c_stream.raw != self._c_untouched:  # as Pillow's noise does
+            raise Unfit("draws from the C library's random numbers")
         if not snapshot.holds() or not rows.is_intact() or repr(index) != asked:
             raise Unfit("changes state" + snapshot.changed_at())
         batch, read = Packed(value), row_tracking.gather(snapshot.large, rows.keys)
@@ -177,7 +188,8 @@ class Worker:
         if not {id(cls) for row in rows.rows for cls in row[2].classes} <= snapshot.containers:
             raise Unfit("reads rows of several classes")
         end = random_streams.states(self._drawn)
-        head = pickle.dumps((batch.text, read.text, read.length, rows.keys, self._files, start, end))
+        heard = self._warnings.heard
+        head = pickle.dumps((batch.text, read.text, read.length, rows.keys, self._files, start, end, heard))
         if len(head) + read.length + batch.length > room:
             raise Unfit("gives batches of very different sizes")
         ctypes.memmove(address, head, len(head))

@@ -15,8 +15,10 @@ from typing import Any, NamedTuple
 
 from ..torchutil.process_state import Unfit
 from . import batch_codec, file_versions, hidden_fork, index_prediction, resource_limits, row_tracking
+from .fetch_purity import Snapshot
 from .random_streams import SHARED, UNEVEN, UNSCOUTED, Draws, States
 from .scout import Scout
+from .warned import Warned
 from .worker import MAX_MESSAGE, Lesson, Worker
 
 DEPTH = 2  # batches ahead, for each worker
@@ -24,6 +26,7 @@ SLACK_BYTES = 16 << 20  # pages that are never written cost nothing
 STARTING_MS = 0  # the program fetches for itself until the last worker has spoken
 PATIENCE_S, PATIENCE_FETCHES = 2.0, 10
 SPARE_MISSES, MAX_MISS_SHARE = 2, 0.1  # of batches that began from other random numbers than the program's
+CHANGED = "reads state that the program keeps changing"
 DIED = "made a worker die or hang"
 
 
@@ -31,6 +34,7 @@ class Taken(NamedTuple):
     batch: Any
     start: States  # of the generators
     end: States
+    warnings: list[Warned]
 
 
 def _readable(lines: list[socket.socket], timeout_ms: float) -> list[socket.socket]:
@@ -68,7 +72,7 @@ class Crew:
         least = 2 if siblings else 1  # the loader's own worker runs ahead already
         if (count := min(by_cpus, by_memory)) < least:
             raise Unfit(f"has no {'CPU' if by_cpus < least else 'memory'} to spare for a worker")
-        self._snapshot, self._patience_ms = lesson.snapshot, 1000 * (PATIENCE_S + PATIENCE_FETCHES * fetch_s)
+        self._patience_ms = 1000 * (PATIENCE_S + PATIENCE_FETCHES * fetch_s)
         self.draws: Draws = lesson.draws
         has_scout = self.draws.may_scout and min(count, by_memory - 1) > 1
         self.count = count = min(count, by_memory - 1) if has_scout else 1 if self.draws.is_chained else count
@@ -171,15 +175,15 @@ class Crew:
                 self._hand_on(answered, answer)
         raise Unfit(UNSCOUTED)
 
-    def take(self, now: States) -> Taken | None:
+    def take(self, now: States, snapshot: Snapshot) -> Taken | None:
         """The oldest batch ordered, if it is the program's own. Raises Unfit if the workers are of no more use."""
         address, length = self._slot(self._floor.value), self._await(self._floor.value)
         self._floor.value += 1
         self._ordered.popleft()
         self._taken += 1
-        if not self._snapshot.holds():
-            raise Unfit("reads state that the program keeps changing" + self._snapshot.changed_at())
-        batch, rows, rows_length, keys, files, start, end = pickle.loads(ctypes.string_at(address, length))
+        if not snapshot.holds():
+            raise Unfit(CHANGED + snapshot.changed_at())
+        batch, rows, rows_length, keys, files, start, end, heard = pickle.loads(ctypes.string_at(address, length))
         if start != now and not self.draws.is_free:
             self._misses += 1
             if self._misses > SPARE_MISSES + MAX_MISS_SHARE * self._taken:
@@ -187,12 +191,12 @@ class Crew:
             self.restart(now)
             return None
         if keys:
-            present = row_tracking.gather(self._snapshot.large, keys)
+            present = row_tracking.gather(snapshot.large, keys)
             if present.text != rows or not present.is_at(address + length):
                 raise Unfit("reads rows that the program keeps changing")
         if not all(file_versions.holds(*each) for each in files.items()):
             return None
         try:
-            return Taken(batch_codec.unpack(batch, address + length + rows_length), start, end)
+            return Taken(batch_codec.unpack(batch, address + length + rows_length), start, end, heard)
         except KeyError:
             raise Unfit("gives batches of several classes") from None

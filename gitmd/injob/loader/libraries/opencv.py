@@ -16,6 +16,8 @@ _FUNCTIONS = {
     *("erode", "dilate", "morphologyEx", "getStructuringElement", "threshold", "equalizeHist", "normalize", "LUT"),
     *("split", "merge", "add", "subtract", "multiply", "divide", "addWeighted", "absdiff", "inRange", "bitwise_and"),
     *("bitwise_or", "bitwise_not", "line", "circle", "rectangle", "fillPoly", "polylines", "boundingRect"),
+    *("convertScaleAbs", "findContours", "contourArea", "drawContours", "adaptiveThreshold", "pyrDown", "pyrUp"),
+    *("reshape", "min", "max", "mean", "sort", "repeat", "exp", "log", "sqrt", "pow", "norm", "trace", "invert"),
 }
 
 

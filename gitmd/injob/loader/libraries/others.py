@@ -31,7 +31,7 @@ class SciPy(Library):
     package = "scipy"
 
     def is_harmless(self, thing: Any) -> bool:
-        return str(thing.__module__) in ("scipy.sparse._sparsetools", "scipy.sparse._csparsetools")
+        return str(thing.__module__).rpartition(".")[2] in ("_sparsetools", "_csparsetools", "_nd_image")
 
 
 class SoundFile(Library):

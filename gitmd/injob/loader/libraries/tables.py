@@ -16,12 +16,12 @@ _ARROW_CLASSES = "Array", "ChunkedArray", "Table", "RecordBatch", "Scalar", "Dat
 _ARROW_FUNCTIONS = {"array", "chunked_array", "table", "record_batch", "scalar", "concat_arrays", "concat_tables"}
 
 
-def _watch_cells(array: Any, held: Held) -> None:
+def watch_cells(array: Any, held: Held) -> None:
     held.value(lambda: (span(array), array.shape, array.strides, array.dtype))
     held.memory(span(array), array.copy("K") if array.dtype.hasobject else array)  # the copy keeps each cell alive
     held.objects(lambda: [array])
     if array.dtype.hasobject and not set(map(type, array.flat)) <= _PLAIN_CELLS:
-        held.follow(cell for cell in array.flat if type(cell) not in _PLAIN_CELLS)
+        held.ordinary.extend(cell for cell in array.flat if type(cell) not in _PLAIN_CELLS)
 
 
 class Pandas(Library):
@@ -66,12 +66,12 @@ class Pandas(Library):
 
         held.objects(lambda: [type(frame), *own(), *parts()])
         held.value(lambda: [block.mgr_locs.as_array.tobytes() for block in frame._mgr.blocks])
-        held.follow(each for each in own() if each is not frame._mgr and each is not frame.flags)
+        held.ordinary.extend(each for each in own() if each is not frame._mgr and each is not frame.flags)
         for each in parts():
             self._watch_part(each, held)
 
     def _watch_part(self, part: Any, held: Held) -> None:
-        _watch_cells(part, held) if isinstance(part, sys.modules["numpy"].ndarray) else held.part(part)
+        watch_cells(part, held) if isinstance(part, sys.modules["numpy"].ndarray) else held.part(part)
 
     def _watch_index(self, index: Any, held: Held) -> None:
         pandas = sys.modules["pandas"]

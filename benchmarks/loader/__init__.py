@@ -1,0 +1,1 @@
+"""What the loader lever gains on a dataset of each common library."""

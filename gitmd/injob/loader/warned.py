@@ -1,0 +1,55 @@
+"""Python shows a warning once for each line, until the filters change. Only the program's own process knows whether
+it is due, so a worker notes all of a fetch's warnings, and the program raises them again with the batch."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+import warnings
+from typing import Any, NamedTuple
+
+from .libraries.library import Guard, Replacement
+
+
+class Warned(NamedTuple):
+    text: str
+    category: type[Warning]
+    file: str
+    line: int
+    module: str
+
+
+def _forget_those_shown() -> None:
+    with warnings.catch_warnings():
+        pass
+
+
+class Listener:
+    """In a worker."""
+
+    def __init__(self, guard: Guard) -> None:
+        self._guard, self._filters = guard, warnings.filters
+        self.heard: list[Warned] = []
+        self.guards: list[Replacement] = [
+            (warnings, "WarningMessage", lambda *args: guard.unfenced(self._note, *args)),
+            (warnings, "_showwarnmsg", lambda _: None),
+        ]
+
+    def begin(self) -> None:
+        self.heard = []
+        _forget_those_shown()
+
+    def _note(self, message: Any, category: type[Warning], file: str, line: int, *_: object) -> None:
+        frames = (each for each, at in traceback.walk_stack(None) if (each.f_code.co_filename, at) == (file, line))
+        table = next((each.f_globals for each in frames), {})
+        module = sys.modules.get(table.get("__name__", ""))
+        if warnings.filters is not self._filters or not module or vars(module) is not table:
+            self._guard.stop("warns")
+        self.heard.append(Warned(str(message), category, file, line, table["__name__"]))
+
+
+def repeat(heard: list[Warned], changes_filters: bool) -> None:
+    for each in heard:
+        warnings.warn_explicit(*each, vars(sys.modules[each.module]).setdefault("__warningregistry__", {}))
+    if changes_filters:
+        _forget_those_shown()
