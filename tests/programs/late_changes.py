@@ -349,6 +349,11 @@ def replays_text_without_an_address():
             see(model(batch(), thing))
 
 
+def without_onednn():
+    """Its LSTM takes bfloat16 only on CPUs with AVX-512."""
+    return torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
+
+
 @no_region
 def casts_inside(layer, mode):
     """The layer runs first in a call that is being recorded."""
@@ -356,7 +361,7 @@ def casts_inside(layer, mode):
         model = model_of(lambda self, x, flag: work(self.layer(x[None])[0] if flag.sum() > 0 else x))
         model.layer = layer.to(DEVICE).eval()
         for step in range(7):
-            with mode(), torch.autocast(DEVICE, torch.bfloat16):
+            with mode(), torch.autocast(DEVICE, torch.bfloat16), without_onednn():
                 see(model(batch(), torch.full((1,), float(step >= first), device=DEVICE)))
 
 
