@@ -44,7 +44,7 @@ def main() -> None:
             "waiting": round(was["waiting"], 2),
             "gain": round(was["ms"] / now["ms"], 2),
             "own_cpu": round(now["own_cpu_ms"] / was["own_cpu_ms"], 2),
-            "workers_cpu": round(now["workers_cpu_ms"] / (was["ms"] * was["waiting"]), 2),
+            "workers_cpu": now["workers_cpu_ms"] and round(now["workers_cpu_ms"] / (was["ms"] * was["waiting"]), 2),
             "same_bytes": was["digest"] == now["digest"],
         }
         print(f"{name:16}", *(f"{key} {value}" for key, value in rows[name].items()), sep="  ")

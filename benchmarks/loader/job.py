@@ -26,34 +26,36 @@ def tensors(batch: Any) -> Iterator[Any]:
             yield from tensors(each)
 
 
-def workers_cpu_s() -> list[float]:
-    found = []
+def workers_cpu_s() -> dict[int, float]:
+    found = {}
     for each in psutil.process_iter(["name", "cpu_times"]):
         with contextlib.suppress(OSError):
             if each.info["name"] == "gitm-loader" and os.getsid(each.pid) == os.getsid(0):
-                found.append(sum(each.info["cpu_times"][:2]))
+                found[each.pid] = sum(each.info["cpu_times"][:2])
     return found
 
 
 def measure(loader: Any, seconds: float, device: str) -> dict[str, Any]:
-    digest, waited_s, started, cpu_s = hashlib.sha256(), 0.0, 0.0, (0.0, 0.0)
+    digest, waited_s, started, own_s, workers_s = hashlib.sha256(), 0.0, 0.0, 0.0, {}
     ended = time.perf_counter()
     for step, batch in enumerate(each for _ in range(1000) for each in loader):
         waited_s += time.perf_counter() - ended
         sum(each.to(device).sum() for each in tensors(batch)).item()
         if step < WARMING + COMPARED:
             digest.update(b"".join(each.numpy().tobytes() for each in tensors(batch)))
-            waited_s, cpu_s = 0.0, (time.process_time(), sum(workers_cpu_s()))
-            started = time.perf_counter()
+            workers_s = workers_cpu_s() if step == WARMING + COMPARED - 1 else {}
+            waited_s, own_s, started = 0.0, time.process_time(), time.perf_counter()
         elif time.perf_counter() - started > seconds:
             break
         ended = time.perf_counter()
     count, elapsed_s = step + 1 - WARMING - COMPARED, time.perf_counter() - started
+    own_s, now_s = time.process_time() - own_s, workers_cpu_s()
+    have_lasted = now_s and now_s.keys() <= workers_s.keys()  # an earlier pipeline's may have been there too
     return {
         "ms": 1000 * elapsed_s / count,
         "waiting": waited_s / elapsed_s,
-        "own_cpu_ms": 1000 * (time.process_time() - cpu_s[0]) / count,
-        "workers_cpu_ms": 1000 * (sum(workers_cpu_s()) - cpu_s[1]) / count,
+        "own_cpu_ms": 1000 * own_s / count,
+        "workers_cpu_ms": 1000 * sum(now_s[pid] - workers_s[pid] for pid in now_s) / count if have_lasted else None,
         "digest": digest.hexdigest()[:16],
     }
 

@@ -128,6 +128,17 @@ def sparse_array_rows():
 
 
 @case
+def sparse_rows_edited_by_the_fetch():
+    def get(self, n):
+        (row := rows[n]).data[:] = 2
+        return row.toarray()
+
+    rows = matrix()
+    yield from load(Of(get))
+    yield rows.sum()
+
+
+@case
 def sparse_stacked_by_collate():
     rows = matrix()
     yield from load(Of(lambda self, n: rows.getrow(n)), collate_fn=lambda items: sparse.vstack(items).toarray())

@@ -33,6 +33,10 @@ def is_sparse(value: Any) -> bool:
     return type(value).__module__ == "scipy.sparse._csr" and value.ndim == 2
 
 
+def _is_array(value: Any) -> bool:
+    return type(value).__module__ == "numpy" and type(value).__name__ in ("ndarray", "memmap")
+
+
 def header(container: Any) -> object:
     if type(container) in (list, tuple, dict):
         return len(container)
@@ -46,9 +50,7 @@ def _row_bytes(container: Any) -> tuple[memoryview, int]:
     """Its memory and the size of a row, or 0 if that does not lie in one piece."""
     if type(container) is torch.Tensor and container.is_contiguous():
         start = container.data_ptr()
-    elif (
-        type(container).__module__ == "numpy" and type(container).__name__ == "ndarray" and container.flags.c_contiguous
-    ):
+    elif _is_array(container) and container.flags.c_contiguous:
         start = span(container)[0]
     else:
         return memoryview(b""), 0
@@ -114,9 +116,10 @@ class Watch:
         self._retype(id(container), self.types[id(container)])
         try:
             if key:
-                row = Packed(_row(container, plain := _plain(*key)), is_row=True)
-                self.keys.setdefault(id(container), []).append(plain)
-                self.rows.append((id(container), plain, row, row.contents()))
+                self.keys.setdefault(id(container), []).append(plain := _plain(*key))
+                if not is_sparse(container):  # whose rows are copies, so no change can reach it through one
+                    row = Packed(_row(container, plain), is_row=True)
+                    self.rows.append((id(container), plain, row, row.contents()))
             return action(container)
         except Exception:
             return self.refuse()
