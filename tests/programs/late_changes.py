@@ -443,6 +443,31 @@ def replays_independent_outputs_with_a_late_hook_on_a_weight():
         see(model[0].first.weight.grad, model[1].first.weight.grad)
 
 
+@case
+def replays_independent_outputs_with_hooks_on_the_unused_one():
+    model = model_of(lambda self, x: (work(self[0].first(x)), work(self[1].first(x))))
+    for _ in range(STEPS):
+        one, other = model(batch())
+        one.register_hook(no_region(lambda gradient: see("one", gradient)))
+        one.register_hook(no_region(lambda _: see("removed"))).remove()
+        torch.autograd.graph.register_multi_grad_hook([one, other], no_region(lambda both: see(*both)))
+        other.sum().backward()
+        one.sum().backward()
+
+
+@case
+def weight_written_before_autocast_casts_it():
+    def forward(self, x):
+        self[0].first.weight.data.clamp_(-0.1, 0.1)
+        return work(self[0].first(work(x))), work(self[1].first(x))
+
+    model = model_of(forward)
+    for _ in range(STEPS):
+        model[0].first.weight.data.add_(batch(WIDTH))
+        with torch.autocast(DEVICE, torch.bfloat16):
+            see(*model(batch()))
+
+
 def main():
     global digest
     counts = sys.modules.get("gitm_counts")

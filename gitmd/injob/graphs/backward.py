@@ -14,7 +14,7 @@ import torch
 
 from ..torchutil import process_state, torch_settings
 from ..torchutil.tensor_compare import Tensor
-from . import stages, variants
+from . import stages, tensor_hooks, variants
 from .backward_graphs import BackwardGraphs
 from .context import Context
 from .saved_values import Saved, Saver, Values
@@ -51,11 +51,20 @@ def _backward(context: Any, *seeds: Tensor) -> tuple[Tensor, ...]:
     return None, None, *context.run(context, seeds[:-1])
 
 
+def _register_hook_dict(context: Any, output: Tensor) -> None:
+    """PyTorch calls it at a tensor's first hook. The hooks of one operator's several results get None from it too."""
+    stage = context.run.args[1] if type(context.run) is functools.partial else None
+    if stage and len(stage.entries[output.output_nr][0]._input_metadata) == 1:
+        tensor_hooks.spare_output(output)
+    _C._FunctionBase._register_hook_dict(context, output)
+
+
 @functools.cache
 def _node_maker(name: str) -> Callable[..., tuple[Tensor, ...]]:
     methods = {"forward": staticmethod(_forward), "backward": staticmethod(_backward)}
     function: Any = type("Replay", (torch.autograd.Function,), methods)
     function._backward_cls.__name__ = name  # it shows when a loss is printed
+    function._backward_cls._register_hook_dict = _register_hook_dict
     return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
 
 
@@ -83,27 +92,6 @@ def _in_a_whole_pass(action: Callable[[], list[Tensor]]) -> list[Tensor]:
     with process_state.more_batching(-levels), torch.autograd.set_multithreading_enabled(False):
         torch.autograd.Variable._execution_engine.run_backward((tip,), (seed,), False, False, (), True, True)
     return found
-
-
-def _spare_hooks(context: Any, gradients: Sequence[Tensor]) -> None:
-    """A stage leads to all its leaves, also those that the program's own pass would not have reached. The engine would
-    call their hooks with None."""
-    unreached = [node for (node, _), each in zip(context.next_functions[1:], gradients) if each is None and node]
-    behind_casts = [each for node in unreached for each, _ in node.next_functions[:1]]
-    for node in (*unreached, *behind_casts):
-        hooks = getattr(getattr(node, "variable", None), "_backward_hooks", None) or {}
-        for number, hook in list(hooks.items()):
-            hooks[number] = functools.partial(_unless_none, hook)
-            torch.autograd.Variable._execution_engine.queue_callback(functools.partial(_restore, hooks, number))
-
-
-def _unless_none(hook: Callable[[Tensor], Any], gradient: Tensor) -> Any:
-    return None if gradient is None else hook(gradient)
-
-
-def _restore(hooks: dict[int, Any], number: int) -> None:
-    while getattr(hooks.get(number), "func", None) is _unless_none:
-        hooks[number] = hooks[number].args[0]
 
 
 class Backward:
@@ -145,7 +133,7 @@ class Backward:
             wanted = tuple(_will_run(node) for node, _ in context.next_functions[1:])
         is_empty = all(seed is None for seed in seeds)
         if is_empty and not stage.python_classes and not call.has_pending():
-            _spare_hooks(context, [None] * len(stage.uses))
+            tensor_hooks.spare_leaves(context, [None] * len(stage.uses))
             return [None] * len(stage.uses)
         arrived = {edge: seed for edge, seed in zip(stage.entries, seeds) if seed is not None or is_empty}
         values, keeps = call.values, _C._autograd._get_current_graph_task_keep_graph()
@@ -157,7 +145,7 @@ class Backward:
         if not keeps:
             values.free(used)
         if any(seed is None for seed in seeds):
-            _spare_hooks(context, found)
+            tensor_hooks.spare_leaves(context, found)
         return found
 
     def _first_order(

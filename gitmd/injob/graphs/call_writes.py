@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 
 from ..torchutil.process_state import Unfit
 from ..torchutil.tensor_compare import Tensor
@@ -22,8 +22,8 @@ def _only_updates(step: Step) -> bool:
 
 
 class Writes:
-    def __init__(self, recorder: Recorder, casts: Collection[Slot]) -> None:
-        """Before the recorded call is undone."""
+    def __init__(self, recorder: Recorder, casts: Mapping[Slot, tuple[Tensor, Tensor]]) -> None:
+        """Before the recorded call is undone. `casts` are autocast's, each with its weight."""
         tape, outside, placements = recorder.tape, recorder.outside, recorder.placements
         roots = {placements[slot].root for slot in recorder.written}
         if not roots.isdisjoint(casts) or any(outside[root].grad_fn is not None for root in roots):
@@ -34,9 +34,11 @@ class Writes:
         self._moved = [outside[root] for root in moves if root not in places]
         self._inputs = [places[root] for root in roots if root in places]
         self._storages = {_storage(outside[root]) for root in roots if root not in places}
-        self._read_storages = (
-            set(map(_storage, sparse_tensors.parts(tape.externals.values()))) if self._inputs else set()
-        )
+        weights = [weight for weight, _ in casts.values()]
+        if not self._storages.isdisjoint(map(_storage, weights)):  # a replay casts them all before it begins
+            raise Unfit("changes a weight that autocast casts")
+        read = [*sparse_tensors.parts(tape.externals.values()), *weights] if self._inputs else []
+        self._read_storages = set(map(_storage, read))
         self.is_any = bool(roots)
         if self.overlap([outside[slot] for slot in tape.inputs]):
             raise Unfit("changes a tensor that shares its memory with an input")
