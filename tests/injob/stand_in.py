@@ -112,11 +112,13 @@ class Card:
             Card.pools.append(Pool())
         pool, statics, state = Pool() if is_private else Card.pools[0], allocate(), torch.get_rng_state()
         Card.pools += [pool] * is_private
-        with Undoing() as undoing:
-            graphs = [Graph(pool, run, not index) for index, run in enumerate(runs)]
-        for storage, saved in undoing.saved.values():
-            storage.copy_(saved)
-        torch.set_rng_state(state)
+        try:
+            with Undoing() as undoing:
+                graphs = [Graph(pool, run, not index) for index, run in enumerate(runs)]
+        finally:  # a real capture runs nothing, even one that fails
+            for storage, saved in undoing.saved.values():
+                storage.copy_(saved)
+            torch.set_rng_state(state)
         return types.SimpleNamespace(pool=pool, graphs=graphs, statics=statics, results=[g.results for g in graphs])
 
 

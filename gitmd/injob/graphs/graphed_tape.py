@@ -71,8 +71,10 @@ class GraphedTape:
         if not self._host_steps:
             return []
         state = torch.default_generator.get_state()
-        values = self._run_host([recorder.outside[slot] for slot in tape.inputs], is_checked=False)
-        torch.default_generator.set_state(state)
+        try:
+            values = self._run_host([recorder.outside[slot] for slot in tape.inputs], is_checked=False)
+        finally:
+            torch.default_generator.set_state(state)
         examples = [values[slot] for slot in self._staged]
         if self.varies_on_host or self._host_outputs:
             return examples
