@@ -468,6 +468,19 @@ def weight_written_before_autocast_casts_it():
             see(*model(batch()))
 
 
+@case
+def replays_a_kernel_that_looks_at_the_grad_mode():
+    def forward(self, x):
+        with torch.no_grad():
+            frozen = self.rnn(x[:, None])[0]
+        return work(self[0].first(x)), frozen
+
+    model = model_of(forward)
+    model.rnn = torch.nn.LSTM(WIDTH, WIDTH).to(DEVICE)
+    for _ in range(STEPS):
+        see(*model(batch()))
+
+
 def main():
     global digest
     counts = sys.modules.get("gitm_counts")

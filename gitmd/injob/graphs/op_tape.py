@@ -30,6 +30,7 @@ class Step(NamedTuple):
     results: Sequence[Slot | None]
     has_effects: bool = False
     outside_writes: Sequence[tuple[Slot, Any]] = ()  # the parts of weights and buffers that it changes
+    grad_mode: bool = False  # as the program had it: some kernels choose their arithmetic by it
 
 
 def step(operator: Callable[..., Any], args: Sequence[Any], result: Slot) -> Step:
@@ -116,8 +117,9 @@ def run(steps: Sequence[Step], values: dict[Slot, Any], kept: Iterable[Slot]) ->
     for each in reversed(steps):
         drops.append([slot for slot in (*each.results, *each.reads) if slot not in seen])
         seen.update(drops[-1])
-    with _C._DisableAutocast(), _C._AutoDispatchBelowADInplaceOrView():
-        for (operator, args, kwargs, _, results, *_), dropped in zip(steps, reversed(drops)):
+    with _C._DisableAutocast(), _C._AutoDispatchBelowADInplaceOrView(), torch.no_grad():
+        for (operator, args, kwargs, _, results, _, _, grad_mode), dropped in zip(steps, reversed(drops)):
+            _C._set_grad_enabled(grad_mode)
             args = [values[a] if type(a) is Slot else _filled(a, values) if type(a) is Slots else a for a in args]
             if kwargs:
                 kwargs = {name: _filled(value, values) for name, value in kwargs.items()}

@@ -24,7 +24,7 @@ _SHAPE_QUESTIONS = ("_fused_sdp_choice", "is_same_size", "_use_cudnn_ctc_loss", 
 _MAKE_SPARSE_GRADIENTS = ("_embedding_bag_backward", "_sparse_coo_tensor_with_dims_and_tensors")
 _CONVERSIONS = ("__float__", "__int__", "__index__", "__bool__", "__complex__")
 _TENSORS, _NUMBERS = {_Tensor, torch.nn.Parameter}, {int, float, bool, type(None)}
-_new, _dispatch_keys = tuple.__new__, _C._dispatch_keys
+_new, _dispatch_keys, _grad_mode = tuple.__new__, _C._dispatch_keys, torch.is_grad_enabled
 _SIMPLE: set[int] = set()  # the addresses of the operators for which `_is_simple` has said yes
 _INTEGERS = (torch.int32, torch.int64)
 
@@ -192,9 +192,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             keywords = {name: self._template(each, reads) for name, each in kwargs.items()} if kwargs else kwargs
             if self.tape.on_host or _dispatch_keys(result) != self._usual_keys or result.get_device() != self._index:
                 return self._after(Step(operator, templates, keywords, reads, ()), args, kwargs, result)
-            self.tape.steps.append(
-                _new(Step, (operator, templates, keywords, reads, (self._add(result, reads),), False, ()))
-            )
+            made = (self._add(result, reads),)
+            self.tape.steps.append(_new(Step, (operator, templates, keywords, reads, made, False, (), _grad_mode())))
         except Exception as error:
             self.refuse(process_state.describe(error))
         return result
@@ -290,7 +289,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if first is not None and not (process_state.is_ordinary(first) or name in _MAKE_SPARSE_GRADIENTS):
             raise Unfit(f"runs {name}, which makes a tensor that is not plain")
         slots = [self._add(each, step.reads) if isinstance(each, _Tensor) else None for each in results]
-        step = Step(*step[:4], slots, step.has_effects or first is None, step.outside_writes)
+        step = Step(*step[:4], slots, step.has_effects or first is None, step.outside_writes, _grad_mode())
         if is_here and (not tape.on_host or tape.on_host.isdisjoint(step.reads)):
             tape.steps.append(step)
         elif is_here:
