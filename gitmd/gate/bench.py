@@ -2,18 +2,19 @@
 
 import contextlib
 import math
+import os
 import re
 import shlex
 import shutil
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from gitmd.diagnosis.compare import compare
 from gitmd.diagnosis.diagnose import Analysis
 from gitmd.diagnosis.result import Diagnosis
-from gitmd.gate import census, confine, latency, tracers
+from gitmd.gate import asked, census, confine, latency, tracers
 from gitmd.gate.conditions import Recorder
 from gitmd.gate.evidence import BASELINE, Blocked, Candidate, Census, Delay, OutOfBudget, Refused, Sample, Setup
 from gitmd.gate.outputs import equivalence
@@ -41,6 +42,7 @@ _STOPS = {
     "descriptor": Refused("skipped", "uses a descriptor that the job inherits; give a trial.command that names a file"),
     "staged": Refused("skipped", "looks for files in /dev/shm; name their folder in trial.writable"),
 }
+_LOG_LOADS = {"LD_DEBUG": "files", "LD_DEBUG_OUTPUT": f"{confine.SPOOL}/loaded"}
 _READS_STDIN = "reads stdin, which is empty in a trial; give a trial.command with '< FILE' or '< /dev/null'"
 
 
@@ -54,6 +56,12 @@ def tail(path: Path, size: int) -> str:
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - size))
         return file.read().decode(errors="replace")
+
+
+def _loaded(folder: Path) -> set[str]:
+    """The shared objects of a run under _LOG_LOADS."""
+    logs = (path.read_text(errors="replace") for path in spool.entries(folder / "spool", "loaded."))
+    return {path for log in logs for path in re.findall(r"calling init: (.*)", log)}
 
 
 def _number(pattern: str, key: str, outcome: Outcome) -> float:
@@ -194,19 +202,33 @@ class SandboxBench:
         self._tell(BASELINE, "priming, traced" if tracer else "priming", False)
         with self._attempt(BASELINE) as folder:
             front, extra = tracer.prepare(folder / "spool") if tracer else ([], {})
-            extra |= {"LD_DEBUG": "files", "LD_DEBUG_OUTPUT": f"{confine.SPOOL}/loaded"}
             try:
-                self._run(BASELINE, folder, front, extra)
+                self._run(BASELINE, folder, front, extra | _LOG_LOADS)
             except Refused as refused:
                 if not tracer or refused.verdict not in tracer.blamed_for(folder / "spool"):
                     raise
                 return self._survey(None, "The trial failed when it was traced.")
-            logs = (path.read_text(errors="replace") for path in spool.entries(folder / "spool", "loaded."))
-            loaded = libraries.recognise(path for log in logs for path in re.findall(r"calling init: (.*)", log))
+            loaded = libraries.recognise(_loaded(folder))
             self._identical[BASELINE.key] = True
             traced = tracer.diagnose(folder / "spool") if tracer else Diagnosis.unknown(why_not)
             self._tracer = tracer if traced.kernels else None
             return Survey(traced, loaded)
+
+    def asked_for(self, names: Collection[str]) -> frozenset[str] | None:
+        """Those of these variables that the baseline asks for, in a run of its own that is not timed. None: unknown."""
+        if not os.path.exists(asked.LIBRARY):
+            return None
+        self._tell(BASELINE, "seeing which variables it asks for", False)
+        pace_s = self._slowest_s, self._usual_s
+        try:
+            with self._attempt(BASELINE) as folder:
+                watching = asked.watching(names, self._sandbox.environment) | _LOG_LOADS
+                outcome = self._run(BASELINE, folder, (), watching)
+                return asked.found(names, folder / "spool", self._argv, _loaded(folder), outcome.uses.read)
+        except Refused:
+            return None
+        finally:
+            self._slowest_s, self._usual_s = pace_s
 
     def diagnose(self, winner: Candidate) -> Diagnosis | None:
         """From one untimed, traced run. None where the baseline's trace had no kernels, or this run fails."""

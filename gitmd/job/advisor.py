@@ -24,7 +24,7 @@ class Advisor:
         self.variables = agent.variables if agent else ()
         self.timeout_s = agent.timeout if agent else None
         self._allowed = {(knob.name, value) for knob in (agent.allow if agent else ()) for value in knob.points}
-        self._asked: dict[str, int] = {}
+        self._rounds: dict[str, int] = {}
         self._lock, self._waiting = threading.Lock(), threading.Semaphore(MAX_WAITING)
 
     def options(self, arrival: Arrival) -> dict[str, Candidate]:
@@ -45,11 +45,19 @@ class Advisor:
 
     def _count(self, run: Run) -> int:
         with self._lock:
-            self._asked = {each: count for each, count in self._asked.items() if each in self._tuning}
-            self._asked[run.id] = self._asked.get(run.id, 0) + 1
-            return self._asked[run.id]
+            self._rounds = {each: count for each, count in self._rounds.items() if each in self._tuning}
+            self._rounds[run.id] = self._rounds.get(run.id, 0) + 1
+            return self._rounds[run.id]
 
-    def advise(self, run: Run, arrival: Arrival, bottleneck: Bottleneck, earlier: Sequence[Evidence]) -> Advice:
+    def advise(
+        self,
+        run: Run,
+        arrival: Arrival,
+        bottleneck: Bottleneck,
+        asked: Collection[str] | None,
+        earlier: Sequence[Evidence],
+    ) -> Advice:
+        """`asked`: the variables that the trial asked for, if known. It only narrows the site's list."""
         had = max((each.advised for each in earlier), default=0)
         if not self._agent or max(had + 1, self._count(run)) > self._agent.rounds:
             return Advice()
@@ -59,9 +67,8 @@ class Advisor:
             return Advice(failure="it is busy with this node's other jobs")
         try:
             allowed, min_gain = self.options(arrival), arrival.policy.min_gain
-            return Advice(
-                changes=tuple(agent.propose(self._agent, allowed, bottleneck, run.profile, earlier, min_gain))
-            )
+            changes = agent.propose(self._agent, allowed, asked, bottleneck, run.profile, earlier, min_gain)
+            return Advice(changes=tuple(changes))
         except chat.ChatError as error:
             log.warning("the model at %s: %s", self._agent.url, error)
             return Advice(failure=str(error))

@@ -155,8 +155,8 @@ class Searches:
                 advice_s=self._node.advisor.timeout_s if self._advised else None,
             )
 
-    def advice(self, bottleneck: Bottleneck) -> Advice:
-        return self._node.advisor.advise(self._run, self._arrival, bottleneck, self._earlier(self._current()))
+    def advice(self, bottleneck: Bottleneck, asked: frozenset[str] | None = None) -> Advice:
+        return self._node.advisor.advise(self._run, self._arrival, bottleneck, asked, self._earlier(self._current()))
 
     def profile(self, diagnosis: Diagnosis) -> None:
         json.dumps(dataclasses.asdict(diagnosis), allow_nan=False)  # PostgreSQL and readers of --json refuse NaN

@@ -75,7 +75,7 @@ def _loading(environment: Mapping[str, str], cache: Path | None, settings: Mappi
     added = containers.for_trial(settings, cache) if cache else {}
     if preloads != install.PRELOAD or live.among(settings):
         added |= {"GITM_RUN_LIVE": spool_link.TRIAL, "GITM_RUN_BOOTSTRAP": install.BOOTSTRAP}
-    return added and added | install.preloading(preloads, environment) | {"GITM_SPOOL": confine.SPOOL}
+    return added and added | install.preloading(preloads, {**environment, **settings}) | {"GITM_SPOOL": confine.SPOOL}
 
 
 @contextlib.contextmanager

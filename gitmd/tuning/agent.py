@@ -16,7 +16,7 @@ PROPOSALS = 3  # in one round
 MAX_VERDICTS = 40  # the newest are shown
 SYSTEM = (
     "You tune GPU jobs by setting environment variables. You get a job's diagnosis, the verdicts on what was tried, "
-    f"and the settings that may be tried next. Choose up to {PROPOSALS} of those, the likeliest to make the job faster "
+    f"and the settings that may be tried next. Choose {PROPOSALS} different ones, the likeliest to make the job faster "
     'first. Answer only with JSON: {"settings": ["NAME=value"]}'
 )
 
@@ -53,25 +53,34 @@ def _figures(profile: Diagnosis | None) -> dict[str, object]:
     return {"baseline_time_shares": {cause: round(ns / total_ns, 2) for cause, ns in profile.causes.items() if ns}}
 
 
+def _schema(untried: Sequence[str]) -> dict[str, object]:
+    """It has no `uniqueItems`, which llama.cpp ignores and other servers may refuse."""
+    count = min(PROPOSALS, len(untried))
+    settings = {"type": "array", "items": {"type": "string", "enum": untried}, "minItems": count, "maxItems": count}
+    schema: dict[str, object] = {"type": "object", "properties": {"settings": settings}, "required": ["settings"]}
+    return schema | {"additionalProperties": False}
+
+
 def propose(
     agent: Agent,
     allowed: Mapping[str, Candidate],
+    asked: Collection[str] | None,
     bottleneck: Bottleneck,
     profile: Diagnosis | None,
     earlier: Sequence[Evidence],
     min_gain: float,
 ) -> list[Candidate]:
-    """The answer only ever picks from `allowed`, whatever else it says. Raises ChatError."""
+    """The answer only ever picks from `allowed`, whatever else it says, and only the variables that the trial `asked`
+    for, where those are known. Raises ChatError."""
     ran = [each for each in earlier if each.stage != "untried"]
     tried = {f"{name}={value}" for each in ran for name, value in each.candidate.settings.items()}
-    if not (untried := [setting for setting in allowed if setting not in tried]):
+    offered = (setting for setting, change in allowed.items() if asked is None or change.levers[0] in asked)
+    if not (untried := [setting for setting in offered if setting not in tried]):
         return []
     latest = list({each.candidate.key: each for each in ran}.values())[-MAX_VERDICTS:]
     told = {"bottleneck": bottleneck, **_figures(profile)}
     told |= {"verdicts": [_told(each, allowed, min_gain) for each in latest], "may_be_tried": untried}
-    settings = {"type": "array", "items": {"enum": untried}, "minItems": 1, "maxItems": PROPOSALS}
-    schema = {"type": "object", "properties": {"settings": settings}, "required": ["settings"]}
-    answer = chat.complete(agent, SYSTEM, json.dumps(told), schema | {"additionalProperties": False})
+    answer = chat.complete(agent, SYSTEM, json.dumps(told), _schema(untried))
     quoted = {json.dumps(setting): setting for setting in untried}  # a server may ignore the schema, and add prose
     picked = dict.fromkeys(quoted[text] for text in re.findall(r'"(?:[^"\\]|\\.){0,512}"', answer) if text in quoted)
     if not picked:

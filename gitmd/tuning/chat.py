@@ -1,12 +1,10 @@
 """One request to an OpenAI-compatible endpoint. No proxy or redirect can take it anywhere else."""
 
-import contextlib
-import http.client
+import asyncio
 import json
-import socket
-import threading
 from pathlib import Path
-from urllib.parse import urlsplit
+
+import aiohttp
 
 from gitmd.policy.agent import Agent
 
@@ -20,7 +18,7 @@ class ChatError(Exception):
 
 
 def _headers(agent: Agent) -> dict[str, str]:
-    headers = {"Content-Type": "application/json"}
+    headers = {"Accept-Encoding": "identity"}
     if agent.api_key_file:
         try:
             with Path(agent.api_key_file).open("rb") as file:
@@ -33,50 +31,39 @@ def _headers(agent: Agent) -> dict[str, str]:
     return headers
 
 
-def _post(agent: Agent, body: object) -> bytes:
-    url, headers, late = urlsplit(agent.url), _headers(agent), threading.Event()
-    kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
-
-    def hang_up(link: socket.socket) -> None:
-        """A socket's time-out is for each read, and a slow answer is many."""
-        late.set()
-        with contextlib.suppress(OSError):
-            link.shutdown(socket.SHUT_RDWR)
-
+async def _post(agent: Agent, body: object) -> bytes:
+    url, headers = f"{agent.url}/chat/completions", _headers(agent)
     try:
-        with contextlib.ExitStack() as stack:
-            connection = stack.enter_context(contextlib.closing(kind(url.netloc, timeout=agent.timeout)))
-            connection.connect()
-            timer = threading.Timer(agent.timeout, hang_up, [connection.sock])
-            timer.daemon = True
-            timer.start()
-            stack.callback(timer.cancel)
-            connection.request("POST", f"{url.path}/chat/completions", json.dumps(body), headers)
-            reply = stack.enter_context(connection.getresponse())
-            data = reply.read(MAX_REPLY_BYTES + 1)
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        if not late.is_set() and not isinstance(error, TimeoutError):
-            raise ChatError(f"it cannot be reached ({type(error).__name__})") from None
-        late.set()
-    if late.is_set():
-        raise ChatError(f"it did not answer in {agent.timeout:g} s")
-    if reply.status != 200:
-        raise ChatError(f"it answered with status {reply.status}")
-    if len(data) > MAX_REPLY_BYTES:
-        raise ChatError(f"its answer has over {MAX_REPLY_BYTES} bytes")
-    return data
+        async with (
+            asyncio.timeout(agent.timeout),
+            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(), auto_decompress=False) as session,
+            session.post(url, json=body, headers=headers, allow_redirects=False) as reply,
+        ):
+            if reply.status != 200:
+                raise ChatError(f"it answered with status {reply.status}")
+            await reply.content.readexactly(MAX_REPLY_BYTES + 1)
+    except asyncio.IncompleteReadError as whole:  # it ended within the limit
+        return whole.partial
+    except TimeoutError:
+        raise ChatError(f"it did not answer in {agent.timeout:g} s") from None
+    except (aiohttp.ClientError, OSError, ValueError) as error:
+        raise ChatError(f"it cannot be reached ({type(error).__name__})") from None
+    raise ChatError(f"its answer has over {MAX_REPLY_BYTES} bytes")
 
 
 def complete(agent: Agent, system: str, user: str, schema: object) -> str:
     body = {
         "model": agent.model,
         "messages": [{"role": "system", "content": system}, {"role": "user", "content": user}],
-        "response_format": {"type": "json_schema", "json_schema": {"name": "proposal", "schema": schema}},
+        "response_format": {
+            "type": "json_schema",
+            "json_schema": {"name": "proposal", "strict": True, "schema": schema},
+        },
         "temperature": 0,
         "max_tokens": MAX_TOKENS,
     }
     try:
-        text = json.loads(_post(agent, body))["choices"][0]["message"]["content"]
+        text = json.loads(asyncio.run(_post(agent, body)))["choices"][0]["message"]["content"]
     except (ValueError, LookupError, TypeError, RecursionError):
         text = None
     if not isinstance(text, str):

@@ -17,9 +17,10 @@ from tests.tuning.test_rounds import product, run, steps
 ALLOW = [{"env": "A", "values": ["1", "2"]}, {"env": "B", "range": [1, 3]}]
 
 
-def ask(url, earlier=(), profile=None, **keys):
+def ask(url, earlier=(), profile=None, asked=None, **keys):
     agent = Agent(url=url, model="small", allow=ALLOW, **keys)
-    return [each.settings for each in propose(agent, options(agent, DEFAULT, ()), "host-bound", profile, earlier, 0.02)]
+    changes = propose(agent, options(agent, DEFAULT, ()), asked, "host-bound", profile, earlier, 0.02)
+    return [each.settings for each in changes]
 
 
 def test_only_three_allowed_and_untried_settings_are_taken_from_an_answer():
@@ -29,6 +30,26 @@ def test_only_three_allowed_and_untried_settings_are_taken_from_an_answer():
         assert ask(url, [tried]) == [{"B": "3"}, {"A": "2"}, {"B": "1"}]
     told = json.loads(json.loads(requests[0]["body"])["messages"][1]["content"])
     assert told["verdicts"] == [{"tried": ["A=1"], "verdict": "oom"}] and "A=1" not in told["may_be_tried"]
+
+
+def test_the_prompt_the_schema_and_the_picks_hold_only_what_the_trial_asked_for():
+    with endpoint(completion('{"settings": ["B=1", "A=2", "HUSH=1"]}')) as (url, requests):
+        assert ask(url, asked={"A", "HUSH"}) == [{"A": "2"}]
+        assert ask(url, asked={"HUSH"}) == []
+    [request] = requests
+    settings = json.loads(request["body"])["response_format"]["json_schema"]["schema"]["properties"]["settings"]
+    assert (settings["items"]["enum"], settings["minItems"], settings["maxItems"]) == (["A=1", "A=2"], 2, 2)
+    assert "B=" not in request["body"] and "HUSH" not in request["body"]
+
+
+def test_no_proxy_is_used_and_a_closed_port_is_named(monkeypatch):
+    with endpoint(completion('{"settings": ["A=1"]}')) as (proxy, requests):
+        with endpoint() as (closed, _):
+            monkeypatch.setenv("http_proxy", proxy.removesuffix("/v1"))
+            monkeypatch.setenv("no_proxy", "")
+        with pytest.raises(ChatError, match="cannot be reached"):
+            ask(closed)
+    assert not requests
 
 
 def test_the_model_sees_nothing_of_the_users(tmp_path):
