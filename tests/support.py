@@ -1,4 +1,5 @@
 import contextlib
+import importlib.util
 import json
 import os
 import re
@@ -7,6 +8,7 @@ import subprocess
 from pathlib import Path
 
 from demo.cluster import BIN
+from gitmd.injob.shared import release_key
 from tests import forked
 
 ROOT = Path(__file__).parents[1]
@@ -20,6 +22,11 @@ def policy_text(*lines, knob=("fast",), levers="[]", trial=TRIAL):
     return "\n".join(["version: 1", trial, *knobs, f"levers: {{allow: {levers}}}", *lines]) + "\n"
 
 
+def release():
+    torch = importlib.util.find_spec("torch")
+    return torch and release_key.of(torch.origin)
+
+
 class User:
     """Someone at a shell, in a folder of their own that holds job.py."""
 
@@ -30,6 +37,9 @@ class User:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("GITM_", "SLURM", "PYTHON"))}
         self.env = dict(environment or inherited | {"GITM_HOME": str(folder.parent / "home")})
         self.env |= {"PATH": f"{bin}:{self.env['PATH']}", "XDG_CACHE_HOME": str(folder / ".cache")}
+        if not popen and (name := release()):  # the levers count as tested on this PyTorch, which saves seconds
+            (folder / ".cache/gitm").mkdir(0o700, parents=True, exist_ok=True)
+            (folder / ".cache/gitm" / name).write_text("{}")
 
     def write(self, name, text):
         (self.folder / name).write_text(text)

@@ -13,6 +13,7 @@ import shutil
 import sys
 import tempfile
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -26,6 +27,7 @@ def start():
     for lever in import_module("_gitm.shared.registry").LIVE_LEVERS.values():
         if lever.numerics != "tolerant":
             (spool / f"use.{lever.name}").write_text('{"speedup": 2, "keeps_activations": true}')
+    (spool / import_module("_gitm.shared.release_key").of(find_spec("torch").origin)).write_text("{}")
     os.environ.update(GITM_SPOOL=str(spool), GITM_RUN_LIVE="on")
     import_module("_gitm.startup.after_torch_import").start()
     del os.environ["GITM_SPOOL"], os.environ["GITM_RUN_LIVE"]

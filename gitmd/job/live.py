@@ -276,6 +276,7 @@ def close(ledger: Ledger, run: Run, has_failed: bool, was_stopped: bool) -> tupl
         elif search and not (search.complete or was_stopped or _screen(ledger, search, run=run.id)):
             ledger.update(search, blocks=search.blocks + 1)
     if after_torch_import.UNSUPPORTED in marks:
-        known = f"{after_torch_import.KNOWN_TORCH[0]} to {after_torch_import.KNOWN_TORCH[-1]}"
-        notes.append(f"live levers were off: they know only PyTorch {known} for CUDA")
+        notes.append("live levers were off: they need PyTorch 2.6 or later, built for CUDA")
+    elif any(mark.startswith(spool_link.UNTESTED) for mark in marks):
+        notes.append("live levers were off: their first test on this PyTorch, which takes 1 GiB, did not finish")
     return applied, notes

@@ -49,7 +49,8 @@ x = torch.randn(4, 8, 16, 16, device=sys.argv[1])
 with torch.no_grad():
     first, *_, last = [model(x) for _ in range(8)]
 assert (first.dtype, first.stride()) == (last.dtype, last.stride()) and not torch.is_autocast_enabled(sys.argv[1])
-print(float((first - last).norm() / first.norm()), torch.backends.cuda.matmul.fp32_precision)
+older = "tf32" if torch.backends.cuda.matmul.allow_tf32 else "ieee" if sys.argv[2] else "none"
+print(float((first - last).norm() / first.norm()), getattr(torch.backends.cuda.matmul, "fp32_precision", older))
 """
 ATTENDS = """
 import sys, torch

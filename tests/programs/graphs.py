@@ -634,8 +634,10 @@ def is_copied_pickled_scripted_and_freed():
     saved = pickle.dumps(model)
     see(b"gitm" in saved, sorted(vars(model)))
     infer(copy.deepcopy(model))
-    infer(torch.jit.script(model))
-    see(torch.jit.trace(model, batch())(batch()), torch.vmap(model)(batch()), torch.fx.symbolic_trace(model).code)
+    infer(torch.jit._script.script(model))
+    see(
+        torch.jit._trace.trace(model, batch())(batch()), torch.vmap(model)(batch()), torch.fx.symbolic_trace(model).code
+    )
     model = block().to(DEVICE)
     infer(model)
     weight = weakref.ref(model[0].weight)

@@ -53,6 +53,14 @@ class Block(nn.Module):
 
 
 @no_region
+def has_no_saving_hooks():
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("there are some"):
+            return True
+    except RuntimeError:
+        return False
+
+
 def model_of(forward):
     """Of a class of its own, so that no case is judged by another."""
     model = type("Model", (nn.ModuleList,), {"forward": forward})([Block(), Block()])
@@ -251,7 +259,7 @@ def checkpoint_first_raises_in_a_recorded_call():
         for step in range(8):
             with contextlib.suppress(RuntimeError):
                 model(batch(), torch.full((1,), float(step == first), device=DEVICE)).sum().backward()
-            see(model[0].first.bias.grad, torch._C._autograd._top_saved_tensors_default_hooks(True) is None)
+            see(model[0].first.bias.grad, has_no_saving_hooks())
 
 
 @case
@@ -349,9 +357,14 @@ def replays_text_without_an_address():
             see(model(batch(), thing))
 
 
+@contextlib.contextmanager
 def without_onednn():
     """Its LSTM takes bfloat16 only on CPUs with AVX-512."""
-    return torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(True)
 
 
 @no_region

@@ -110,7 +110,7 @@ def identity():
         def __torch_function__(cls, func, types, args=(), kwargs=None):
             return table.get(func) or func is torch.cummin
 
-    print(pickle.dumps([Pool(), torch.Tensor.to]), Pool().reduce(x), torch.jit.script(Pool())(x))
+    print(pickle.dumps([Pool(), torch.Tensor.to]), Pool().reduce(x), torch.jit._script.script(Pool())(x))
     marked = x.as_subclass(Marked)
     print(torch.argsort(marked), marked.to("cpu"), marked.cummax(0), torch.cummin(marked, 0))
     compiled = torch.compile(lambda x: torch.sort(x)[0].to(torch.half) * 2, backend="aot_eager", fullgraph=True)

@@ -764,7 +764,7 @@ def is_exported_scripted_and_compiled():
 
     repeat(model := Net())
     sys.setprofile(None)  # the survey, which never ends in a test
-    see(torch.jit.script(model)(batch()), copy.copy(model)(batch()))
+    see(torch.jit._script.script(model)(batch()), copy.copy(model)(batch()))
     see(torch.export.export(model, (batch(),)).module()(batch()))
     see(torch.export.export(model, (batch(),), strict=True).module()(batch()))
     see(torch.compile(model, backend="eager", fullgraph=True)(batch()))

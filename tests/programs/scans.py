@@ -55,7 +55,7 @@ def main():
     (scan(x) + scan(x * 2)).sum().backward()
     see("gradient", x.grad)
     x = x.detach()
-    see("script", torch.jit.script(scan)(x))
+    see("script", torch.jit._script.script(scan)(x))
     see("vmap", torch.vmap(scan)(x.expand(2, -1)))
     see("other shapes", scan(x[:-1].view(7, -1)), scan(x[0]), scan(x[:0]))
     torch.cummax(x.as_subclass(Logged), 0)

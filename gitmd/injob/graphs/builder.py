@@ -10,7 +10,7 @@ import torch
 
 from ..purity.arguments import Arguments
 from ..purity.effects import Before, Effects
-from ..torchutil import process_state, tensor_compare
+from ..torchutil import process_state, releases, tensor_compare
 from ..torchutil.process_state import Unfit
 from ..torchutil.tensor_compare import Tensor
 from ..torchutil.value_kinds import is_library
@@ -123,7 +123,7 @@ class Check:
             for part, values in zip(self._written, mark[0]):
                 part.copy_(values)
         mark[1].restore()
-        torch._C._autograd._unsafe_set_version_counter(*mark[2:])
+        releases.set_versions(*mark[2:])
 
     def _observed(self, outputs: Sequence[Tensor]) -> spread.Groups:
         written, streams, *_ = self._mark()

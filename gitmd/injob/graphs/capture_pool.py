@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..torchutil import process_state, released_memory, tensor_compare
+from ..torchutil import process_state, released_memory, releases, tensor_compare
 from ..torchutil.process_state import Unfit
 from ..torchutil.tensor_compare import Tensor
 from ..torchutil.weak_set import WeakSet
@@ -113,14 +113,14 @@ class Card:
                 square = torch.zeros(16, 16, dtype=torch.float32, device=self.device)
                 torch.addmm(square[0], square @ square, square)
 
-    def _release(self, pool: Pool, releases: contextlib.ExitStack) -> None:
+    def _release(self, pool: Pool, releasing: contextlib.ExitStack) -> None:
         if not self.holds(self._marker):
             address = released_memory.reserve(self.device, 1)
             self._marker, self._released_bytes = (address, released_memory.identity(address) or -1), 0
         pool.marker = self._marker
         self._released.add(pool)
         self._released_bytes += pool.bytes
-        releases.close()
+        releasing.close()
 
     def release_shared(self) -> None:
         if self._shared:
@@ -138,7 +138,7 @@ class Card:
         graph = self._begin(own_pool := torch.cuda.graph_pool_handle())  # which it releases itself, and so stays empty
         try:
             _C._cuda_set_sync_debug_mode(2)
-            with allocating:
+            with allocating, releases.passing_over(self.device.index, own_pool):
                 results = run()
         finally:
             _C._cuda_set_sync_debug_mode(0)
@@ -152,7 +152,7 @@ class Card:
     def _repair(self, pool: Any) -> None:
         """A failed capture leaves the allocator and the generator believing that it goes on."""
         with contextlib.suppress(RuntimeError):
-            _C._cuda_endAllocateToPool(self.device.index, pool)
+            releases.end_pool(self.device.index, pool)
         self._begin(torch.cuda.graph_pool_handle()).capture_end()
 
     def _borrow(self, tensor: Tensor) -> Tensor:
@@ -167,9 +167,9 @@ class Card:
         self._prepare_stream()
         self._make_room()
         shared = None if is_private else self._shared
-        pool, releases = shared or (Pool(self.holds, torch.cuda.graph_pool_handle()), contextlib.ExitStack())
-        self._shared = self._shared if is_private else (pool, releases)
-        allocating = functools.partial(released_memory.allocating, self.device, pool.handle, releases)
+        pool, releasing = shared or (Pool(self.holds, torch.cuda.graph_pool_handle()), contextlib.ExitStack())
+        self._shared = self._shared if is_private else (pool, releasing)
+        allocating = functools.partial(released_memory.allocating, self.device, pool.handle, releasing)
         before = released_memory.reserved_bytes(self.device)
         torch.cuda.current_stream().synchronize()  # beginning a capture resets the seed that running graphs read
         try:
@@ -183,6 +183,6 @@ class Card:
             self._stream.synchronize()
             pool.bytes += max(0, released_memory.reserved_bytes(self.device) - before)
             if is_private:
-                self._release(pool, releases)
+                self._release(pool, releasing)
             elif pool.bytes > MAX_SHARED_BYTES:
                 self.release_shared()

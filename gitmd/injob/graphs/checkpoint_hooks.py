@@ -12,11 +12,11 @@ import torch
 
 from ..purity.arguments import Arguments
 from ..purity.call_tracer import Reads
+from ..torchutil import releases
+from ..torchutil.releases import Hooks
 from ..torchutil.tensor_compare import Tensor
 
-GENERATOR = "_checkpoint_without_reentrant_generator"
 _autograd = torch._C._autograd
-Hooks = tuple[Callable[[Any], Any], Callable[[Any], Tensor]]
 
 
 class Likeness(NamedTuple):
@@ -60,11 +60,11 @@ def in_front(
 
     def _checkpoint_without_reentrant_generator(*args: Any, **kwargs: Any) -> Generator[None, None, None]:
         """It has PyTorch's name, by which the calls below it are known to be no part of the program's."""
-        real, outer = original(*args, **kwargs), _autograd._top_saved_tensors_default_hooks(True)
-        function, preserves_draws, context, _, is_debugged = args[:5]
+        real, outer = original(*args, **kwargs), releases.saved_tensor_hooks()
+        call = releases.checkpoint_call(original, args, kwargs)
         if not torch.is_grad_enabled():
             yield
-        elif context is not module.noop_context_fn or is_debugged or module._checkpoint_debug_enabled:
+        elif call.context is not module.noop_context_fn or call.is_debugged or module._checkpoint_debug_enabled:
             refuse("gives a checkpoint a context")
             yield from real
         elif outer is None or outer[0] != outer_pack:
@@ -75,8 +75,8 @@ def in_front(
             try:
                 with torch._C._DisableTorchDispatch():
                     next(real)
-                theirs = _autograd._top_saved_tensors_default_hooks(True)
-                with inside(Checkpoint(function, args[6:], kwargs, preserves_draws, *theirs)) as ours, _pushed(ours):
+                theirs: Any = releases.saved_tensor_hooks()
+                with inside(Checkpoint(*call[:4], *theirs)) as ours, _pushed(ours):
                     yield
                 next(real, None)
             finally:
@@ -89,12 +89,12 @@ def in_front(
 
     begun: list[weakref.ref[Generator[None, None, None]]] = []
     module: Any = sys.modules["torch.utils.checkpoint"]
-    original = getattr(module, GENERATOR)
-    setattr(module, GENERATOR, begin)
+    original = getattr(module, name := releases.checkpoint_generator())
+    setattr(module, name, begin)
     try:
         yield
     finally:
-        setattr(module, GENERATOR, original)
+        setattr(module, name, original)
         for reference in reversed(begun):  # in 2.11, an error leaves its hooks in place while its traceback lives
             if generator := reference():
                 generator.close()

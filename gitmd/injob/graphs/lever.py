@@ -20,7 +20,7 @@ from ..gate.live_gate import LiveGate
 from ..gate.patch import Patch
 from ..purity.arguments import is_model
 from ..shared import function_names
-from ..torchutil import process_state
+from ..torchutil import process_state, releases
 from ..torchutil.process_state import PASS, State
 from . import capture_pool, survey
 from .context import MISSED, Context
@@ -34,7 +34,6 @@ MAX_FAILURES = 3  # of one class of model, before its other instances are not lo
 SWEEP_S = 1.0
 MAX_CALL_S = 3.0  # after which a call that has no graph counts as a loop, and the functions in it are tried
 MAX_SWEEP_SHARE = 0.05  # of the main thread's time, which sweeps of over a second would otherwise take whole
-_autograd = torch._C._autograd
 
 
 class Lever(LeverProtocol):
@@ -241,7 +240,7 @@ class Lever(LeverProtocol):
         return (
             process_state.is_plain()
             and torch._C._current_graph_task_id() < 0
-            and _autograd._top_saved_tensors_default_hooks(True) is None
+            and releases.saved_tensor_hooks() is None
             and not patch.is_compiled()
         )
 

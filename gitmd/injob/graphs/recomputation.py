@@ -19,12 +19,13 @@ from ..purity.effects import Before
 from ..purity.snapshot import Snapshot
 from ..torchutil import hidden_writes, process_state, shared_storages, torch_settings
 from ..torchutil.process_state import Unfit
+from ..torchutil.releases import Hooks
 from ..torchutil.shared_storages import key
 from ..torchutil.tensor_compare import Tensor
 from ..torchutil.weak_set import WeakSet
 from . import checkpoint_hooks
 from .capture_pool import Card
-from .checkpoint_hooks import Checkpoint, Hooks, Likeness
+from .checkpoint_hooks import Checkpoint, Likeness
 from .random_streams import RandomStreams
 from .recorder import Recorder
 

@@ -14,9 +14,10 @@ from torch.utils._pytree import tree_leaves
 from ..purity.call_tracer import Reads
 from ..torchutil import hidden_writes, process_state, torch_settings
 from ..torchutil.process_state import Unfit
+from ..torchutil.releases import Hooks
 from ..torchutil.tensor_compare import Tensor
 from . import checkpoint_hooks
-from .checkpoint_hooks import Checkpoint, Hooks, Likeness
+from .checkpoint_hooks import Checkpoint, Likeness
 from .op_tape import Step
 from .recomputation import Outline
 from .recorder import Recorder

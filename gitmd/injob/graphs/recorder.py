@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..purity import call_tracer
-from ..torchutil import process_state, shared_storages, tensor_compare
+from ..torchutil import process_state, releases, shared_storages, tensor_compare
 from ..torchutil.process_state import PASS, Unfit
 from ..torchutil.value_kinds import MISSING, STAND_INS
 from . import assumed_reads, inner_operators, masks, op_tape, sparse_tensors
@@ -403,7 +403,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             for part, earlier in reversed(self.written.values()):
                 part.copy_(earlier)
         roots = tuple(self.outside[root] for root in self.versions)
-        _C._autograd._unsafe_set_version_counter(roots, tuple(self.versions.values()))
+        releases.set_versions(roots, tuple(self.versions.values()))
 
 
 _SPECIAL: dict[str, Callable[[Recorder, Step, Any, Any], Any]] = {

@@ -13,18 +13,17 @@ import torch
 from ..purity import addresses, call_tracer
 from ..purity.arguments import Arguments
 from ..purity.effects import Before
-from ..torchutil import process_state, torch_settings
+from ..torchutil import process_state, releases, torch_settings
 from ..torchutil.process_state import Unfit
 from ..torchutil.tensor_compare import Tensor
 from . import known_path, unseen_casts, variants
 from .capture_pool import Card
-from .checkpoint_hooks import GENERATOR
 from .random_streams import RandomStreams
 from .recorded_checkpoints import RecordedCheckpoints
 from .recorder import Recorder
 from .saved_values import Saver
 
-_autograd, _OPERATORS = torch._C._autograd, vars(torch._ops)
+_OPERATORS = vars(torch._ops)
 OFF_THE_PATH = "runs new lines"
 _MODE_STACK = {"_len_torch_dispatch_stack", "_get_dispatch_stack_at", "_pop_torch_dispatch_stack"}
 
@@ -41,7 +40,7 @@ class Reads(call_tracer.Reads):
             if _is_below(frame, self._skipped):
                 return None
             self._skipped = None
-        if self.entered and frame.f_back.f_code.co_name == GENERATOR:
+        if self.entered and frame.f_back.f_code.co_name.startswith(releases.CHECKPOINT_GENERATOR):
             self._skipped = frame
             return None
         return call_tracer.Reads._on_call(self, frame, event, detail)
@@ -183,7 +182,7 @@ class Recording:
         frames = (frame for frame, _ in traceback.walk_stack(None) if not process_state.is_gitm(frame.f_globals))
         if all(_MODE_STACK.isdisjoint(frame.f_code.co_names) for frame in frames):
             self.recorder.stop()
-        top = _autograd._top_saved_tensors_default_hooks(True)
+        top = releases.saved_tensor_hooks()
         if top is None or top[0] == self.saver.pack:
             self._hooks.close()
 

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from ..torchutil import hidden_writes, process_state, released_memory
+from ..torchutil import hidden_writes, process_state, released_memory, releases
 from ..torchutil.process_state import Unfit
 from ..torchutil.shared_storages import key
 from ..torchutil.tensor_compare import Tensor
@@ -183,7 +183,7 @@ class Layout:
         torch._C._increment_version(owners)
         for saved, was in zip(everything, before):
             saved.is_versioned = saved.tensor._version != was and saved.checked_by != []
-        torch._C._autograd._unsafe_set_version_counter(tuple(owners), versions)
+        releases.set_versions(tuple(owners), versions)
 
     def _take(self, recorder: Recorder, saved: Saved) -> tuple[Slot, Tensor]:
         slot, tensor, saved.tensor = recorder.slot(saved.tensor), saved.detached(), None

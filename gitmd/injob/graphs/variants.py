@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..torchutil import process_state
+from ..torchutil import process_state, releases
 from . import fused_attention, op_tape
 from .recorder import Recorder
 
@@ -28,7 +28,7 @@ NEEDS = {
 def permitted(name: str) -> bool:
     """What the program has set for itself stands."""
     if name in ("tf32", "bf16"):
-        precision = _C._get_fp32_precision_getter("cuda", "matmul")
+        precision = releases.product_precision()
         is_set = precision != "none" if name == "tf32" else precision == "ieee"
         return not (is_set or torch.is_autocast_enabled(process_state.DEVICE))
     return not (_C._get_deterministic_algorithms() or _C._get_cudnn_deterministic())
@@ -52,8 +52,7 @@ def switches(names: Collection[str]) -> Iterator[None]:
     """Those that operators read, whether the program runs them or a tape."""
     with contextlib.ExitStack() as undo:
         if "tf32" in names:
-            undo.callback(_C._set_fp32_precision_setter, "cuda", "matmul", "none")
-            _C._set_fp32_precision_setter("cuda", "matmul", "tf32")
+            undo.enter_context(releases.tf32_products())
         if "attention" in names:
             undo.callback(_C._set_sdp_priority_order, order := _C._get_sdp_priority_order())
             first = _FLASH if order[0] == _CUDNN else _CUDNN

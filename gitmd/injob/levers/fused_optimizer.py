@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+import functools
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ import torch
 from ..gate.lever import LeverProtocol
 from ..gate.live_gate import LiveGate
 from ..gate.patch import Patch
-from ..torchutil import process_state, tensor_compare
+from ..torchutil import process_state, releases, tensor_compare
 
 MAX_CHECKED_BYTES = 1 << 25
 
@@ -25,10 +25,14 @@ def _fused(lists: list[list[Any]], step: float, options: dict[str, Any]) -> None
 class Lever(LeverProtocol):
     def __init__(self, gate: LiveGate) -> None:
         self._gate = gate
-        self.patches = [Patch(sys.modules["torch.optim.adam"], "_multi_tensor_adam", [gate], self._step)]
+        self.patches = [
+            Patch(home.module, home.update, [gate], functools.partial(self._step, home.implied))
+            for cls, home in releases.ADAM_HOMES.items()
+            if "step" in vars(cls)  # or else it inherits its update
+        ]
 
-    def _step(self, original: Any, /, *args: Any, **options: Any) -> Any:
-        *lists, steps = args
+    def _step(self, implied: dict[str, bool], original: Any, /, *args: Any, **given: Any) -> Any:
+        (*lists, steps), options = args, implied | given
         gate, weights = self._gate, lists[0]
         special = ("capturable", "differentiable", "has_complex")
         if not weights or any(map(options.get, special)) or any(map(torch.is_tensor, options.values())):
@@ -43,7 +47,7 @@ class Lever(LeverProtocol):
             return process_state.PASS
         if gate.is_due(kind := (id(weights[0]), len(weights))):
             with gate.one_off():
-                gate.checked(kind, self._deviation(original, lists, steps, options))
+                gate.checked(kind, self._deviation(functools.partial(original, **given), lists, steps, options))
             return process_state.PASS
         _fused(lists, counts.pop() + 1, options)
         torch._foreach_add_(steps, torch.tensor(1.0), alpha=1.0)
@@ -60,7 +64,7 @@ class Lever(LeverProtocol):
                 room -= weight.nbytes
         ours, theirs = ([[each[i].clone() for i in chosen if each] for each in (*lists, steps)] for _ in range(2))
         _fused(ours[:-1], float(steps[0]) + 1, options)
-        original(*theirs, **options)
+        original(*theirs)
         updates = ([new - lists[0][i] for i, new in zip(chosen, arm[0])] for arm in (ours, theirs))
         return tensor_compare.worst(
             tensor_compare.deviation(*updates), *map(tensor_compare.deviation, ours[2:-1], theirs[2:-1])

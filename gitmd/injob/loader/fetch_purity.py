@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from ..purity import call_tracer, snapshot
-from ..torchutil import process_state, value_kinds
+from ..torchutil import process_state, releases, value_kinds
 from ..torchutil.process_state import Unfit
 from . import libraries, openmp, program_lines, random_streams, row_tracking
 from .batch_codec import Packed
@@ -151,7 +151,7 @@ def settings() -> tuple[Any, ...]:
     return (
         *(torch.get_num_threads(), torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
         *(torch.get_default_dtype(), torch._C._get_deterministic_algorithms(), torch._C._get_mkldnn_enabled()),
-        *(torch._C._get_fp32_precision_getter("mkldnn", each) for each in ("matmul", "conv")),
+        *(read() for read in releases.HOST_PRECISIONS),
         openmp.flushes_denormals(),
         numpy and numpy.geterr(),
     )

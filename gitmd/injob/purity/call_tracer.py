@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from ..torchutil import process_state
+from ..torchutil import process_state, releases
 from ..torchutil.value_kinds import TRAMPOLINES, has_hidden_parts, is_library, kind_of
 from . import spelling
 
@@ -267,6 +267,10 @@ class Reads:
 
     def _ignores(self, frame: Any) -> bool:
         table = frame.f_globals
+        if frame.f_code in releases.HOOK_PUSHERS:
+            if id(frame.f_back.f_code) in self._tracers:
+                self._give_up("calls torch._C._autograd._push_saved_tensors_default_hooks")
+            return True
         if process_state.is_gitm(table) or table.get("__name__") in _MACHINERY or id(frame.f_code) in TRAMPOLINES:
             _UNFOLLOWED[id(frame.f_code)] = frame.f_code
         return id(frame.f_code) in _UNFOLLOWED

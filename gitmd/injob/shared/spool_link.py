@@ -12,6 +12,7 @@ from dataclasses import dataclass
 TRY, USE = "try.", "use."  # from gitmd
 BEGAN, ON, VERDICT, USAGE = "began.", "on.", "verdict.", "usage."
 INSPECT, INSPECTION = "inspect", "inspection."  # before a window: gitmd's request, and each process's answer
+UNTESTED = "untested."  # lasts until the levers have been tested on the job's PyTorch
 KEEP_ACTIVATIONS = "keep-activations"
 TRIAL = "trial"  # as the value of GITM_RUN_LIVE: there is no gitmd, and variables are the orders
 

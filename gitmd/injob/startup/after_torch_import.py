@@ -12,7 +12,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-KNOWN_TORCH = ("2.11", "2.12", "2.13")
 UNSUPPORTED = "unsupported"  # a mark in the spool: stderr may be the program's data
 
 
@@ -46,12 +45,26 @@ class _AfterTorch:
         sys.meta_path.remove(self)
         if self._vouches:
             self._vouch(torch)
-        if not self._live:
-            return
-        if ".".join(str(getattr(torch, "__version__", "")).split(".")[:2]) not in KNOWN_TORCH or torch.version.hip:
-            os.mknod(f"{self._spool}/{UNSUPPORTED}")
-        elif torch.backends.cuda.is_built():
-            torch.cuda._queued_calls.append((self._drive, []))
+        if self._live:
+            self._attempt(self._prepare, torch)
+
+    def _attempt(self, step: "Any", *args: "Any") -> None:
+        try:
+            step(*args)
+        except Exception:
+            try:  # noqa: SIM105
+                os.mknod(f"{self._spool}/{UNSUPPORTED}")
+            except OSError:
+                pass
+
+    def _prepare(self, torch: "Any") -> None:
+        if torch.version.hip:
+            raise NotImplementedError
+        from ..torchutil import releases
+
+        releases.watch_precision()
+        if torch.backends.cuda.is_built():
+            torch.cuda._lazy_call(lambda: self._attempt(self._drive))
         else:
             self._drive()
 
@@ -64,12 +77,9 @@ class _AfterTorch:
             pass
 
     def _drive(self) -> None:
-        try:
-            from . import lever_manager
+        from . import lever_manager
 
-            lever_manager.LeverManager(self._spool, str(self._live), self._started, self._voucher).start()
-        except Exception:
-            pass
+        lever_manager.LeverManager(self._spool, str(self._live), self._started, self._voucher).start()
 
 
 def start() -> None:

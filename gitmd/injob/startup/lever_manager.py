@@ -18,6 +18,7 @@ from ..shared.registry import IN_JOB
 from ..shared.spool_link import TRIAL, Link, Order
 from ..torchutil import process_state
 from . import inspection
+from .release_check import ReleaseCheck
 from .trace_safety import Voucher
 from .usage_reports import UsageReports
 
@@ -31,6 +32,7 @@ class LeverManager:
         self._wanted: str | None = None  # the inspection that gitmd has asked for
         self._inspected: str | None = None
         self._link, self._ranks = Link(spool, live == TRIAL), Ranks()
+        self._release = None if live == TRIAL else ReleaseCheck(spool)  # a trial's outputs are compared instead
         self._gates: dict[str, list[LiveGate]] = {}
         turns = Turns(time.perf_counter, started)
         for lever in IN_JOB.values():
@@ -83,10 +85,17 @@ class LeverManager:
         if self._link.has_news():
             self._orders = {lever: self._link.order(lever) for lever in IN_JOB}
             self._wanted = self._link.inspection_wanted()
+        if self._release:
+            self._release.poll(is_needed=any(self._orders.values()))
+        failures = self._release.failures if self._release else {}
+        if failures is None:
+            return
         for file, gates in self._gates.items():
             for gate in gates:
                 gate.order = self._order(gate)
             try:
+                if file in failures:
+                    raise process_state.Unfit(f"failed its test on this release of PyTorch: {failures[file]}")
                 self._fit(file, gates)
             except Exception as error:
                 for gate in gates:

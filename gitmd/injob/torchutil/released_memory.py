@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from . import releases
 from .process_state import Unfit
 
 BLOCK_BYTES = 512  # to which the allocator aligns its blocks
@@ -43,14 +44,14 @@ def identity(address: int) -> int | None:
 
 
 @contextlib.contextmanager
-def allocating(device: torch.device, pool: Any, releases: contextlib.ExitStack) -> Iterator[None]:
-    """Sends this thread's allocations to `pool`. Closing `releases` releases it."""
-    _C._cuda_beginAllocateCurrentThreadToPool(device.index, pool)
-    releases.callback(_C._cuda_releasePool, device.index, pool)
+def allocating(device: torch.device, pool: Any, releasing: contextlib.ExitStack) -> Iterator[None]:
+    """Sends this thread's allocations to `pool`. Closing `releasing` releases it."""
+    releases.begin_pool(device.index, pool)
+    releasing.callback(_C._cuda_releasePool, device.index, pool)
     try:
         yield
     finally:
-        _C._cuda_endAllocateToPool(device.index, pool)
+        releases.end_pool(device.index, pool)
 
 
 def reserve(device: torch.device, size_bytes: int) -> int:

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from . import releases
+
 key: Callable[[Any], int] = torch._C._storage_address
 
 
@@ -26,7 +28,7 @@ def _share_a_version(tensors: list[Any]) -> bool:
     before = [each._version for each in tensors]
     torch._C._increment_version(tensors[:1])
     moved = [each._version != was for each, was in zip(tensors, before)]
-    torch._C._autograd._unsafe_set_version_counter((tensors[0],), (before[0],))
+    releases.set_versions((tensors[0],), (before[0],))
     return all(moved)
 
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import time
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +17,7 @@ from ...gate.lever import LeverProtocol
 from ...gate.live_gate import LiveGate
 from ...gate.patch import Patch
 from ...purity.call_tracer import Reads
-from ...torchutil import hidden_writes, process_state
+from ...torchutil import hidden_writes, process_state, releases
 from ...torchutil.process_state import PASS, State, Unfit
 from . import non_reentrant, reentrant, watch
 from .call import Call
@@ -27,7 +29,8 @@ from .store import Outcomes, Store
 IDLE_S = 10.0  # after which snapshots are let go, with what they keep alive
 IDLE_STEPS = 64
 MAX_PROOFS = 4096
-_OPTIONS = {"use_reentrant", "context_fn", "determinism_check", "debug", "early_stop", "preserve_rng_state"}
+_OPTIONS = {*inspect.unwrap(stock.checkpoint).__kwdefaults__, "preserve_rng_state"}  # the rest go to the function
+_KNOWN = {"use_reentrant", "context_fn", "determinism_check", "debug", "early_stop", "preserve_rng_state"}
 _INNER = "__dynamo_disable"
 
 
@@ -40,8 +43,9 @@ class _CheckpointPatch(Patch):
         while not hasattr(owner, _INNER) and hasattr(owner, "__wrapped__"):
             owner = owner.__wrapped__
         if not hasattr(owner, _INNER):
-            made = functools.cache(lambda: torch._dynamo.disable(owner, wrapping=False))
-            setattr(owner, _INNER, lambda *args, **kwargs: made()(*args, **kwargs))
+            twin = types.FunctionType(owner.__code__, owner.__globals__, None, owner.__defaults__, owner.__closure__)
+            twin.__kwdefaults__ = owner.__kwdefaults__
+            setattr(owner, _INNER, torch._disable_dynamo(twin))  # which makes it in PyTorch's own way, when called
         super().__init__(owner, _INNER, [gate], lever)
 
 
@@ -124,10 +128,11 @@ class Lever(LeverProtocol):
         """PyTorch saves the random state of those devices only that a positional argument is on."""
         memory = self._room.memory
         return bool(
-            options.get("context_fn", stock.noop_context_fn) is stock.noop_context_fn
+            _OPTIONS.intersection(options) <= _KNOWN
+            and options.get("context_fn", stock.noop_context_fn) is stock.noop_context_fn
             and options.get("determinism_check", "default") == "default"
             and not (options.get("debug") or stock._checkpoint_debug_enabled)
-            and torch._C._autograd._top_saved_tensors_default_hooks(False) is None
+            and releases.saved_tensor_hooks() is None
             and torch._C._autograd._saved_tensors_hooks_is_enabled()
             and process_state.is_plain()
             and any(process_state.is_ordinary(each) and each.device == memory.device for each in args)

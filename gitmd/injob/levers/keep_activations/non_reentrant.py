@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ...torchutil import releases
 from .call import Call
 from .store import Slot, Store
 
@@ -17,7 +18,8 @@ _GONE = Slot(torch.empty(0, device="cpu"))
 class _Hooks:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._their_pack, self._their_unpack = _C._autograd._top_saved_tensors_default_hooks(False)
+        theirs: Any = releases.saved_tensor_hooks()
+        self._their_pack, self._their_unpack = theirs
         self._task: int | None = None  # the backward pass that the store serves
         self._is_first, self._told = True, 0
 
@@ -25,7 +27,7 @@ class _Hooks:
         store, task = self._store, _C._current_graph_task_id()
         if self._is_first:
             self._is_first = False
-            if task >= 0 and _C._get_graph_exec_group() is None and store.open():
+            if task >= 0 and releases.backward_group() is None and store.open():
                 self._task = task
         if task == self._task and slot.tensor is not None and not store.is_check:
             tensor, slot.tensor = slot.tensor, None

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...torchutil import hidden_writes, process_state, torch_settings
+from ...torchutil import hidden_writes, process_state, releases, torch_settings
 from ...torchutil.shared_storages import key
 from .call import Call
 from .proof import Path
@@ -20,7 +20,7 @@ _version = operator.attrgetter("_version")
 def settings() -> tuple[Any, ...]:
     """Those that choose kernels, and that a recomputation does not put back."""
     threads = process_state.DEVICE == "cpu" and torch.get_num_threads()
-    on_host = _C._get_mkldnn_enabled(), _C._get_fp32_precision_getter("mkldnn", "matmul"), threads
+    on_host = _C._get_mkldnn_enabled(), *(read() for read in releases.HOST_PRECISIONS), threads
     return torch_settings.of_kernels(), on_host
 
 

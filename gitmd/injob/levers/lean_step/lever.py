@@ -14,7 +14,7 @@ import torch
 from ...gate.lever import LeverProtocol
 from ...gate.live_gate import LiveGate
 from ...gate.patch import Patch, has_compiled
-from ...torchutil import process_state, tensor_compare
+from ...torchutil import process_state, releases, tensor_compare
 from ...torchutil.process_state import PASS, as_program
 from ...torchutil.tensor_compare import Tensor
 from . import adam, gradients, module_walks, optimizer_lists, whole_step
@@ -29,8 +29,6 @@ Original = Callable[..., Any]
 # The parts of a step that can tell the gate of an iteration. Only the highest that the program calls does.
 _ZEROING, _CLIPPING, _GATHERING, _STEPPING = range(4)
 _STOCK = frozenset(getattr(torch.optim, name) for name in (*optimizer_lists.LAYOUTS, "AdamW"))
-_ADAMS = torch.optim.Adam, torch.optim.AdamW
-_adam = sys.modules["torch.optim.adam"]
 
 
 class Lever(LeverProtocol):
@@ -39,11 +37,14 @@ class Lever(LeverProtocol):
         self.patches: list[Patch] = []
         self._step_patches: list[Patch] = []
         self._unmet = set(_STOCK)
-        self._adam_helpers = _adam_helpers()
+        self._adam_helpers = {cls: _adam_helpers(cls, home) for cls, home in releases.ADAM_HOMES.items()}
         for (name, layout), home in zip(optimizer_lists.LAYOUTS.items(), optimizer_lists.MODULES):
             self._patch(getattr(torch.optim, name), "_init_group", functools.partial(self._init_group, layout), home)
             self._patch(sys.modules[home], "_default_to_fused_or_foreach", self._choose, "torch.optim.optimizer")
-        self._patch(_adam, "_multi_tensor_adam", self._update_adam, _adam.__name__)
+        for cls, adams in releases.ADAM_HOMES.items():
+            if "step" in vars(cls):  # or else it inherits all this
+                update = functools.partial(self._update_adam, adams.implied)
+                self._patch(adams.module, adams.update, update, adams.module.__name__)
         self._patch(torch.optim.Optimizer, "zero_grad", self._zero_optimizer, "torch.optim.optimizer")
         self._patch(torch.amp.GradScaler, "_unscale_grads_", self._unscale, "torch.amp.grad_scaler")
         clipping = sys.modules["torch.nn.utils.clip_grad"]
@@ -88,7 +89,7 @@ class Lever(LeverProtocol):
             return PASS
         if not (type(optimizer) in _STOCK and whole_step.is_bare(optimizer) and process_state.is_plain()):
             return PASS
-        is_stock_adam = type(optimizer) in _ADAMS and self._has_own_helpers(type(optimizer))
+        is_stock_adam = type(optimizer) in self._adam_helpers and self._has_own_helpers(type(optimizer))
         updates = whole_step.adam_updates(optimizer) if is_stock_adam else None
         if updates is None or any(gate.is_due(adam.kind(group)) for _, group in updates):
             return as_program(whole_step.without_gradients, core, optimizer)
@@ -97,11 +98,11 @@ class Lever(LeverProtocol):
 
     def _has_own_helpers(self, cls: Any) -> bool:
         """Whether neither the program nor another lever stands in front of what Adam's `step` calls."""
-        gather, dispatch, update = self._adam_helpers
+        (gather, dispatch, update), home = self._adam_helpers[cls], releases.ADAM_HOMES[cls]
         return (
-            _adam.adam is dispatch
+            getattr(home.module, home.dispatch) is dispatch
             and getattr(cls._init_group, "__wrapped__", None) is gather
-            and getattr(_adam._multi_tensor_adam, "__wrapped__", None) is update
+            and getattr(getattr(home.module, home.update), "__wrapped__", None) is update
         )
 
     def _init_group(self, layout: Layout, original: Original, /, optimizer: Any, group: Group, *lists: Any) -> Any:
@@ -129,13 +130,13 @@ class Lever(LeverProtocol):
         is_common = self._gate.was_on and type(params) is list and not (differentiable or use_fused)
         return (False, True) if is_common and optimizer_lists.defaults_to_foreach(params) else PASS
 
-    def _update_adam(self, original: Original, /, *args: list[Tensor], **options: Any) -> Any:
+    def _update_adam(self, implied: Group, original: Original, /, *args: list[Tensor], **options: Any) -> Any:
         gate, lists = self._gate, list(args)
         if not (gate.was_on and len(lists) == 6 and lists[0] and process_state.is_plain()) or torch.is_grad_enabled():
             return PASS
         if options["has_complex"] or options["grad_scale"] is not None or options["found_inf"] is not None:
             return PASS
-        group = {**options, "betas": (options["beta1"], options["beta2"])}
+        group = {**implied, **options, "betas": (options["beta1"], options["beta2"])}
         if not (adam.suits(group) and adam.can_count(lists[-1])):
             return PASS
         if not gate.is_due(kind := adam.kind(group)):
@@ -224,10 +225,10 @@ class Lever(LeverProtocol):
             self._train_patch.is_paused = not self._gate.is_wanted
 
 
-def _adam_helpers() -> tuple[Any, ...]:
+def _adam_helpers(cls: Any, home: releases.AdamHome) -> tuple[Any, ...]:
     """PyTorch's own functions that Adam's `step` calls. One that the program has replaced matches nothing."""
-    helpers = torch.optim.Adam._init_group, _adam.adam, _adam._multi_tensor_adam
-    return tuple(each if is_stock(each, _adam.__name__) else object() for each in helpers)
+    helpers = cls._init_group, getattr(home.module, home.dispatch), getattr(home.module, home.update)
+    return tuple(each if is_stock(each, home.module.__name__) else object() for each in helpers)
 
 
 def _ids(lists: list[list[Tensor]]) -> list[list[int]]:

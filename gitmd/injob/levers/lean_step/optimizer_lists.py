@@ -38,7 +38,8 @@ def _rmsprop(group: Group) -> Keys:
 
 
 LAYOUTS = {
-    "Adam": Layout(_adam),  # and AdamW
+    "Adam": Layout(_adam),
+    "AdamW": Layout(_adam),
     "SGD": Layout(lambda group: ("momentum_buffer" if group["momentum"] != 0 else None,), checks_device_once=True),
     "RMSprop": Layout(_rmsprop),
     "Adagrad": Layout(lambda group: ("sum", "step"), (False, False), checks_device_once=True),
@@ -49,6 +50,7 @@ LAYOUTS = {
     "RAdam": _always("exp_avg", "exp_avg_sq", "step"),
     "Rprop": _always("prev", "step_size", "step"),
 }
+LAYOUTS = {name: layout for name, layout in LAYOUTS.items() if "step" in vars(getattr(torch.optim, name))}  # own only
 MODULES = [f"torch.optim.{name.lower()}" for name in LAYOUTS]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ...torchutil import releases
 from ...torchutil.tensor_compare import Tensor
 from . import adam, optimizer_lists
 from .optimizer_lists import Group
@@ -49,7 +50,7 @@ def adam_updates(optimizer: Any) -> list[tuple[list[list[Tensor]], Group]] | Non
     own = vars(optimizer)
     if "_init_group" in own or "grad_scale" in own or "found_inf" in own:
         return None
-    updates = []
+    updates, implied = [], releases.ADAM_HOMES[type(optimizer)].implied
     for group in optimizer.param_groups:
         foreach, fused = group["foreach"], group["fused"]
         if fused or not adam.suits(group):
@@ -60,7 +61,7 @@ def adam_updates(optimizer: Any) -> list[tuple[list[list[Tensor]], Group]] | Non
         if not (foreach or (foreach is None and fused is None and optimizer_lists.defaults_to_foreach(lists[0]))):
             return None
         if lists[0]:
-            updates.append((lists, group))
+            updates.append((lists, implied | group))
     return updates
 
 

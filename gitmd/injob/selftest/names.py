@@ -1,0 +1,45 @@
+"""Finds the names of PyTorch's that gitm's source spells out, and that this release lacks."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import sys
+from collections.abc import Iterator
+from types import ModuleType
+
+import torch
+
+from ..torchutil import process_state, releases
+
+
+def _chains(module: ModuleType) -> Iterator[list[str]]:
+    """Each `a.b.c`, as its parts."""
+    with open(str(module.__file__), "rb") as file:
+        tree = ast.parse(file.read())
+    for node in ast.walk(tree):
+        parts = list[str]()
+        while isinstance(node, ast.Attribute):
+            parts.insert(0, node.attr)
+            node = node.value
+        if parts and isinstance(node, ast.Name):
+            yield [node.id, *parts]
+
+
+def _is_left_out(name: str) -> bool:
+    """Of this build, which then never gets to the line that has the name."""
+    return ("_cuda_" in name and not torch._C._has_cuda) or ".distributed." in name
+
+
+def missing() -> Iterator[str]:
+    """In those of gitm's modules that are loaded. That covers the GPU's functions, which no test can call."""
+    for module in list(sys.modules.values()):
+        if getattr(module, "__file__", None) and process_state.is_gitm(vars(module)) and module is not releases:
+            for first, *rest in _chains(module):
+                root = vars(module).get(first)
+                if isinstance(root, ModuleType) and root.__name__.partition(".")[0] == "torch":
+                    try:
+                        functools.reduce(getattr, rest, root)
+                    except AttributeError:
+                        if not _is_left_out(name := ".".join([root.__name__, *rest])):
+                            yield name
