@@ -73,7 +73,7 @@ def test_an_error_of_its_own_does_not_reach_the_program(user, spool, ordered):
     assert "raised ZeroDivisionError" in next(spool.glob(f"{spool_link.VERDICT}*")).read_text()
 
 
-def test_it_does_nothing_until_pytorch_is_imported_and_nothing_for_an_unknown_release(user, spool, ordered):
+def test_it_does_nothing_until_pytorch_is_imported_and_nothing_for_a_stranger_of_that_name(user, spool, ordered):
     user.write("torch.py", "__version__ = '9.1.0'")
     program = "import sys; import torch; print(sorted(name for name in sys.modules if name.startswith('_gitm')))"
     done = user.run("python", "-c", program, env=ordered("use.scans"))
@@ -81,7 +81,7 @@ def test_it_does_nothing_until_pytorch_is_imported_and_nothing_for_an_unknown_re
     assert done.stderr == ""
     user.write("off.yaml", "version: 1\nlevers: {live: false}")
     assert user.run("gitm", "run", "--policy", "off.yaml", "python", "-c", program).stdout == "[]\n"
-    assert "know only PyTorch 2.11 to" in user.run("gitm", "run", "python", "-c", program).stderr
+    assert "need PyTorch 2.6 or later" in user.run("gitm", "run", "python", "-c", program).stderr
 
 
 def test_it_loads_no_module_that_the_program_would_not(user, spool, ordered):

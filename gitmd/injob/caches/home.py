@@ -21,6 +21,7 @@ def keep_driver_cache(grant: Grant) -> None:
     if _DRIVER in os.environ or "CUDA_CACHE_DISABLE" in os.environ or os.path.exists(os.path.expanduser("~/.nv")):
         return
     store = Store(grant, "driver", None)
-    os.putenv(_DRIVER, store.folder)
+    for name in (_DRIVER, f"GITM_SET_{_DRIVER}"):  # by the latter, a nested step knows that it is not the user's
+        os.putenv(name, store.folder)
     if os.path.isdir(store.folder):
         store.log(found=1)

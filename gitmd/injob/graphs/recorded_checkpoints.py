@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import sys
 from collections.abc import Iterator, Mapping
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from ..purity.call_tracer import Reads
-from ..torchutil import hidden_writes, process_state, torch_settings
+from ..torchutil import hidden_writes, process_state, releases, torch_settings
 from ..torchutil.process_state import Unfit
 from ..torchutil.releases import Hooks
 from ..torchutil.tensor_compare import Tensor
@@ -89,7 +88,7 @@ class RecordedCheckpoints:
         for number, group in itertools.groupby(dropped, lambda saved: saved.dropped and saved.dropped[0]):
             saved, again = list(group), Recorder(self._recorder.device, [], reachable)
             try:
-                with sys.modules["torch.utils.checkpoint"].GraphExecGroup(), again.recording():
+                with releases.one_recomputation(), again.recording():
                     tensors = [each.recompute() for each in saved if each.recompute]
             except Exception as error:
                 if process_state.is_from_a_handler(error):

@@ -20,7 +20,7 @@ from typing import Any
 
 import torch
 
-from ..torchutil import process_state, tensor_compare
+from ..torchutil import process_state, releases, tensor_compare
 from ..torchutil.process_state import Unfit
 from ..torchutil.value_kinds import (
     CONTAINERS,
@@ -389,7 +389,7 @@ class Snapshot:
 
     def _reference(self, reference: Any) -> None:
         self._probes.append(reference)
-        is_lasting = kind_of(type(referent := reference())) in ("constant", "class", "module")
+        is_lasting = kind_of(type(referent := releases.claimed(reference()))) in ("constant", "class", "module")
         (self._pending if is_lasting else self._referents).append(referent)
 
     def _variable(self, variable: Any) -> None:

@@ -11,7 +11,7 @@ from ..graphs import op_tape, stages
 from ..graphs.recorder import Recorder
 from ..graphs.recording import Reads
 from ..purity.snapshot import Snapshot
-from ..torchutil import releases, tensor_compare
+from ..torchutil import releases, shared_storages, tensor_compare
 from ..torchutil.layout_keys import LayoutKeys
 from ..torchutil.process_state import Unfit
 from .programs import WIDTH, model
@@ -88,6 +88,11 @@ def _autograd_can_be_read() -> None:
         _expect(releases.saved_tensor_hooks() == (id, abs), "autograd's hooks cannot be read")
 
 
+def _aliases_are_found() -> None:
+    alias = (weight := torch.nn.Parameter(torch.ones(1))).data
+    _expect(shared_storages.find()[0] >= {*map(shared_storages.key, (weight, alias))}, "the guards miss an alias")
+
+
 def test() -> None:
     _expect(not torch._C._has_cuda or (releases.begin_pool and releases.end_pool), "its allocator has no pools")
     _tapes_repeat_calls()
@@ -95,3 +100,4 @@ def test() -> None:
     _snapshots_see_changes()
     _guards_see_layouts()
     _autograd_can_be_read()
+    _aliases_are_found()

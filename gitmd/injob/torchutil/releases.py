@@ -10,6 +10,7 @@ import functools
 import inspect
 import sys
 import threading
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -81,6 +82,16 @@ def tf32_products() -> Iterator[None]:
         yield
     finally:
         setter(off)
+
+
+# Python objects of tensors and storages. In older releases, one that only C++ holds may be found through a weak
+# reference or the garbage collector, and is then destroyed under its finder unless that claims it.
+
+
+def claimed(value: Any) -> Any:
+    if issubclass(type(value), (_C.TensorBase, _C.StorageBase)):
+        getattr(value, "_fix_weakref", int)()
+    return value
 
 
 # Autograd.
@@ -167,6 +178,21 @@ def checkpoint_generator() -> str:
     """The name under which `checkpoint` finds the generator that surrounds its function."""
     inner = f"{CHECKPOINT_GENERATOR}_impl"
     return inner if hasattr(sys.modules["torch.utils.checkpoint"], inner) else CHECKPOINT_GENERATOR
+
+
+@contextlib.contextmanager
+def one_recomputation() -> Iterator[None]:
+    """Meanwhile, the tensors that are read outside a backward pass share one. Older releases tell them apart by a
+    random number that they draw for each."""
+    module: Any = sys.modules["torch.utils.checkpoint"]
+    with contextlib.ExitStack() as undo:
+        if hasattr(module, "GraphExecGroup"):
+            undo.enter_context(module.GraphExecGroup())
+        else:
+            number = module.uuid.uuid4()
+            undo.callback(setattr, module, "uuid", module.uuid)
+            module.uuid = types.SimpleNamespace(uuid4=lambda: number)
+        yield
 
 
 _signature = functools.cache(inspect.signature)

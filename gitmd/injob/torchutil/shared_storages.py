@@ -5,8 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import gc
-import itertools
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -18,10 +16,9 @@ key: Callable[[Any], int] = torch._C._storage_address
 
 
 def _all_tensors() -> list[Any]:
-    """In one call into C. Another thread could not finish a tuple while the list of all objects held it."""
-    classes = {id(torch.Tensor), id(torch.nn.Parameter)}
-    objects, again = itertools.tee(itertools.chain.from_iterable(map(operator.call, [gc.get_objects])))
-    return list(itertools.compress(objects, map(classes.__contains__, map(id, map(type, again)))))
+    """Each object refers to its class. A list of all objects would keep another thread from finishing a tuple."""
+    classes = torch.Tensor, torch.nn.Parameter
+    return [releases.claimed(each) for each in gc.get_referrers(*classes) if id(type(each)) in map(id, classes)]
 
 
 def _share_a_version(tensors: list[Any]) -> bool:
