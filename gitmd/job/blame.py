@@ -48,12 +48,16 @@ def _names(proofs: Sequence[Kept]) -> str:
     return ", ".join(dict.fromkeys(name for kept in proofs for name in kept.levers))
 
 
-def _may_have_hung(ledger: Ledger, run: Run, used: Sequence[Kept]) -> bool:
+def has_overrun(ledger: Ledger, run: Run) -> bool | None:
+    """Whether it ran far longer than the job's longest success; None if there was no success."""
     earlier = ledger.find(Run, HISTORY, shape=run.shape, context_id=run.context_id, exit_status=0)
     lengths_s = [each.untuned_s for each in earlier if each.untuned_s is not None]
-    if any(kept.replays and kept.replays.outlasts_limit for kept in used):
-        return False
-    return not lengths_s or (run.ended or 0) - run.started - run.tuning_s > OVERRUN * max(lengths_s)
+    return (run.ended or 0) - run.started - run.tuning_s > OVERRUN * max(lengths_s) if lengths_s else None
+
+
+def _may_have_hung(ledger: Ledger, run: Run, used: Sequence[Kept]) -> bool:
+    outlasts_limit = any(kept.replays and kept.replays.outlasts_limit for kept in used)
+    return not outlasts_limit and has_overrun(ledger, run) is not False
 
 
 def failed(ledger: Ledger, run: Run, has_timed_out: bool = False) -> list[str]:

@@ -13,7 +13,8 @@ from typing import Any
 
 from gitmd.gate.evidence import Evidence
 from gitmd.injob.shared import spool_link
-from gitmd.job import ageing, blame, containers, live, live_savings, spools, stops
+from gitmd.job import ageing, blame, containers, lasting_caches, live, live_savings, spools, stops
+from gitmd.job.cache_upkeep import CacheUpkeep
 from gitmd.job.caller import Caller
 from gitmd.job.credit import credit
 from gitmd.job.live_savings import Proof
@@ -23,10 +24,12 @@ from gitmd.job.watch import NEIGHBOUR
 from gitmd.ledger import run_times
 from gitmd.ledger.records import Allocation, Kept, Run, Trial
 from gitmd.ledger.store import Ledger
+from gitmd.report.summary import CACHE_NOTE
 from gitmd.telemetry.devices import Telemetry
 from gitmd.trace.spool import read_statuses, why_attached
 
 MIN_CHECKED_GPU_S = 60.0  # a smaller saving is not worth asking Slurm whether it stopped the job
+MIN_LENGTH_S = 1e-3
 _NEIGHBOUR = "another job used the same GPU, so this run's trace and timings are disturbed"
 _ATTACHED = "the tracer stayed attached, so launches were slower from then on"
 _UNSEEN = "its end was not reported, so it counts as ended when gitmd last saw it"
@@ -38,6 +41,10 @@ def _died_by_itself(child: Run, script_status: int | None) -> bool:
     undisturbed = script_status is not None and script_status not in stops.ASKED
     took = script_status or any(child.applied.values())
     return bool((child.kept or child.live) and child.exit_status is None and undisturbed and took)
+
+
+def _has_note(row: Any, *beginnings: str) -> bool:
+    return any(note.startswith(beginnings) for note in row["notes"])
 
 
 def _ending(wait_status: int) -> tuple[int, int | None]:
@@ -59,6 +66,7 @@ class Closer:
         self._closing: dict[str, threading.Lock] = {}
         self._unwritten: dict[str, int] = {}  # wait statuses that met a locked or full ledger
         self.tethers = Tethers(caches.with_name("open"))
+        self.cache_upkeep = CacheUpkeep(caches)
         self._stops = stops.Stops(slurm_conf)
         self.observer = Observer(ledger, telemetry, self.close, self._stops.look)
         self.totals = collections.defaultdict[str, float](float)  # since this process started
@@ -115,7 +123,9 @@ class Closer:
         status, killer = (spools.exit_status(folder), None) if wait_status is None else _ending(wait_status)
         by_slurm = functools.cache(lambda: None if is_late else self._stops.by_slurm(run.job_id))
         is_trying = live.marked(run, spool_link.BEGAN)
-        is_at_stake = run.kept or is_trying or live.marked(run, spool_link.ON)
+        uses = lasting_caches.read(folder)
+        was_served = lasting_caches.has_served(uses)
+        is_at_stake = run.kept or was_served or is_trying or live.marked(run, spool_link.ON)
         was_stopped = status in stops.ASKED or bool(status and is_at_stake and (was_told or by_slurm()))
         is_on_probation = not is_at_stake and status != 0 and ledger.latest(Kept, shape=run.shape, state="stale")
         has_timed_out = bool(status != 0 and (is_at_stake or is_on_probation) and by_slurm() == "time limit")
@@ -129,6 +139,10 @@ class Closer:
         # As if a live lever had been on throughout, so `untuned_s` errs on the long side: the safe one for a budget.
         speedup, tuning_s = math.prod((run.speedup or 1.0, *(kept.speedup for kept in proofs))), run.tuning_s
         notes += [_NEIGHBOUR] if live.marked(run, NEIGHBOUR) else []
+        notes += lasting_caches.measured(uses) if status == 0 else []
+        # A batch script's Python that left no status died of a signal.
+        has_died = run.door == "python" and status is None and not (is_late or last_seen)
+        caches_failed = was_served and (has_failed or (has_died and not by_slurm()))
         notes += [_UNSEEN] if last_seen else []
         if why := why_attached(read_statuses(folder)):
             notes.append(f"{_ATTACHED}: {why}")
@@ -154,7 +168,7 @@ class Closer:
             earned = credit(done, None, [], reports, [])
             # A run that goes on until it is told to stop ends no sooner for being faster.
             if status == 0 and (run.kept or proofs) and not (was_halted or was_told):
-                gain = self._credit(done, proofs, reports)
+                gain = self._credit(done, proofs, reports, lasting_caches.saved_s(uses))
                 earned = earned if gain["saved_gpu_s"] >= MIN_CHECKED_GPU_S and by_slurm() else gain
         with ledger.transaction():
             run = (ledger.latest(Run, id=run.id) if traced else None) or run
@@ -163,14 +177,22 @@ class Closer:
             self.totals["replayed" if run.kept or run.live else "unchanged"] += 1
             for name in ("gpu_s", "saved_gpu_s", "tuning_gpu_s"):
                 self.totals[name] += earned.get(name, 0)
+            self.cache_upkeep.add(run.uid, int(sum(use.written_bytes for use in uses.values())))
+            if caches_failed or (was_served and has_timed_out and blame.has_overrun(ledger, run)):
+                run = self._add_notes(run, lasting_caches.failed(ledger, run))
+            elif status == 0:
+                run = self._add_notes(run, lasting_caches.succeeded(ledger, run, was_served))
             if has_failed or (was_killed and blame.is_second_kill(ledger, run)):
                 return self._add_notes(run, blame.failed(ledger, run))
             notes = ageing.note_replay(ledger, run, check, not is_trying)
             notes += blame.ended_otherwise(ledger, run, has_timed_out)
             return self._add_notes(run, notes + (blame.failed(ledger, run, True) if has_timed_out else []))
 
-    def _credit(self, run: Run, shown: list[Kept], reports: list[live_savings.Report]) -> dict[str, Any]:
-        """`shown`: the proofs of the live levers that were on."""
+    def _credit(
+        self, run: Run, shown: list[Kept], reports: list[live_savings.Report], cached_s: float
+    ) -> dict[str, Any]:
+        """`shown`: the proofs of the live levers that were on. `cached_s`: what the lasting caches saved, which is
+        no gain of the settings' over the runs that compiled."""
         kept = self._ledger.latest(Kept, id=run.kept) if run.kept else None
         at_start = self._proof(kept) if kept else None
         if at_start and any(candidate.served for _, candidate in at_start.evidence.pairs):
@@ -181,7 +203,11 @@ class Closer:
         with self._ledger.reader() as reader:
             plain = reader.rows(run_times.recent(run.shape, run.context_id, has_settings=False))
         slowed = (_NEIGHBOUR, _ATTACHED)
-        plain_s = [row["length_s"] for row in plain if not any(note.startswith(slowed) for note in row["notes"])]
+        plain_s = [
+            row["length_s"] if _has_note(row, CACHE_NOTE) else max(MIN_LENGTH_S, row["length_s"] - cached_s)
+            for row in plain
+            if not _has_note(row, *slowed)
+        ]
         return credit(run, None if kept and self._has_empty_cache(run, kept) else at_start, proofs, reports, plain_s)
 
     def _proof(self, kept: Kept) -> Proof | None:

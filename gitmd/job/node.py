@@ -1,18 +1,29 @@
 """What a workload gets as it starts on this node."""
 
 import collections
+import contextlib
 import json
-import shutil
 import socket
 import threading
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gitmd.diagnosis.result import Diagnosis
 from gitmd.injob.shared.registry import IN_JOB
-from gitmd.job import ageing, agreement, blame, decide, inputs, install, library_files, live, recurrence, spools
+from gitmd.job import (
+    ageing,
+    agreement,
+    blame,
+    decide,
+    inputs,
+    install,
+    lasting_caches,
+    library_files,
+    live,
+    recurrence,
+    spools,
+)
 from gitmd.job import arrival as arrivals
 from gitmd.job import key as keys
 from gitmd.job.advisor import Advisor
@@ -39,7 +50,6 @@ if TYPE_CHECKING:
 
 MAX_KEPT = 50  # of one shape, looked at for a launch
 MAX_ARRIVED = 10_000
-PRUNE_EVERY_S, PRUNE_WHEN_SHORT_S = 86400, 60
 _ON_AMD = "On AMD GPUs only trials are traced, and live levers are off; `--gitm=tune` runs trials."
 
 
@@ -89,15 +99,6 @@ class Node:
     def busy_shapes(self, run: Run) -> tuple[str, ...]:
         others = self.ledger.find(Run, uid=run.uid, node=self.name, ended=None)
         return tuple({other.shape for other in others if other.id != run.id})
-
-    def _pruned_at(self, uid: int) -> Path:
-        return self.caches / f"{uid}.pruned"
-
-    def _is_pruning_due(self, uid: int) -> bool:
-        is_short = shutil.disk_usage(self.caches).free < disk.kept_from_trials(self.caches)
-        if not (mark := self._pruned_at(uid)).exists():
-            mark.touch()
-        return time.time() - mark.stat().st_mtime > (PRUNE_WHEN_SHORT_S if is_short else PRUNE_EVERY_S)
 
     def user_folder(self, uid: int, pod: Pod | None = None) -> Path:
         return pod.folder if pod else self.caches / str(uid) / "own"
@@ -157,12 +158,19 @@ class Node:
         if needs_folder and field(ask(private=[folder]), "private") != "1":
             tunes, kept, no_trials = False, None, f"no trials or caches: {folder} is not yours alone"
         may_wait = arrival.stage in ("shim", "launcher") and arrival.context.tasks == 1 and not arrival.awaited
-        prunes = bool(needs_folder and kept and may_wait and self._is_pruning_due(caller.uid))
+        upkeep, has_caches = self.closer.cache_upkeep, lasting_caches.is_wanted(arrival, known)
+        prunes = may_wait and bool(
+            (needs_folder and kept and upkeep.is_due_for_replay(caller.uid))
+            or (has_caches and upkeep.is_due_for_lasting(caller.uid, self.site.quotas.cache))
+        )
+        failures = lasting_caches.standing(self.ledger, shape, arrival.context_id) if has_caches else None
+        no_caches = lasting_caches.withheld(failures)
         defers = arrival.stage == "shim" and (tunes or prunes or bool(kept and lever.arguments(kept.settings)))
         changed = changed if no_replay or tunes else None
         if tunes or prunes or defers or arrival.door == "tune":
             kept = no_replay = None
-        notes = [note for note in (*refused, no_trials, no_replay, changed, arrival.container_obstacle) if note]
+        reasons = (*refused, no_trials, no_replay, no_caches, changed, arrival.container_obstacle)
+        notes = [note for note in reasons if note]
         run = self._record(caller, arrival, owner, kept, notes)
 
         ticket = {f"GITM_RUN_{key.upper()}": field(request, key) for key in ("socket", "timeout_ms", "mode", "policy")}
@@ -171,14 +179,24 @@ class Node:
             ticket["GITM_RUN_HALTS"] = json.dumps(self.site.halts(run))  # for a trial's task on this node
             return {"launcher": [install.LAUNCHER], "own": _assignments(ticket)}
         if tunes or prunes:
-            self._pruned_at(caller.uid).touch()
+            upkeep.pruned(caller.uid)
             return self._before_the_job(caller, arrival, run, tunes)
         self._forget_trials(run.id)
-        answer = {} if arrival.door == "tune" else self._bind(caller, arrival, run, ticket, known, kept)
+        caches = self._grant_caches(caller.uid, arrival, failures) if has_caches and not no_caches else None
+        answer = {} if arrival.door == "tune" else self._bind(caller, arrival, run, ticket, known, kept, caches)
         if withdrawals != self._withdrawals:  # perhaps before this run's orders were written
             usable = {each.id for each in known if not each.barred}
             self.withdraw([each for each in self.ledger.find(Kept, shape=shape) if each.barred and each.id in usable])
         return answer
+
+    def _grant_caches(self, uid: int, arrival: Arrival, failures: Search | None) -> str | None:
+        """Pruning leaves half of the quota free, so that much may be written before the next."""
+        with contextlib.suppress(OSError):
+            spools.reserve((folder := self.user_folder(uid)).parent, uid)
+            room_bytes = max(0, self.site.quotas.cache // 2 - self.closer.cache_upkeep.written_bytes(uid))
+            keep_free = disk.kept_from_trials(self.caches)
+            return lasting_caches.grant(arrival, self.name, failures, room_bytes, keep_free, folder)
+        return None
 
     def _before_the_job(self, caller: Caller, arrival: Arrival, run: Run, tunes: bool) -> Message:
         """The answer that makes the launcher wait for a process of gitm's, and then ask again."""
@@ -244,7 +262,14 @@ class Node:
             return run
 
     def _bind(
-        self, caller: Caller, arrival: Arrival, run: Run, ticket: dict[str, str], known: list[Kept], kept: Kept | None
+        self,
+        caller: Caller,
+        arrival: Arrival,
+        run: Run,
+        ticket: dict[str, str],
+        known: list[Kept],
+        kept: Kept | None,
+        caches: str | None,
     ) -> Message:
         """The answer that puts the run's settings, the collector and the bootstrap in place."""
         variables, own = lever.variables(run.settings), {"GITM_SPOOL": run.spool or ""}
@@ -270,11 +295,13 @@ class Node:
             own |= {"GITM_RUN_LIVE": "on", "GITM_RUN_BOOTSTRAP": install.BOOTSTRAP}
         if vouches:
             own |= {"GITM_RUN_VOUCH": "1", "GITM_RUN_BOOTSTRAP": install.BOOTSTRAP}
+        if caches:
+            own |= {"GITM_RUN_CACHES": caches, "GITM_RUN_BOOTSTRAP": install.CACHES_BOOTSTRAP}
         if any(value.startswith(f"{self.caches}/") for value in run.settings.values()):
             own["GITM_RUN_CACHE"] = str(
                 self.user_folder(caller.uid, caller.pod) / run.shape
             )  # for a container to be given
-        is_needed = run.settings or orders or vouches or (injects and arrival.may_enter_container)
+        is_needed = run.settings or orders or vouches or caches or (injects and arrival.may_enter_container)
         if arrival.can_preload and (is_needed or arrival.door in ("batch", "python", "pod")):
             own[install.LOADS] = pool.preloads(install.PRELOAD, run.settings)
         if arrival.door == "batch":

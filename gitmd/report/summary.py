@@ -8,6 +8,7 @@ from gitmd.report import limits, words
 from gitmd.report.views import RunView
 
 MAX_RUNS = 8  # of one batch script
+CACHE_NOTE = "compile-cache: "  # begins a note on what the lasting caches saved
 
 
 def bottleneck(run: RunView) -> str:
@@ -48,7 +49,8 @@ def _at_start(run: RunView) -> str:
     kept = run.verified
     if not kept:
         complete = run.tried and run.tried.complete and not any(t.verdict == "kept" for t in run.tried.candidates)
-        return "nothing applied" + (": no candidate was proved faster with equivalent output" if complete else "")
+        but = " but compile-cache" * any(note.startswith(CACHE_NOTE) for note in run.notes)
+        return f"nothing applied{but}" + (": no candidate was proved faster with equivalent output" if complete else "")
     name = words.label(kept.levers, kept.settings)
     if lost := [setting for setting, shown in run.applied.items() if shown is False]:
         return f"{name} did not take: the job set {', '.join(lost)} itself"

@@ -66,6 +66,15 @@ def test_a_trial_of_a_part_earns_the_measured_difference_and_nothing_without_one
     assert saved_s(member, PART, 13) == 0
 
 
+def test_what_lasting_caches_saved_is_no_gain_of_the_settings(member):
+    tune(member, PART, pairs(0.5, 0.256, 0.064))
+    saved_s(member, PART, 12, mode="profile")
+    run = member.start(policy=PART)[1]
+    Path(run.spool, "took.HOW").touch()
+    Path(run.spool, "caches").write_text("jax 1 0 0.5 2.5\n")
+    assert close(member, run, 9).saved_gpu_s / GPUS == pytest.approx(1, abs=0.2)
+
+
 @pytest.mark.parametrize(
     ("plain_s", "length_s", "expected_s"),
     [
