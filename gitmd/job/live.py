@@ -8,7 +8,7 @@ import json
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -20,7 +20,7 @@ from gitmd.injob.shared import spool_link
 from gitmd.injob.shared.registry import LIVE_LEVERS
 from gitmd.injob.shared.statistics import MAX_CONFIRMATIONS
 from gitmd.injob.startup import after_torch_import
-from gitmd.job import verdicts
+from gitmd.job import relatives, verdicts
 from gitmd.job.arrival import Arrival
 from gitmd.job.watch import NEIGHBOUR
 from gitmd.ledger.records import ANY_RANDOM, BARRED, REPLAYED, Kept, Run, Search, Trial
@@ -59,13 +59,15 @@ def _order(folder: Path, kind: str, name: str, **terms: object) -> None:
     spool.put(folder, kind + name, json.dumps({key: value for key, value in terms.items() if value is not None}))
 
 
+def _pairs(evidence: Evidence) -> list[tuple[float, float]]:
+    return [(baseline.seconds, candidate.seconds) for baseline, candidate in evidence.pairs]
+
+
 def _screen(ledger: Ledger, search: Search, **where: str) -> list[tuple[float, float]] | None:
     """The pairs of a promising screen whose run ended before the confirmation."""
     trial = ledger.latest(Trial, search=search.id, **where)
     evidence = Evidence(**trial.evidence) if trial and trial.stage == "screen" else None
-    if evidence and assess(evidence, search.min_gain).promising:
-        return [(baseline.seconds, candidate.seconds) for baseline, candidate in evidence.pairs]
-    return None
+    return _pairs(evidence) if evidence and assess(evidence, search.min_gain).promising else None
 
 
 def _functions(ledger: Ledger, name: str, **where: str) -> list[str] | None:
@@ -104,16 +106,43 @@ class Orders:
     policy: Policy
     used: tuple[str, ...]
     open: tuple[str, ...]
+    options: tuple[str, ...]  # the names of the command's
+    inherited: dict[str, Kept] = field(default_factory=dict)  # by lever, its proof for a relative
 
     def resume(self, profiled: Run | None) -> bool:
-        """At launch, from an earlier run's diagnosis."""
-        is_short = profiled and profiled.exit_status == 0 and (profiled.untuned_s or 0) < MIN_JOB_S
-        return self.give(to_treat(profiled.profile) if profiled and profiled.profile and not is_short else None)
+        """At launch, from an earlier run's diagnosis, or else from the job's relatives."""
+        if profiled is None:
+            return self.give(self._inherit())
+        is_short = profiled.exit_status == 0 and (profiled.untuned_s or 0) < MIN_JOB_S
+        return self.give(to_treat(profiled.profile) if profiled.profile and not is_short else None)
+
+    def _inherit(self) -> str | None:
+        """Returns their bottleneck. A job that has tried their winners in vain gets a diagnosis of its own instead."""
+        found = relatives.of(self.ledger, self.run, self.options) if self.open else relatives.Relatives()
+        proofs = {name: _proof(self.run, name) for name in self.open}
+        winners = {name: found.winners[proof] for name, proof in proofs.items() if proof in found.winners}
+        if not self.used and winners and any(each.blocks or each.complete for each in _searches(self.ledger, self.run)):
+            return None
+        self.inherited = winners
+        if winners:
+            note = f"started with {', '.join(winners)}, which won for your other runs of this program"
+            self.ledger.update(self.run, notes=tuple(dict.fromkeys((*self.run.notes, note))))
+        return to_treat(found.profile) if found.profile and (winners or self.used) else None
+
+    def _past(self, name: str, search: Search | None) -> dict[str, object]:
+        """What spares the job a screen and a survey, and the lever's place in the queue."""
+        screened = search and _screen(self.ledger, search)
+        functions = search and _functions(self.ledger, name, search=search.id)
+        winner = self.inherited.get(name)
+        if winner and not screened and (trial := self.ledger.latest(Trial, id=winner.id)):
+            screened, functions = _pairs(Evidence(**trial.evidence)), _functions(self.ledger, name, id=winner.id)
+        attempts = (search.blocks if search else 0) + bool(self.inherited and not winner)
+        return {"screened": screened, "functions": functions, "attempts": attempts or None}
 
     def give(self, bottleneck: str | None) -> bool:
         """Orders what there is reason to; returns whether there was any."""
         run, policy, folder = self.run, self.policy, Path(self.run.spool or "")
-        named = policy.levers.allow or ()
+        named = (*(policy.levers.allow or ()), *self.inherited)
         tried = [name for name in self.open if name in named or bottleneck in LIVE_LEVERS[name].treats]
         terms = {"min_gain": policy.min_gain, "budget_s": policy.budget and policy.budget.seconds}
         if policy.budget and policy.budget.share:
@@ -127,17 +156,8 @@ class Orders:
                 elif search.min_gain != policy.min_gain:
                     self.ledger.update(search, min_gain=policy.min_gain)
                 if not (search and search.complete):
-                    past = {"screened": _screen(self.ledger, search), "attempts": search.blocks} if search else {}
-                    functions = search and _functions(self.ledger, name, search=search.id)
-                    _order(
-                        folder,
-                        spool_link.TRY,
-                        name,
-                        **terms,
-                        **past,
-                        functions=functions,
-                        **_own_terms(policy, run, name),
-                    )
+                    own = self._past(name, search) | _own_terms(policy, run, name)
+                    _order(folder, spool_link.TRY, name, **terms, **own)
         return bool(tried)
 
 
@@ -181,7 +201,8 @@ def plan(ledger: Ledger, run: Run, arrival: Arrival, known: Sequence[Kept]) -> O
             _order(folder, spool_link.USE, name, **_own_terms(policy, run, name), **past)
         elif run.mode != "replay" and _proof(run, name) not in settled and name not in barred:
             still_open.append(name)
-    return Orders(ledger, run, policy, tuple(used), tuple(still_open)) if used or still_open else None
+    orders = Orders(ledger, run, policy, tuple(used), tuple(still_open), arrival.family.options)
+    return orders if used or still_open else None
 
 
 def reopen(ledger: Ledger, run: Run, fresh: bool) -> None:

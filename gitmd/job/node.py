@@ -288,7 +288,7 @@ class Node:
         windows = injects and decide.wants_windows(run, profiled) and not (orders and orders.used)
         tries = orders and orders.resume(profiled)
         orders = orders if orders and (orders.used or tries or windows) else None
-        windows = windows and not (tries and profiled)  # levers may replay graphs
+        windows = windows and not (tries and orders and (profiled or orders.inherited))  # levers may replay graphs
         may_check = injects and not (windows or orders) and decide.allows_check(run, profiled)
         vouches = injects and decide.may_vouch(arrival)
         if orders or (vouches and (windows or may_check)):

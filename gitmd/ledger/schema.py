@@ -4,7 +4,7 @@ from typing import Any
 
 from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Index, Integer, MetaData, String, Table, false, text
 
-REVISION = "0003"
+REVISION = "0004"
 _SUCCEEDED = "exit_status = 0 AND gpu_s > tuning_gpu_s"  # on a GPU, and with more than trials
 metadata = MetaData()
 
@@ -44,6 +44,7 @@ shapes = _records(
     Column("entry", String, nullable=False),
     Column("options", JSON, nullable=False),
     Column("started", Double, nullable=False),
+    Index("shapes_by_entry", "uid", "entry", "started"),
 )
 runs = _records(
     "runs",

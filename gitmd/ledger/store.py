@@ -23,7 +23,7 @@ from sqlalchemy.dialects import sqlite
 from gitmd.ledger import damage, disk, life, schema
 from gitmd.ledger.migrate import LedgerError, migrate
 from gitmd.ledger.reader import Reader, best_profile, fields
-from gitmd.ledger.records import Kept, Record, Run, Search
+from gitmd.ledger.records import REPLAYED, Kept, Record, Run, Search
 
 __all__ = ["Ledger", "LedgerError"]
 MAX_CHECKED_BYTES = 64 << 20
@@ -55,6 +55,22 @@ def _known(limit: int) -> _Query:
     columns = (sql.null() if column is kept.replays else column for column in fields(schema.kept))
     query = sql.select(*columns).where(kept.shape == sql.bindparam("shape"))
     return _compiled(query.order_by(kept.state != "pinned", kept.started.desc()).limit(limit))
+
+
+@functools.cache
+def _live_winners(limit: int) -> _Query:
+    kept, shapes, given = schema.kept.c, schema.shapes.c, sql.bindparam
+    named = sql.select(shapes.id).where(shapes.uid == given("uid"), shapes.entry == given("entry"))
+    newest = named.order_by(shapes.started.desc()).limit(limit).correlate(None)
+    same_program = sql.func.json_extract(kept.context, "$.program") == given("program")
+    query = sql.select(*(sql.null() if column is kept.replays else column for column in fields(schema.kept)))
+    query = query.join_from(schema.kept, schema.shapes, kept.shape == shapes.id).where(
+        kept.shape.in_(sql.union(sql.select(newest.subquery()), sql.select(given("shape")))),
+        kept.proof.startswith("live:"),
+        sql.or_(*(kept.state == state for state in REPLAYED)),
+        same_program | (sql.func.json(shapes.options) == sql.func.json(given("options"))),
+    )
+    return _compiled(query.order_by(kept.started.desc()).limit(limit))
 
 
 @functools.cache
@@ -279,6 +295,12 @@ class Ledger:
     def known(self, shape: str, limit: int) -> list[Kept]:
         """What a launch chooses from: the pinned first, then the newest. Their `replays` are left out, for speed."""
         return self._read(Kept, _known(limit), {"shape": shape})
+
+    def live_winners(self, run: Run, options: tuple[str, ...], limit: int) -> list[Kept]:
+        """The live levers that hold for the run's shape and the user's newest shapes of its entry, newest first. Many
+        projects have a `train.py`, so the program's bytes or the names of its `options` must be the same too."""
+        terms = {"uid": run.uid, "entry": run.entry, "shape": run.shape, "program": run.context.program}
+        return self._read(Kept, _live_winners(limit), terms | {"options": _json(list(options))})
 
     def profiled(self, shape: str, context_id: str | None = None) -> Run | None:
         """The run with the shape's best profile: the latest from a window, else the latest from a trial."""
