@@ -118,6 +118,8 @@ class Observer:
         orders, watch = self._orders.get(run_id), self._watches.get(run_id)
         if orders and orders.give(live.to_treat(diagnosis)) and watch:
             watch.stop_tracing()  # levers may replay graphs
+        elif watch and source == "window" and diagnosis.bottleneck == "unknown":
+            watch.look_again()
 
     def finish(self, run: Run) -> tuple[dict[str, dict[str, float | None]], bool, Diagnosis | None, Check | None]:
         """Each GPU's usage, whether a window was analysed, and why not. Waits briefly for the last analysis; the

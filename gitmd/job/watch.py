@@ -30,9 +30,11 @@ ANSWER_S = 3.0  # for a process to answer its inspection
 RECENT_SAMPLES = 4
 LATER_S = 300.0  # one more window, for jobs whose first minutes are not typical
 MAX_WINDOWS = 2
+MAX_RETRIES = 3  # after a window that showed nothing; unless the user asked for a trace, the last takes samples
 CHECK_AFTER_S = 120.0  # of work on the GPU before a replay's one window
 NEIGHBOUR = "neighbour"  # a mark in the spool: another job has been seen on this one's GPU
 _LOST = "Not traced: the GPU could not be read."
+_EMPTY = "its windows showed nothing"
 _SPINNING = "the GPU was always busy and its memory idle, as under a kernel that never ends"
 
 
@@ -79,7 +81,8 @@ class Watch:
         self._recent = collections.deque[list[Reading]](maxlen=RECENT_SAMPLES)  # less those of shared GPUs
         self._is_lost = self._may_spin = False  # as of the last sample
         self._inspected, self._inspected_at = 0, 0.0  # the look for which an inspection was asked, and when
-        self._windows = 0
+        self._windows = self._retries = 0
+        self._is_retrying = False
         self._on_samples, self._is_check_due = on_samples, is_check_due and functools.cache(is_check_due)
 
     def tick(self, now: float) -> None:
@@ -111,13 +114,14 @@ class Watch:
         answers = [] if self._is_asked else self._inspections(number)
         if not (self._is_asked or answers or now - self._inspected_at >= ANSWER_S):
             return
-        self._windows, self._opened = number, now
-        if self._is_asked or (not self._may_spin and any(not each.hazard for each in answers)):
+        gives_up = self._is_retrying and self._retries == MAX_RETRIES
+        self._windows, self._opened, self._is_retrying = number, now, False
+        if self._is_asked or (not (self._may_spin or gives_up) and any(not each.hazard for each in answers)):
             self._is_open = True
             window = spool.Window(number, WINDOW_S, graphs=self._is_asked, is_unasked=not self._is_asked)
             spool.open_window(self.folder, window)
         elif not self._is_check_due:
-            why = (answers[0].hazard or _SPINNING) if answers else sampled.NO_ANSWER
+            why = (answers[0].hazard or (_EMPTY if gives_up else _SPINNING)) if answers else sampled.NO_ANSWER
             readings = [reading for sample in self._recent for reading in sample]
             self._on_samples(sampled.diagnose(readings, next(iter(answers), None), why))
 
@@ -131,7 +135,14 @@ class Watch:
     def _has_seen_enough(self, statuses: Sequence[spool.Status]) -> bool:
         if self._is_check_due:
             return bool(self._windows) or not (_can_detach(statuses) and self._is_check_due())
-        return self._windows == MAX_WINDOWS or bool(self._windows and any(status.graphs for status in statuses))
+        has_graphs = any(status.graphs for status in statuses)
+        return self._windows == MAX_WINDOWS + self._retries or bool(self._windows and has_graphs)
+
+    def look_again(self) -> None:
+        """The last window showed nothing, as when the job was still loading. The next waits for the GPU to work."""
+        with self._lock:
+            if self._retries < MAX_RETRIES and not self._is_check_due:
+                self._retries, self._is_retrying, self._busy_since = self._retries + 1, True, None
 
     def stop_tracing(self) -> bool:
         """Returns whether a window was open or still to come."""
@@ -141,7 +152,10 @@ class Watch:
 
     def _due(self, cuda_since: float) -> float:
         if self._opened is not None:
-            return self._opened + LATER_S
+            if not self._is_retrying:
+                return self._opened + LATER_S
+            idle_s = PATIENCE_S * 2 ** (self._retries - 1)
+            return self._opened + idle_s if self._busy_since is None else self._busy_since + SETTLE_S * self._retries
         if self._is_check_due:
             return math.inf if self._busy_since is None else self._busy_since + CHECK_AFTER_S
         return cuda_since + PATIENCE_S if self._busy_since is None else self._busy_since + SETTLE_S

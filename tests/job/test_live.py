@@ -47,13 +47,15 @@ def start(node, mode="on", env=()):
     return run_id(fields["token"]), Path(own["GITM_SPOOL"]), "GITM_RUN_LIVE" in own
 
 
-def publish_status(spool):
-    (spool / "status-1").write_text("gitm-status 1\npid=1\nstate=clean\ngraphs=0\nfinished_window=1\ngpus=\nreason=\n")
+def publish_status(spool, number=1):
+    fields = f"pid=1\nstate=clean\ngraphs=0\nfinished_window={number}\ngpus=\nreason=\n"
+    (spool / "status-1").write_text(f"gitm-status 1\n{fields}")
 
 
-def start_cuda(spool, hazard=None):
-    publish_status(spool)
-    spool_link.Link(str(spool)).answer_inspection("1", hazard=hazard, graphs=False, loading_share=0, pytorch_share=1)
+def start_cuda(spool, hazard=None, number=1):
+    publish_status(spool, number)
+    shares = {"loading_share": 0, "pytorch_share": 1}
+    spool_link.Link(str(spool)).answer_inspection(str(number), hazard=hazard, graphs=False, **shares)
 
 
 @pytest.mark.parametrize(("bottleneck", "ordered"), [("serialized", True), ("collective-bound", False)])
@@ -84,6 +86,16 @@ def test_a_job_that_every_lever_has_skipped_returns_without_the_runtime(node_wit
     spool_link.Link(str(spool)).report("staging", stage="screen", refusal=["skipped", "found nothing to apply to"])
     node.closer.close(second, None)
     assert not start(node)[2]
+
+
+def test_a_job_whose_first_window_was_empty_gets_its_levers_in_the_same_run(node_with, monkeypatch):
+    node = node_with("unknown", 50)
+    first, spool, _ = start(node)
+    start_cuda(spool)
+    wait_for(lambda: node.ledger.latest(Run, id=first).profile, "the empty window")
+    monkeypatch.setattr(analysis, "analyse", lambda *_: Diagnosis("serialized", "now it works"))
+    start_cuda(spool, number=2)
+    wait_for((spool / "try.scans").exists, "the order")
 
 
 def test_a_job_that_must_not_be_traced_gets_its_levers_from_samples(node_with):

@@ -72,6 +72,22 @@ def test_an_idle_gpu_is_traced_in_the_end_and_a_job_with_graphs_only_once(job):
     assert not job.opens_within(2 * watch.LATER_S)
 
 
+def test_an_empty_window_is_opened_again_when_the_gpu_works_and_at_last_gives_way_to_samples(job):
+    job.publish()
+    job.reading = busy = Reading(60, 30, None, 20)
+    for number in range(1, watch.MAX_RETRIES + 1):
+        assert job.opens_within(number * watch.SETTLE_S + 2)
+        job.publish(number)
+        job.reading = Reading(0, 30, None, 0)
+        assert not job.opens_within(1)
+        job.watch.look_again()
+        assert not job.opens_within(watch.PATIENCE_S - 5)
+        job.reading = busy
+    assert not job.opens_within(10)
+    assert [each.bottleneck for each in job.sampled] == ["host-bound"]
+    assert "windows showed nothing" in job.sampled[0].reason
+
+
 def test_a_replay_gets_one_late_window(tmp_path):
     job = Job(tmp_path, is_check_due=lambda: True)
     job.publish()
