@@ -32,6 +32,7 @@ WORK_TOLERANCE = 0.03
 COLD_SHARE = 0.25  # of a block, untimed after a switch: the host's caches hold the other arm's code
 MAX_SPOILT_BLOCKS = 24
 MAX_STALLS = 4  # blocks that are timed again, since one would outweigh a screen's two pairs
+MAX_DRAINS = 6  # of one block, while it runs on the batches that a loader has in store
 MAX_RESIZES = 3
 RECENT_ITERATIONS = 48
 RECHECK_S = 60.0
@@ -296,19 +297,34 @@ class LiveGate:
             yield
         has_switched, self.was_on, self._work = self.was_on != on, on, 0
         switched, one_offs = self._clock(), self._one_offs
-        while has_switched and self._work < (work if self.washes_out else work * COLD_SHARE - max(self._sizes)):
+        workers = self._turns.supply().workers
+        round_left = workers if workers > 1 else 0  # a switch moves the loop within the loader's round
+        while has_switched and (
+            round_left > 0 or self._work < (work if self.washes_out else work * COLD_SHARE - max(self._sizes))
+        ):
+            round_left -= 1
             yield
         self._wait()
         self._settling = (self._clock() - switched, self._work) if one_offs == self._one_offs else (0.0, 0)
+        for _ in range(MAX_DRAINS):
+            stored = self._turns.supply().stored
+            result = yield from self._rounds(on, work, seconds)
+            if not result or self._turns.supply().stored >= stored or self._ranks.are_several:
+                break
+        return result
+
+    def _rounds(self, on: bool, work: float, seconds: float) -> Steps:
+        """The timed part of a block. The first, which sets the work of all, is whole rounds of a loader's workers."""
         started, self._work, self._applications, one_offs = self._clock(), 0, 0, self._one_offs
-        ends, collections_before = [started], iteration.full_collections()
-        while len(ends) == 1 or self._work < work or self._clock() - started < seconds:
+        ends, collections_before, workers = [started], iteration.full_collections(), self._turns.supply().workers
+        every = workers if seconds else 1
+        while len(ends) == 1 or self._work < work or self._clock() - started < seconds or (len(ends) - 1) % every:
             yield
             ends.append(self._clock())
         self._wait()
         result = self._clock() - started, self._work
         is_clean = self._link.is_untraced() and one_offs == self._one_offs and self._ranks.still(self.lever, on)
-        has_stalled = iteration.has_stalled(ends) or iteration.full_collections() > collections_before
+        has_stalled = iteration.has_stalled(ends[::workers]) or iteration.full_collections() > collections_before
         if is_clean and self._visits is None and self._stalls < MAX_STALLS and has_stalled:
             self._stalls, is_clean = self._stalls + 1, False
         return result if is_clean else None

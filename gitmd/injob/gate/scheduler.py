@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable
+from typing import NamedTuple
 
 from ..shared.spool_link import Order
 
@@ -13,10 +14,18 @@ NOTICE_S = 0.03
 MAX_TAKEOVERS = 2  # a lever may need seconds to find where it applies, but must not keep interrupting the others
 
 
+class Supply(NamedTuple):
+    """A loader's workers deliver in rounds, one batch each, and keep some batches in store."""
+
+    workers: int = 1
+    stored: int = 0
+
+
 class Turns:
     def __init__(self, clock: Callable[[], float], started: float) -> None:
         self.clock, self._started = clock, started
         self.holder: object = None
+        self.supply: Callable[[], Supply] = Supply
         self.order: list[object] = []  # of all gates, the most promising first
         self._asked: dict[object, tuple[float, float, int]] = {}  # first, last, and its earlier attempts
         self.lost_s = self.saved_s = 0.0

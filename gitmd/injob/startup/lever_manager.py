@@ -12,6 +12,7 @@ import time
 from ..gate import patch
 from ..gate.lever import LeverProtocol
 from ..gate.live_gate import LiveGate
+from ..gate.loader_supply import LoaderSupply
 from ..gate.rank_sync import Ranks
 from ..gate.scheduler import Turns
 from ..shared.registry import IN_JOB
@@ -35,6 +36,7 @@ class LeverManager:
         self._release = None if live == TRIAL else ReleaseCheck(spool)  # a trial's outputs are compared instead
         self._gates: dict[str, list[LiveGate]] = {}
         turns = Turns(time.perf_counter, started)
+        turns.supply = self._supply = LoaderSupply()
         for lever in IN_JOB.values():
             self._gates.setdefault(lever.module, []).append(
                 LiveGate(lever.name, self._link, turns, self._ranks, process_state.wait)
@@ -104,6 +106,8 @@ class LeverManager:
                             "skipped" if isinstance(error, process_state.Unfit) else "failed",
                             process_state.describe(error),
                         )
+        on_trial = (gate for gates in self._gates.values() for gate in gates if gate.is_wanted and not gate.is_kept)
+        self._supply.follow(any(gate.order and not gate.order.proved for gate in on_trial))
         if self._installed:
             process_state.State.look_around()
 
