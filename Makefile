@@ -42,7 +42,7 @@ packages:
 	$(COMPILE)
 	touch $@
 
-include collector/build.mk pool/build.mk pod/build.mk deploy/glibc/build.mk deploy/package/build.mk
+include collector/build.mk getenv/build.mk pool/build.mk pod/build.mk deploy/glibc/build.mk deploy/package/build.mk
 $(NATIVE)/libgitm-collector.so: | $(SETUP)
 
 $(NATIVE)/gitm-launch: spank/launcher.c spank/ports.c spank/signals.c $(CLIENT) $(HEADERS)

@@ -32,6 +32,7 @@ class Plan(Frozen):
     unrepaid: str | None  # why that is too little for any trial
     favoured: dict[str, tuple[str, ...]]  # by bottleneck, the levers that won most often
     advice_s: float | None  # how long the site's model may take; None: there is none to ask
+    advisable: tuple[str, ...]  # the variables that it may set in this job
     site: Terms
     cache_bytes: int | None  # the most that `folder` may hold
     keep_free: int  # bytes of its disk

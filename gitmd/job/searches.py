@@ -153,6 +153,7 @@ class Searches:
                 configured=tuple(self._arrival.configured),
                 halts=self._node.site.halts(run),
                 advice_s=self._node.advisor.timeout_s if self._advised else None,
+                advisable=tuple(dict.fromkeys(name for option in self._advised for name in option.settings)),
             )
 
     def advice(self, bottleneck: Bottleneck, asked: frozenset[str] | None = None) -> Advice:

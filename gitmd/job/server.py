@@ -48,6 +48,7 @@ _REVIEWS = (
 )
 _DIAGNOSIS = TypeAdapter(Diagnosis)
 _BOTTLENECK = TypeAdapter[Bottleneck](Bottleneck)
+_ASKED = TypeAdapter[frozenset[str] | None](frozenset[str] | None)
 
 MakeWay = Callable[[bool], None]
 """Hears that a job is coming, and whether the prolog said so."""
@@ -105,7 +106,8 @@ def _call(node: Node, peaks: PeakFile, caller: Caller, op: str, arguments: dict[
     if op == "plan":
         return searches.plan(bool(arguments.get("fresh")))
     if op == "advice":
-        return searches.advice(_BOTTLENECK.validate_python(arguments.get("bottleneck")))
+        asked = _ASKED.validate_python(arguments.get("asked"))
+        return searches.advice(_BOTTLENECK.validate_python(arguments.get("bottleneck")), asked)
     if op == "trial":
         return searches.trial(Evidence.model_validate(arguments.get("evidence")))
     if op == "inputs":

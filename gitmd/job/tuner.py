@@ -16,7 +16,7 @@ import sys
 import threading
 import time
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -166,14 +166,23 @@ class Tuner:
         else:
             words.status(f"  {name}: {what} ({max(0, self._deadline - time.monotonic()):.0f} s left)")
 
-    def _advise(self, bottleneck: Bottleneck, number: int) -> Sequence[Candidate]:
+    def _asked_for(self, bench: SandboxBench) -> list[str] | None:
+        """Only names that gitmd gave go back to it."""
+        if (asked := bench.asked_for(self._plan.advisable)) is None:
+            words.say("  there is no telling which variables the trial asks for, so the site's model is offered all")
+            return None
+        words.say(f"  the trial asks for these of the site's variables: {', '.join(sorted(asked)) or 'none'}")
+        return sorted(asked)
+
+    def _advise(
+        self, asked_for: Callable[[], list[str] | None], bottleneck: Bottleneck, number: int
+    ) -> Sequence[Candidate]:
         if self._advice_s is None:
             return ()
-        wait_s = min(2 * self._advice_s + 5, self._deadline - time.monotonic())  # to connect, then to answer
+        question = {"token": self._token, "bottleneck": bottleneck, "asked": asked_for()}
+        wait_s = min(self._advice_s + 10, self._deadline - time.monotonic())  # gitmd gives up first
         try:
-            advice = Advice(
-                **wire.call(self._socket, "advice", max(0.01, wait_s), token=self._token, bottleneck=bottleneck)
-            )
+            advice = Advice(**wire.call(self._socket, "advice", max(0.01, wait_s), **question))
         except wire.WireError:
             if time.monotonic() >= self._deadline:
                 raise OutOfBudget from None
@@ -353,7 +362,8 @@ class Tuner:
                 job = dataclasses.replace(job, server=self._server(bench, command, user_set))
             gate = Gate(bench, policy.min_gain, random.Random())
             sampler = Sampler(knobs, zlib.crc32(plan.shape.encode()))
-            space = Space(choices, diagnosis.bottleneck, diagnose, sampler, self._advise)
+            advise = functools.partial(self._advise, functools.cache(lambda: self._asked_for(bench)))
+            space = Space(choices, diagnosis.bottleneck, diagnose, sampler, advise)
             search(gate, space, plan.earlier, policy.min_gain, plan.job_s, store)
         except _BarredError as barred:
             return Ending(how="complete", note=str(barred))

@@ -33,7 +33,7 @@ def test_the_sites_model_adds_to_a_winner_and_tune_names_the_last(user, public):
     user.write("policy.yaml", policy_text(knob=["2"]).replace("allow: []", "deny: [malloc]"))
     (folder := public / "agent").mkdir()
     with endpoint(completion('{"settings": ["LD_PRELOAD=x", "SITE=3"]}'), (503, b"")) as (url, requests):
-        agent = f"{{url: '{url}', model: small, allow: [{{env: SITE, values: [3, 4]}}]}}"
+        agent = f"{{url: '{url}', model: small, allow: [{{env: SITE, values: [3, 4]}}, {{env: UNREAD, values: [1]}}]}}"
         daemon = Daemon(folder, settings={"agent": agent}).start()
         try:
             result = user.tune("sh", "job.sh", env={"GITM_SOCKET": str(daemon.socket)})
@@ -41,4 +41,4 @@ def test_the_sites_model_adds_to_a_winner_and_tune_names_the_last(user, public):
             daemon.stop()
     assert (result["kept"]["settings"], round(result["kept"]["speedup"], 2)) == ({"HOW": "2", "SITE": "3"}, 6)
     assert result["complete"] and result["notes"] == ["the site's model gave no proposal: it answered with status 503"]
-    assert len(requests) == 2 and not any(word in str(requests) for word in ("HOW", "job.sh", "result"))
+    assert len(requests) == 2 and not any(word in str(requests) for word in ("HOW", "job.sh", "result", "UNREAD"))
