@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 
 from tests.injob.loading import check_served, compare
 from tests.injob.runtime import DEVICES, on_the_cpu
@@ -45,6 +46,8 @@ def test_tables_and_the_line_that_a_verdict_names(user, spool, ordered):
 
 @on_the_cpu
 def test_hdf5_sounds_texts_and_graphs(user, spool, ordered):
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("torch-geometric cannot be imported beside this PyTorch")
     pytest.importorskip("torch_geometric")
     compare(user, spool, ordered("use.loader"), "loader_formats.py", "cpu")
     stands_back = {

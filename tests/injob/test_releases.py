@@ -19,7 +19,7 @@ ON_THE_CPU = "\nis_built = lambda: False\n"  # PyPI has only builds for CUDA, wh
 def install(folder, requirement):
     """That PyTorch, in front of this environment's other packages."""
     subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    subprocess.run([folder / "bin/pip", "install", "--quiet", requirement], check=True)
+    subprocess.run([folder / "bin/pip", "install", "--quiet", requirement, "torchvision"], check=True)
     [packages] = folder.glob("lib/*/site-packages")
     with (packages / "torch/backends/cuda/__init__.py").open("a") as file:
         file.write(ON_THE_CPU)

@@ -134,7 +134,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def _add_outside(self, tensor: Any) -> Slot:
         if not (process_state.is_ordinary(tensor) or (tensor.is_sparse and tensor._cdata in self._reachable)):
             raise Unfit("uses a tensor that is not plain")
-        self.outside[slot := self._add(tensor)] = tensor
+        slot = self._add(tensor)
+        self.outside[slot] = tensor
         if tensor.device != self.device:
             self.tape.on_host.add(slot)
             if not tensor.is_cpu or tensor.requires_grad:

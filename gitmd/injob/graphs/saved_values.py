@@ -57,6 +57,17 @@ def _origin(tensor: Tensor) -> str:
     return "" if tensor.grad_fn is None else f", which is output {tensor.output_nr} of {tensor.grad_fn.name()},"
 
 
+def _hint() -> str:
+    """From an error of PyTorch's own, since releases word it differently."""
+    try:
+        with torch.enable_grad():
+            (result := torch.ones((), device="cpu", requires_grad=True).exp()).detach().add_(1)
+        result.grad_fn._saved_result  # noqa: B018
+    except RuntimeError as error:
+        return str(error).partition("Hint:")[2]
+    return ""
+
+
 def raise_changed(saved: Saved, tensor: Tensor, now: int, expected: int) -> NoReturn:
     """As PyTorch words it."""
     origin = _origin(tensor) or saved.origin
@@ -64,8 +75,7 @@ def raise_changed(saved: Saved, tensor: Tensor, now: int, expected: int) -> NoRe
     raise RuntimeError(
         "one of the variables needed for gradient computation has been modified by an inplace operation: "
         f"[{kind} {list(tensor.shape)}]{origin} is at version {now}; expected version {expected} instead. "
-        "Hint: enable anomaly detection to find the operation that failed to compute its gradient, with "
-        "torch.autograd.set_detect_anomaly(True, check_nan=False)."
+        f"Hint:{_hint()}"
     )
 
 

@@ -35,12 +35,12 @@ _OUTSIDE = {*vars(time), *vars(os), *vars(sys)}  # `x.name()` may reach one of t
 @functools.cache
 def _spelt_callees(code: types.CodeType) -> dict[int, set[str]]:
     """For each instruction, the names that are loaded by expressions which begin where it does."""
-    starts = {each: (each.positions[0], each.positions[2]) for each in dis.get_instructions(code) if each.positions}
+    starts = [(each, (each.positions[0], each.positions[2])) for each in dis.get_instructions(code) if each.positions]
     names: dict[object, set[str]] = {}
-    for each, start in starts.items():
+    for each, start in starts:
         if each.opname in _LOADS and None not in start:
             names.setdefault(start, set()).add(each.argval)
-    return {each.offset: names[start] - _OUTSIDE for each, start in starts.items() if start in names}
+    return {each.offset: names[start] - _OUTSIDE for each, start in starts if start in names}
 
 
 class Fence(Reads):

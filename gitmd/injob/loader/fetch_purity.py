@@ -41,7 +41,8 @@ _OTHER_CLASSES |= {io.BufferedIOBase.__mro__[1], *torch._C.PyTorchFileReader.__m
 _OTHER_CLASSES |= {*torch.TensorType.__mro__, *io.TextIOBase.__mro__}
 _FUNCTIONS = {"io.open", "_io.open", "_io.text_encoding", "io.text_encoding", "posix.fspath", "posix._path_normpath"}
 _FUNCTIONS |= {"posix._path_splitroot_ex", "sys.getfilesystemencoding", "torch._C._get_tracing_state"}
-_FUNCTIONS |= {"torch._C._dynamo.eval_frame.set_eval_frame", "torch._C._check_sparse_tensor_invariants"}
+_FUNCTIONS |= {f"torch._C._dynamo.eval_frame.{name}" for name in ("set_eval_frame", "set_skip_guard_eval_unsafe")}
+_FUNCTIONS |= {"torch._C._check_sparse_tensor_invariants"}
 _CONVERSIONS = {"item", "tolist", "numpy", "from_numpy", "frombuffer", "requires_grad_"}
 # Named wherever a line uses both `os` and a file's method. A call to one is still refused.
 _NAMESAKES = {f"posix.{name}" for name in ("open", "read", "readinto", "close", "stat", "fstat", "replace")}

@@ -88,5 +88,6 @@ class Guess:
         start = self._at - self._lag + batches * self._stride
         found = list(self._items[start : start + (self._size or 1)])
         if self._table is not None:
+            found = [each.item() if type(each) is torch.Tensor else each for each in found]  # in older releases
             found = [self._table[each] for each in found if type(each) is int and 0 <= each < len(self._table)]
         return found if self._size or not found else found[0]

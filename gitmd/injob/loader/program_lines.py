@@ -14,16 +14,19 @@ from typing import Any
 
 from ..purity import call_tracer
 from ..torchutil import process_state
+from ..torchutil.value_kinds import is_standard
 
 _PLACE = re.compile(r" \(at .*:\d+\)$")
 _FETCHER = "torch.utils.data._utils.fetch"
 
 
 def _is_own(code: types.CodeType, table: dict[str, Any]) -> bool:
-    is_standard = str(table.get("__name__")).partition(".")[0] in sys.stdlib_module_names
     is_generated = code.co_filename.startswith("<")
     return not (
-        is_standard or is_generated or process_state.is_gitm(table) or process_state.is_installed(code.co_filename)
+        is_standard(table.get("__name__"))
+        or is_generated
+        or process_state.is_gitm(table)
+        or process_state.is_installed(code.co_filename)
     )
 
 

@@ -9,6 +9,7 @@ import enum
 import functools
 import logging
 import operator
+import os
 import re
 import sys
 import types
@@ -22,7 +23,8 @@ import torch
 _CONSTANTS = (
     *(type(None), int, float, complex, str, bytes, range, type(...), type(NotImplemented), re.Pattern),
     *(types.CodeType, types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType),
-    *(types.MemberDescriptorType, types.ClassMethodDescriptorType, types.GenericAlias, types.UnionType),
+    *(types.MemberDescriptorType, types.ClassMethodDescriptorType, types.GenericAlias),
+    getattr(types, "UnionType", types.GenericAlias),  # from Python 3.10
     *(
         torch.dtype,
         torch.device,
@@ -115,10 +117,24 @@ def is_bare(cls: type) -> bool:
     return kind_of(cls) == "object" and not (is_special or has_hidden_parts(cls))
 
 
+@functools.cache
+def _standard_names() -> frozenset[str]:
+    if sys.version_info >= (3, 10):
+        return sys.stdlib_module_names
+    folder = os.path.dirname(os.__file__)
+    files = [name for each in (folder, f"{folder}/lib-dynload") if os.path.isdir(each) for name in os.listdir(each)]
+    return frozenset([*sys.builtin_module_names, *(name.partition(".")[0] for name in files)]) - {"test"}
+
+
+def is_standard(name: object) -> bool:
+    """Whether the module of this name comes with Python."""
+    return str(name).partition(".")[0] in _standard_names()
+
+
 def is_library(name: object) -> bool:
     """Whose modules hold no settings of the user's, and so matter only by the names that a function spells out."""
     package = str(name).partition(".")[0]
-    return package in ("torch", "numpy", "typing_extensions") or package in sys.stdlib_module_names
+    return package in ("torch", "numpy", "typing_extensions") or is_standard(name)
 
 
 def is_only_bytes(array: Any) -> bool:

@@ -105,8 +105,8 @@ class Lever(LeverProtocol):
             and getattr(getattr(home.module, home.update), "__wrapped__", None) is update
         )
 
-    def _init_group(self, layout: Layout, original: Original, /, optimizer: Any, group: Group, *lists: Any) -> Any:
-        gate = self._gate
+    def _init_group(self, layout: Layout, original: Original, /, optimizer: Any, group: Group, *given: Any) -> Any:
+        gate, lists = self._gate, [each for each in given if type(each) is not bool]  # an older AdamW adds an option
         if type(optimizer) in self._unmet:
             self._meet(type(optimizer))
         is_on = self._is_on(_GATHERING) if group is optimizer.param_groups[0] else gate.was_on
@@ -115,8 +115,9 @@ class Lever(LeverProtocol):
             return PASS
         if gate.is_due(kind := (original, *map(bool, gathered))):
             with gate.one_off():
-                theirs: list[list[Tensor]] = [[] for _ in lists]
-                is_same = original(optimizer, group, *theirs) == layout.answer and _ids(theirs) == _ids(gathered)
+                fresh: list[Any] = [each if type(each) is bool else [] for each in given]
+                theirs = [each for each in fresh if type(each) is list]
+                is_same = original(optimizer, group, *fresh) == layout.answer and _ids(theirs) == _ids(gathered)
                 gate.checked(kind, None if is_same else math.inf)
             return PASS
         gate.applied()

@@ -12,7 +12,7 @@ import torch
 from ...torchutil.tensor_compare import Tensor
 
 Group = dict[str, Any]
-Keys = Sequence[Optional[str]]  # noqa: UP045 (evaluated by Python 3.9)
+Keys = Sequence[Optional[str]]
 
 _ORDINARY = {torch.Tensor, torch.nn.Parameter}
 _dtype, _is_complex, _is_sparse, _is_cuda = map(attrgetter, ("dtype", "is_complex", "is_sparse", "is_cuda"))

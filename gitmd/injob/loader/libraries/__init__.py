@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from ...torchutil.value_kinds import is_standard
 from ..held_state import Held
 from . import hdf5, opencv, others, pytorch, tables, text
 from .library import Guard, Library
@@ -49,7 +50,7 @@ def is_own_call(frame: Any, function: Any) -> bool:
     """One that a library makes itself, or through the standard library."""
     if pytorch.is_loading(frame.f_globals.get("__name__"), function):
         return True
-    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in sys.stdlib_module_names:
+    while frame.f_back and is_standard(frame.f_globals.get("__name__")):
         frame = frame.f_back
     return bool((library := of(frame.f_globals.get("__name__"))) and function.__name__ in library.own_calls)
 

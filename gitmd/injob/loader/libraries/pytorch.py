@@ -40,7 +40,7 @@ def is_rebuilder(module: str, name: str) -> bool:
 
 def is_at_rest(local: Any) -> bool:
     """Whether a thread-local object holds what it would in a worker's new thread."""
-    if local is torch.serialization._serialization_tls:
+    if type(local).__module__ in ("torch.serialization", "torch._guards"):  # all their fields begin empty
         return not any(vars(local).values())
     return type(local) is threading.local and not local.__dict__
 
