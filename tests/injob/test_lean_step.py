@@ -15,8 +15,9 @@ def test_a_program_sees_the_same(user, spool, ordered, device, case):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_an_optimizer_and_scheduler_older_than_the_order_gain(user, ordered, device):
-    before, after = map(int, user.run("python", PROGRAM, device, "older", env=ordered()).stdout.split())
+@pytest.mark.parametrize("case", ["older", "compiled_first"])
+def test_an_optimizer_and_scheduler_older_than_the_order_gain(user, ordered, device, case):
+    before, after = map(int, user.run("python", PROGRAM, device, case, env=ordered()).stdout.split())
     assert after < before / 2
 
 

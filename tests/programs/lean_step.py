@@ -364,6 +364,20 @@ def compiled():
     steps("eager again", model, optimizer)
 
 
+def compiled_first():
+    """The order comes when the model has been compiled, and it must not be compiled again."""
+
+    @torch.compile(backend="eager", fullgraph=True)
+    def penalty():
+        return sum(each.square().sum() for each in model.parameters())
+
+    model = network()
+    penalty()
+    older()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        penalty()
+
+
 def older():
     """Its optimizer and scheduler are older than the order. Prints the Python calls of a step, before and after."""
     model = nn.Sequential(*(network() for _ in range(20)))

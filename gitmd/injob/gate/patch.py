@@ -5,6 +5,7 @@ from __future__ import annotations
 import _thread
 import contextlib
 import functools
+import os
 import sys
 import types
 from collections.abc import Callable
@@ -20,9 +21,20 @@ from .live_gate import LiveGate
 _registered: list[Any] = []  # TorchScript knows them by address
 
 
+def _compiled() -> list[Any]:
+    """Weak references to the code that `torch.compile` has begun a graph in."""
+    return getattr(getattr(sys.modules.get("torch._dynamo.convert_frame"), "input_codes", None), "seen", [])
+
+
 def has_compiled() -> bool:
     """Replacing what compiled code has guards on would make it compile again."""
-    return bool(getattr(getattr(sys.modules.get("torch._dynamo.convert_frame"), "input_codes", None), "seen", None))
+    return bool(_compiled())
+
+
+def has_compiled_an_optimizer() -> bool:
+    """A step always begins a graph of its own, so it cannot hide inside another function's."""
+    folder = os.path.dirname(torch.optim.__file__)
+    return any((code := each()) and code.co_filename.startswith(folder) for each in list(_compiled()))
 
 
 def no_compiling() -> contextlib.AbstractContextManager[Any]:

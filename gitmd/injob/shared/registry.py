@@ -30,7 +30,7 @@ IN_JOB = {
         LiveLever("loader", "loader.lever", _HOST | {"serialized"}, allows_compile=True, may_redraw=True),
         LiveLever("graphs", "graphs.lever", _HOST, "either"),
         LiveLever("keep-activations", "levers.keep_activations.lever", _KERNELS),
-        LiveLever("lean-step", "levers.lean_step.lever", _HOST),
+        LiveLever("lean-step", "levers.lean_step.lever", _HOST, allows_compile=True),
         LiveLever("staging", "levers.staging", _KERNELS | {"serialized"}),
         LiveLever("reuse", "levers.reuse", frozenset({"serialized", "memory-bound"})),
         LiveLever("tf32", "graphs.lever", _KERNELS, "tolerant", needs="graphs"),

@@ -13,7 +13,7 @@ import torch
 
 from ...gate.lever import LeverProtocol
 from ...gate.live_gate import LiveGate
-from ...gate.patch import Patch, has_compiled
+from ...gate.patch import Patch, has_compiled, has_compiled_an_optimizer
 from ...torchutil import process_state, releases, tensor_compare
 from ...torchutil.process_state import PASS, as_program
 from ...torchutil.tensor_compare import Tensor
@@ -36,15 +36,25 @@ class Lever(LeverProtocol):
         self._gate, self._asker, self._unasked = gate, _ZEROING, 0
         self.patches: list[Patch] = []
         self._step_patches: list[Patch] = []
+        if has_compiled_an_optimizer():
+            raise process_state.Unfit("the program gives its optimizer to torch.compile")
         self._unmet = set(_STOCK)
         self._adam_helpers = {cls: _adam_helpers(cls, home) for cls, home in releases.ADAM_HOMES.items()}
         for (name, layout), home in zip(optimizer_lists.LAYOUTS.items(), optimizer_lists.MODULES):
-            self._patch(getattr(torch.optim, name), "_init_group", functools.partial(self._init_group, layout), home)
+            base = getattr(torch.optim, name)
+            for cls in _STOCK:  # `torch.compile` gives a subclass its own wrapper around the base's function
+                if issubclass(cls, base) and "_init_group" in vars(cls):
+                    self._patch(cls, "_init_group", functools.partial(self._init_group, layout), home)
             self._patch(sys.modules[home], "_default_to_fused_or_foreach", self._choose, "torch.optim.optimizer")
         for cls, adams in releases.ADAM_HOMES.items():
             if "step" in vars(cls):  # or else it inherits all this
                 update = functools.partial(self._update_adam, adams.implied)
                 self._patch(adams.module, adams.update, update, adams.module.__name__)
+        if not has_compiled():
+            self._patch_beyond_optimizers()
+
+    def _patch_beyond_optimizers(self) -> None:
+        """Any compiled function may have called these, and would be compiled again if they changed."""
         self._patch(torch.optim.Optimizer, "zero_grad", self._zero_optimizer, "torch.optim.optimizer")
         self._patch(torch.amp.GradScaler, "_unscale_grads_", self._unscale, "torch.amp.grad_scaler")
         clipping = sys.modules["torch.nn.utils.clip_grad"]
