@@ -58,12 +58,16 @@ def _reports(rows: list[Any]) -> list[str]:
 
 def _page(rows: list[Any]) -> str:
     from gitmd.diagnosis.result import Diagnosis
+    from gitmd.report import obstacles, summary, tables
     from gitmd.report.page import render
     from gitmd.report.views import RunView
 
     run = max((RunView(**row) for row in rows), key=lambda run: run.untuned_s or 0)
     diagnosis = run.diagnosis or Diagnosis.unknown("Nothing was traced.")
-    return render(diagnosis, f"{run.entry}, job {run.job_id or run.id}", run.verdicts, run.roofline)
+    facts = [*tables.outcome(run), *(("settings", line) for line in summary.settings(run))]
+    facts += [("why", line) for line in obstacles.lines(run)]
+    title, trials = f"{run.entry}, job {run.job_id or run.id}", tables.explained(run.verdicts)
+    return render(diagnosis, title, trials, run.roofline, headline=summary.headline(run), outcome=facts)
 
 
 @click.group()

@@ -64,6 +64,15 @@ class Wait:
 
 
 @dataclass(frozen=True)
+class HostLine:
+    """A line of the program's own, by samples of its main thread over a whole run."""
+
+    place: str  # as train.py:88
+    doing: Literal["loading", "reading", "pytorch", "other"]
+    share: float  # of the time
+
+
+@dataclass(frozen=True)
 class Sketch:
     span_ns: int
     rows: dict[str, str]  # a cause's letter, or BLANK, for each equal part of the span
@@ -98,6 +107,7 @@ class Diagnosis:
     ceiling: Ceiling | None = None
     wait: Wait | None = None  # only where synchronizations take a tenth of the time
     sketch: Sketch | None = None  # only of gitm's own windows and trials
+    lines: tuple[HostLine, ...] | None = None  # the commonest first; only of a watched PyTorch job
 
     @classmethod
     def unknown(cls, reason: str) -> Self:

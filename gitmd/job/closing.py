@@ -8,12 +8,13 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from gitmd.gate.evidence import Evidence
 from gitmd.injob.shared import spool_link
-from gitmd.job import ageing, blame, containers, lasting_caches, live, live_savings, spools, stops
+from gitmd.job import ageing, blame, containers, host_lines, lasting_caches, live, live_savings, spools, stops
 from gitmd.job.cache_upkeep import CacheUpkeep
 from gitmd.job.caller import Caller
 from gitmd.job.credit import credit
@@ -158,6 +159,7 @@ class Closer:
             speedup, tuning_s = max([1.0, *(step.speedup or 1 for step in steps)]), sum(s.tuning_s for s in steps)
         untuned_s = None if run.door == "tune" or last_seen else max(0.0, ended - run.started - tuning_s) * speedup
         reports, was_halted = live_savings.read_reports(folder), os.path.lexists(folder / spools.HALT)
+        lines = host_lines.read(folder)
         usage, traced, excuse, check = self.observer.finish(run)
         notes += [f"{uuid} stopped answering" for uuid, figures in usage.items() if figures.get("lost_samples")]
         gained["notes"] = (*run.notes, *contained, *notes)
@@ -172,7 +174,8 @@ class Closer:
                 earned = earned if gain["saved_gpu_s"] >= MIN_CHECKED_GPU_S and by_slurm() else gain
         with ledger.transaction():
             run = (ledger.latest(Run, id=run.id) if traced else None) or run
-            gained |= {"applied": applied, "telemetry": usage, "spool": None, "profile": run.profile or excuse}
+            profile = replace(run.profile, lines=lines) if run.profile and lines else run.profile or excuse
+            gained |= {"applied": applied, "telemetry": usage, "spool": None, "profile": profile}
             run = ledger.update(run, **closed, **gained, **earned)
             self.totals["replayed" if run.kept or run.live else "unchanged"] += 1
             for name in ("gpu_s", "saved_gpu_s", "tuning_gpu_s"):

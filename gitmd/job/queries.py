@@ -16,6 +16,7 @@ from gitmd.report.views import RunView, SearchView
 from gitmd.telemetry.peaks import PeakFile
 
 MAX_ROWS = 10_000
+MAX_SEARCHES = 32  # of one shape and context
 R = TypeVar("R", bound=Record)
 
 
@@ -65,6 +66,16 @@ class Queries:
             next((trial.evidence.get("compared") for trial in self.find(Trial, id=kept.id)), None) if has_knob else None
         )
 
+    def _stood_back(self, run: Run) -> tuple[Trial, ...]:
+        searches = self.find(Search, MAX_SEARCHES, shape=run.shape, context_id=run.context_id)
+        last = (
+            trial
+            for each in searches
+            if each.proof.startswith("live:")
+            for trial in self.find(Trial, 1, search=each.id)
+        )
+        return tuple(trial for trial in last if trial.verdict == "skipped" and " (at " in trial.reason)
+
     def view(self, run: Run, brief: bool = False) -> RunView:
         """With what earlier runs showed, where this one did not look. A job's end waits for a brief one."""
         earlier = None if run.profile_source else self._source.profiled(run.shape, run.context_id)
@@ -83,6 +94,7 @@ class Queries:
             set_aside=self._set_aside(kept) if kept else (),
             live_kept=tuple(each for identifier in run.live for each in self.find(Kept, id=identifier)),
             live_trials=tuple(trial for trial in made if trial.search != run.search),
+            stood_back=self._stood_back(run) if profile else (),
             tried=None if brief and kept else self.search(run.search or (kept.search if kept else None)),
         )
 

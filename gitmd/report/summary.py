@@ -1,10 +1,11 @@
 """The few lines on stderr at a job's end."""
 
+import math
 from collections.abc import Sequence
 
 from gitmd.gate.verdict import compared
 from gitmd.ledger.records import ANY_RANDOM, Kept
-from gitmd.report import limits, words
+from gitmd.report import limits, obstacles, words
 from gitmd.report.views import RunView
 
 MAX_RUNS = 8  # of one batch script
@@ -20,10 +21,18 @@ def bottleneck(run: RunView) -> str:
 
 
 def distance(run: RunView) -> list[str]:
-    """The ceiling, unless it is from before the run's settings; and the call that a sync-bound job waits in."""
+    """The ceiling, unless it is from before the run's settings."""
     profile = None if run.settings or run.live else run.diagnosis
-    wait = limits.wait(profile) if profile and profile.bottleneck == "sync-bound" else None
-    return limits.brief(profile.ceiling if profile else None, run.roofline) + ([f"advice: {wait}"] if wait else [])
+    return limits.brief(profile.ceiling if profile else None, run.roofline)
+
+
+def headline(run: RunView) -> str | None:
+    """The outcome, if something was gained. Each lever was timed with the earlier ones on."""
+    proofs = [*filter(None, [run.verified]), *run.live_kept]
+    if not proofs or False in run.applied.values():
+        return None
+    names = ", ".join(name for kept in proofs for name in kept.levers)
+    return f"{math.prod(kept.speedup for kept in proofs):.2f}x as fast where it was timed, with {names}"
 
 
 def _otherwise(kept: Kept) -> str:
@@ -64,5 +73,6 @@ def lines(runs: Sequence[RunView]) -> list[str]:
     said = []
     runs = [run for run in runs if run.entry != "gitm"]  # a step that is `gitm run` has spoken for itself
     for run in runs:
-        said += [f"{run.entry}: {line}" for line in (bottleneck(run), *distance(run), *settings(run), *run.notes)]
+        own = bottleneck(run), *distance(run), *settings(run), *obstacles.lines(run), *run.notes
+        said += [f"{run.entry}: {line}" for line in own]
     return said + [f"report: `gitm report {run.job_id or run.id}` on {run.node}" for run in runs[-1:]]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gitmd.gate.evidence import Evidence
 from gitmd.ledger.records import Kept, Run, Trial
-from gitmd.report import advice, limits, summary, words
+from gitmd.report import advice, limits, obstacles, summary, words
 from gitmd.report.views import RunView, ShapeView
 
 
@@ -74,8 +74,22 @@ def _verdict(trial: Trial) -> tuple[object, ...]:
 _VERDICT = ("CANDIDATE", "VERDICT", "SPEED-UP (95%)", "PAIRS", "REASON")
 
 
+def explained(rows: Sequence[Trial]) -> list[Trial]:
+    """A candidate that looked faster, in a search that kept another, was never given the pairs for a proof."""
+    winners = {trial.search: trial for trial in rows if trial.verdict == "kept"}
+
+    def one(trial: Trial) -> Trial:
+        winner = winners.get(trial.search)
+        if not (winner and (trial.verdict, trial.stage) == ("inconclusive", "screen") and (trial.speedup or 0) > 1):
+            return trial
+        reason = f"only screened, since {words.label(winner.levers, winner.settings)} won"
+        return trial.model_copy(update={"verdict": "outdone", "reason": reason})
+
+    return list(map(one, rows))
+
+
 def candidates(rows: Sequence[Trial]) -> list[str]:
-    return words.table(_VERDICT, [_verdict(trial) for trial in rows]) if rows else []
+    return words.table(_VERDICT, [_verdict(trial) for trial in explained(rows)]) if rows else []
 
 
 def trials(rows: Sequence[Trial]) -> list[str]:
@@ -110,12 +124,22 @@ def _known(value: float | None, form: str) -> str:
     return "unknown" if value is None else form.format(value)
 
 
+def outcome(run: RunView) -> list[limits.Fact]:
+    """How the run ended, and what it gained."""
+    if run.ended is None:
+        return []
+    saved = f", saved {run.saved_gpu_s:.0f} GPU-seconds" if run.saved_gpu_s else ""
+    gained = summary.headline(run) or "no change was proved faster"
+    return [("outcome", f"{gained}; ran {run.ended - run.started:.1f} s{saved}, exit {_exit(run)}")]
+
+
 def report(run: RunView) -> list[str]:
     context, profile = run.context, run.diagnosis
     gpus = f"{context.gpus} x {context.gpu_model}, driver {context.driver}" if context.gpus else "no GPU"
     ending = "still running" if run.ended is None else f"exit {_exit(run)}"
     facts = [
         ("job", f"{_job(run)} on {run.node}, {_when(run.started)}, mode {run.mode}, {ending}"),
+        *outcome(run),
         ("shape", f"{run.shape} ({run.entry}); {gpus}; CPUs {context.cpus}, tasks {context.tasks}"),
         ("profile", summary.bottleneck(run)),
     ]
@@ -124,6 +148,8 @@ def report(run: RunView) -> list[str]:
         facts.append(("trace", f"{profile.kernels} kernels, busy {busy}, serialized concurrency {serial}"))
     facts += limits.facts(profile.ceiling if profile else None, run.roofline)
     facts += [("advice", line) for line in advice.by_cause(profile)[:2]] if profile else []
+    for line in profile.lines or () if profile else ():
+        facts.append(("host", f"{line.share:4.0%} {line.place}, {obstacles.DOING[line.doing]}"))
     for uuid, usage in run.telemetry.items():
         busy, power = _known(usage.get("mean_busy_percent"), "{:.0f}%"), _known(usage.get("mean_power_w"), "{:.0f} W")
         peak = usage.get("peak_memory_bytes")
@@ -135,6 +161,7 @@ def report(run: RunView) -> list[str]:
     if run.door != "tune":
         facts += [("settings", line) for line in summary.settings(run)]
     facts += [("", words.setting(name, value)) for name, value in run.settings.items()]
+    facts += [("why", line) for line in obstacles.lines(run) if profile and profile.bottleneck != "sync-bound"]
     facts += [("tuning", f"{run.tuning_s:.1f} s")] if run.tuning_s else []
     facts += [("note", note) for note in run.notes]
     tried = candidates(run.verdicts)

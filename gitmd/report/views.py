@@ -24,6 +24,7 @@ class RunView(Run):
     tried: SearchView | None
     live_kept: tuple[Kept, ...]
     live_trials: tuple[Trial, ...]  # made in this run
+    stood_back: tuple[Trial, ...] = ()  # the live levers' refusals that name a line, from any run of this context
 
     @property
     def diagnosis(self) -> Diagnosis | None:

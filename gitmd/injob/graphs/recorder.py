@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..purity import call_tracer
+from ..purity import call_tracer, program_lines
 from ..torchutil import process_state, releases, shared_storages, tensor_compare
 from ..torchutil.process_state import PASS, Unfit
 from ..torchutil.value_kinds import MISSING, STAND_INS
@@ -114,7 +114,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         return watched
 
     def refuse(self, obstacle: str) -> None:
-        self.obstacle = self.obstacle or obstacle
+        self.obstacle = self.obstacle or program_lines.placed(obstacle)
 
     def _add(self, tensor: Any, operands: Sequence[Slot] = ()) -> Slot:
         slot = self._slots.get(tensor._cdata)

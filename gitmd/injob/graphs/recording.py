@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..purity import addresses, call_tracer
+from ..purity import addresses, call_tracer, program_lines
 from ..purity.arguments import Arguments
 from ..purity.effects import Before
 from ..torchutil import process_state, releases, torch_settings
@@ -45,6 +45,9 @@ class Reads(call_tracer.Reads):
             return None
         return call_tracer.Reads._on_call(self, frame, event, detail)
 
+    def _give_up(self, obstacle: str) -> None:
+        super()._give_up(program_lines.placed(obstacle))
+
     def _ignores(self, frame: Any) -> bool:
         if frame.f_globals is _OPERATORS and frame.f_code.co_name == "__getattr__":
             self._skipped = frame
@@ -55,7 +58,9 @@ class Reads(call_tracer.Reads):
         """After following: notes the obstacles that no single line shows."""
         self._skipped = None
         if unseen := self.names & call_tracer.UNSEEN_ATTRIBUTES:
-            self.obstacle = self.obstacle or f"uses .{min(unseen)}"
+            self.obstacle = (
+                self.obstacle or f"uses .{min(unseen)}{program_lines.naming(self, [min(unseen).split()[0]])}"
+            )
         if "forward" in self.entered or "create_selective_checkpoint_contexts" in self.entered:
             self.obstacle = self.obstacle or "uses a reentrant or selective checkpoint"
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..purity import call_tracer
+from ..purity import call_tracer, program_lines
 from ..purity.arguments import Arguments
 from ..torchutil import process_state, torch_settings
 from ..torchutil.layout_keys import LayoutKeys
@@ -51,7 +51,7 @@ class Region:
         self._waiting_calls = self._replays_before = 0
 
     def refuse(self, reason: str, is_final: bool = True) -> None:
-        self.refusal, self.setbacks = reason, self.setbacks + 1
+        self.refusal, self.setbacks = program_lines.placed(reason), self.setbacks + 1
         self.is_refused = is_final or self.setbacks >= MAX_SETBACKS
         self.rest, self.has_plans = 4**self.setbacks, False
         self.states, self._replays_before = States(), self.context.replays
@@ -76,7 +76,7 @@ class Region:
         if self.has_plans and not isinstance(unfit, LastingUnfit):
             self.waste(str(unfit))
         else:
-            self.refuse(str(unfit), isinstance(unfit, LastingUnfit) or str(unfit) == call_tracer.TOO_LONG)
+            self.refuse(str(unfit), isinstance(unfit, LastingUnfit) or str(unfit).startswith(call_tracer.TOO_LONG))
 
     def _variants(self) -> frozenset[str] | None:
         """None if no lever that is on has anything to do here."""

@@ -12,10 +12,11 @@ from typing import Any, Protocol
 
 import torch
 
+from ..purity import program_lines
 from ..shared.spool_link import Order
 from ..torchutil import process_state
 from ..torchutil.process_state import PASS, Unfit
-from . import program_lines, random_streams, warned
+from . import random_streams, warned
 from .batch_codec import Compared, Packed
 from .fence import NEW
 from .fetch_purity import Reads, Snapshot

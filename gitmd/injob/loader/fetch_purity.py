@@ -18,10 +18,10 @@ from typing import Any
 
 import torch
 
-from ..purity import call_tracer, snapshot
+from ..purity import call_tracer, program_lines, snapshot
 from ..torchutil import process_state, releases, value_kinds
 from ..torchutil.process_state import Unfit
-from . import libraries, openmp, program_lines, random_streams, row_tracking
+from . import libraries, openmp, random_streams, row_tracking
 from .batch_codec import Packed
 from .held_state import Held
 from .libraries import pytorch, tables

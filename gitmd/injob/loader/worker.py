@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
+from ..purity import program_lines
 from ..torchutil import process_state
 from ..torchutil.process_state import Unfit
 from . import (
@@ -25,7 +26,6 @@ from . import (
     fetch_purity,
     file_versions,
     libraries,
-    program_lines,
     random_streams,
     resource_limits,
     row_tracking,

@@ -10,7 +10,7 @@ import os
 from dataclasses import dataclass
 
 TRY, USE = "try.", "use."  # from gitmd
-BEGAN, ON, VERDICT, USAGE = "began.", "on.", "verdict.", "usage."
+BEGAN, ON, VERDICT, USAGE, LINES = "began.", "on.", "verdict.", "usage.", "lines."
 INSPECT, INSPECTION = "inspect", "inspection."  # before a window: gitmd's request, and each process's answer
 UNTESTED = "untested."  # lasts until the levers have been tested on the job's PyTorch
 KEEP_ACTIVATIONS = "keep-activations"
@@ -94,11 +94,11 @@ class Link:
     def mark(self, what: str, lever: str) -> None:
         self._put(what + lever, "")
 
-    def report_usage(self, **figures: object) -> None:
-        """The fields of job.live_savings.Report. Each replaces the process's last."""
+    def report_usage(self, kind: str = USAGE, **figures: object) -> None:
+        """The fields of job.live_savings.Report, or for LINES of job.host_lines. Each replaces the process's last."""
         if not self._is_trial:
             with contextlib.suppress(OSError):
-                self._put(USAGE + process_name(), json.dumps(figures))
+                self._put(kind + process_name(), json.dumps(figures))
 
     def report(self, lever: str, **evidence: object) -> None:
         """The fields of gate.evidence.Evidence."""

@@ -19,6 +19,7 @@ from ..shared.registry import IN_JOB
 from ..shared.spool_link import TRIAL, Link, Order
 from ..torchutil import process_state
 from . import inspection
+from .host_lines import HostLines
 from .release_check import ReleaseCheck
 from .trace_safety import Voucher
 from .usage_reports import UsageReports
@@ -41,7 +42,8 @@ class LeverManager:
             self._gates.setdefault(lever.module, []).append(
                 LiveGate(lever.name, self._link, turns, self._ranks, process_state.wait)
             )
-        self._reports = UsageReports(self._link, turns, [gate for gates in self._gates.values() for gate in gates])
+        self._lines, gates = HostLines(), [gate for each in self._gates.values() for gate in each]
+        self._reports = UsageReports(self._link, turns, gates, self._lines)
         self._installed: dict[str, LeverProtocol] = {}
         self._orders: dict[str, Order | None] = {}
         self._ordered_at: dict[LiveGate, float] = {}
@@ -67,6 +69,7 @@ class LeverManager:
                 try:
                     self._poll()
                     self._inspect()
+                    self._lines.sample()
                     self._reports.send_if_due()
                 except Exception:
                     process_state.State.leave()

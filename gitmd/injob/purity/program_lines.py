@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import dis
 import functools
-import os
 import re
 import sys
-import traceback
 import types
 from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
-from ..purity import call_tracer
 from ..torchutil import process_state
-from ..torchutil.value_kinds import is_standard
+from ..torchutil.value_kinds import TRAMPOLINES, is_standard
+from . import call_tracer
 
 _PLACE = re.compile(r" \(at .*:\d+\)$")
 _FETCHER = "torch.utils.data._utils.fetch"
 
 
-def _is_own(code: types.CodeType, table: dict[str, Any]) -> bool:
-    is_generated = code.co_filename.startswith("<")
+def is_own(code: types.CodeType, table: dict[str, Any]) -> bool:
+    is_generated = code.co_filename.startswith("<") or id(code) in TRAMPOLINES
     return not (
         is_standard(table.get("__name__"))
         or is_generated
@@ -30,8 +28,12 @@ def _is_own(code: types.CodeType, table: dict[str, Any]) -> bool:
     )
 
 
+def name(code: types.CodeType, line: int) -> str:
+    return f"{code.co_filename.rpartition('/')[2][-60:]}:{line}"
+
+
 def _place(code: types.CodeType, line: int) -> str:
-    return f" (at {os.path.basename(code.co_filename)[-60:]}:{line})"
+    return f" (at {name(code, line)})"
 
 
 def without_place(reason: object) -> str:
@@ -39,13 +41,18 @@ def without_place(reason: object) -> str:
 
 
 def running() -> str:
-    """The innermost one inside the present fetch."""
-    for frame, line in traceback.walk_stack(sys._getframe()):
-        if frame.f_globals.get("__name__") == _FETCHER:
-            break
-        if _is_own(frame.f_code, frame.f_globals):
-            return _place(frame.f_code, line)
+    """The innermost one, and in a fetch only of the fetch. It runs no Python that a tracer would follow."""
+    frame: types.FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__") != _FETCHER:
+        if is_own(frame.f_code, frame.f_globals):
+            return _place(frame.f_code, frame.f_lineno)
+        frame = frame.f_back
     return ""
+
+
+def placed(reason: str) -> str:
+    """With the line that is running, unless it names one already."""
+    return reason if _PLACE.search(reason) else reason + running()
 
 
 @functools.lru_cache(1024)
@@ -58,21 +65,25 @@ def _spelt(code: types.CodeType) -> list[tuple[int, str]]:
     return found
 
 
+def spelt_at(code: types.CodeType, line: int) -> set[str]:
+    return {each for number, each in _spelt(code) if number == line}
+
+
 def _names(seen: call_tracer.Reads) -> Iterator[tuple[str, tuple[types.CodeType, int]]]:
     for code, (table, run) in seen.codes.items():
-        if _is_own(code, table):
-            yield from ((name, (code, number)) for number, name in _spelt(code) if number in run)
+        if is_own(code, table):
+            yield from ((each, (code, number)) for number, each in _spelt(code) if number in run)
 
 
 def naming(seen: call_tracer.Reads, names: Iterable[str]) -> str:
     """Of those that have run, the first that spells the earliest of the names, or else the first of all."""
     spelt = list(_names(seen))
-    found = [place for name in names for each, place in spelt if each == name] or [place for _, place in spelt]
+    found = [place for wanted in names for each, place in spelt if each == wanted] or [place for _, place in spelt]
     return _place(*found[0]) if found else ""
 
 
 def taking_the_type(seen: call_tracer.Reads, names: Container[object]) -> str:
     """One that spells both `type` and one of the names."""
     spelt = list(_names(seen))
-    typing = {place for name, place in spelt if name == "type"}
-    return next((_place(*place) for name, place in spelt if name in names and place in typing), "")
+    typing = {place for each, place in spelt if each == "type"}
+    return next((_place(*place) for each, place in spelt if each in names and place in typing), "")

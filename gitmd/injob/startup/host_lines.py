@@ -1,0 +1,48 @@
+"""Samples which line of the program's own the main thread is in, so that a report can say where the time goes."""
+
+from __future__ import annotations
+
+import collections
+import sys
+import traceback
+from types import CodeType, FrameType
+
+from ..purity import program_lines
+from ..torchutil import process_state
+
+MAX_LINES, REPORTED_LINES = 4096, 8
+_READS = {"item", "cpu", "tolist", "numpy", "synchronize"}
+
+
+class HostLines:
+    def __init__(self) -> None:
+        self._counts = collections.Counter[tuple[CodeType, int, str]]()
+        self.samples = 0
+
+    def sample(self) -> None:
+        frame, below = sys._current_frames().get(process_state.MAIN or 0), list[str]()
+        self.samples += 1
+        while frame and not program_lines.is_own(frame.f_code, frame.f_globals):
+            below.append("torch." if process_state.is_gitm(frame.f_globals) else f"{frame.f_globals.get('__name__')}.")
+            frame = frame.f_back
+        if frame and frame.f_lineno and len(self._counts) < MAX_LINES:
+            self._counts[frame.f_code, frame.f_lineno, _doing(frame, below)] += 1
+
+    def commonest(self) -> list[dict[str, object]]:
+        """The fields of diagnosis.result.HostLine."""
+        return [
+            {
+                "place": program_lines.name(code, line),
+                "doing": "reading" if doing != "loading" and _READS & program_lines.spelt_at(code, line) else doing,
+                "share": count / self.samples,
+            }
+            for (code, line, doing), count in collections.Counter(dict(self._counts)).most_common(REPORTED_LINES)
+        ]
+
+
+def _doing(frame: FrameType, below: list[str]) -> str:
+    """A dataset's own lines run inside its loader, and a model's inside PyTorch's call of it."""
+    above = [str(each.f_globals.get("__name__")) for each, _ in traceback.walk_stack(frame)]
+    if any(name.startswith("torch.utils.data.") for name in (*below, *above)):
+        return "loading"
+    return "pytorch" if any(name.startswith("torch.") for name in (*below, *above)) else "other"

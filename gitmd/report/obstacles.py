@@ -1,0 +1,50 @@
+"""For a job that leaves its GPU waiting: what stood in gitm's way, and the change that would help most."""
+
+from gitmd.diagnosis.result import Diagnosis, HostLine
+from gitmd.report import limits
+from gitmd.report.views import RunView
+
+MIN_CEILING = 2.0
+MIN_SHARE = 0.15
+MAX_REASONS = 2
+DOING = {"loading": "loading data", "reading": "reading results back", "pytorch": "in PyTorch", "other": "other work"}
+_WAITING = ("launch-bound", "host-bound", "sync-bound", "transfer-bound")
+
+
+def _is_far(profile: Diagnosis) -> bool:
+    """Samples give no ceiling, but a GPU that idles for half of the time has one of 2."""
+    return (
+        profile.bottleneck in _WAITING and (profile.ceiling_speedup or 1 / (profile.busy_share or 1e-9)) >= MIN_CEILING
+    )
+
+
+def _bound(line: HostLine, profile: Diagnosis) -> str:
+    """The GPU's own work remains, whatever the host saves."""
+    left = max(1 - line.share, profile.busy_share or 0, 0.01)
+    return f"at most {min(1 / left, profile.ceiling_speedup or 100):.1f}x"
+
+
+def _change(profile: Diagnosis, cpus: int) -> str | None:
+    lines = [line for line in profile.lines or () if line.share >= MIN_SHARE]
+    if profile.bottleneck == "sync-bound" and (wait := limits.wait(profile)):
+        return wait + next((f" The longest is at {line.place}." for line in lines if line.doing == "reading"), "")
+    # A line that reads a result back mostly waits for the GPU's work, which removing it would not save.
+    if not (line := next((line for line in lines if line.doing != "reading"), None)):
+        return None
+    remedy = {
+        "loading": f"Give the DataLoader more workers, and the job more than its {cpus} CPU{'s' * (cpus != 1)}",
+        "pytorch": "Give each launch more to do, as with a larger batch",
+        "other": "Do that less often, or outside the loop",
+    }[line.doing]
+    share = f"about {line.share:.0%} of the host's time"
+    return f"{line.place} takes {share}, {DOING[line.doing]}. {remedy}: {_bound(line, profile)}."
+
+
+def lines(run: RunView) -> list[str]:
+    """A diagnosis is from before the run's settings and levers, so with those it no longer says what to change."""
+    if not (profile := run.diagnosis) or profile.bottleneck not in _WAITING:
+        return []
+    reasons = run.stood_back[:MAX_REASONS] if _is_far(profile) else ()
+    said = [f"{trial.levers[0]} stood back: {trial.reason}" for trial in reasons]
+    is_wanted = not (run.settings or run.live) and (_is_far(profile) or profile.bottleneck == "sync-bound")
+    return said + ([f"advice: {change}"] if is_wanted and (change := _change(profile, run.context.cpus)) else [])
