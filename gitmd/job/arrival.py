@@ -27,7 +27,7 @@ EDGE_WORDS = 128  # at each end of a long command
 
 _RANK_COUNTS = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "WORLD_SIZE")
 _VARIABLES = (
-    *("SLURM_JOB_ID", "SLURM_ARRAY_JOB_ID", "SLURM_JOB_NAME", "SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS"),
+    *("SLURM_JOB_ID", "SLURM_ARRAY_JOB_ID", "SLURM_JOB_NAME", "SLURM_STEP_NUM_TASKS"),
     *("SLURM_STEP_NUM_NODES", "SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE", "SLURM_GITM_ALONE"),
     *("SLURM_GITM_POLICY_SHARED", "ENVIRONMENT", "CUDA_INJECTION64_PATH"),
     *("SLURM_STEP_TASKS_PER_NODE", "SLURM_DISTRIBUTION", "SLURM_GITM_MODE", "SLURM_RESTART_COUNT"),
@@ -141,11 +141,11 @@ def receive(
     workload, variables, mask = facts.workload, facts.variables, facts.mask
 
     job_id = _digits(variables.get("SLURM_JOB_ID"))
-    in_script = door in ("batch", "python") or "SLURM_STEP_ID" not in variables
+    in_script = door in ("batch", "python") or not allocation.is_in_step(variables)
     steps = {} if in_script else variables  # a script may have inherited these from the step that submitted it
     if door == "batch":
         workload = command.Workload("shell", "batch-script", (variables.get("SLURM_JOB_NAME", ""), *workload.args))
-    mine = allocation.allocated(pod.gpus if pod else gpus, variables)
+    mine = (allocation.of_step if door == "step" else allocation.allocated)(pod.gpus if pod else gpus, variables)
     cpus = (
         _count(variables, "SLURM_CPUS_PER_TASK"),
         _count(variables, "SLURM_CPUS_ON_NODE"),

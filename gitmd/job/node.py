@@ -76,7 +76,7 @@ class Node:
         self.tuning: dict[str, Arrival] = {}  # by run, while its trials are under way
         self.lapses: dict[str, Ending] = {}  # by run, how its search ends if the tuner is killed at the budget's end
         self.claims: Claims | None = None  # with a shared ledger
-        self.advisor = Advisor(agent, self.tuning)
+        self.advisor, self.slurm_conf = Advisor(agent, self.tuning), slurm_conf
         # Slurm has yet to be asked about their jobs.
         self.arrived = collections.deque[Run](maxlen=MAX_ARRIVED if slurm_conf else 0)
         self.unheard = collections.deque[str](maxlen=MAX_ARRIVED)  # steps whose summary their batch script gives

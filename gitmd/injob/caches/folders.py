@@ -12,6 +12,7 @@ from .mirror import Mirror
 from .store import Grant, Store
 
 FIRST_SAVE_S = 5.0  # the wait doubles each time. A job that is killed never reaches the save at its exit.
+MAX_FILES = 10_000  # a run that finds more adds none, since each run may have to copy them all
 _IN_HOME = {
     "triton": ("~/.triton/cache", ("TRITON_CACHE_DIR", "TRITON_HOME", "TRITON_CACHE_MANAGER")),
     "cupy": ("~/.cupy/kernel_cache", ("CUPY_CACHE_DIR", "CUPY_CACHE_IN_MEMORY")),
@@ -41,10 +42,9 @@ class _Keeper:
         restored, stored = self._mirror.restore()
         self._store.log(found=restored)
         self._pid, self._lock, self._is_saving = os.getpid(), _thread.allocate_lock(), False
-        # Compile times are compared only between runs of the same work that found all of the files missing.
-        self._cold_name, self._is_cold = f"cold-{grant.work}", not stored
-        cold = self._store.get(self._cold_name) if restored == stored > 0 else None
-        self._cold_s, self._own_s = cold[0] if cold else 0.0, time.perf_counter() - began
+        self._has_room, self._has_grown = stored < MAX_FILES, False
+        self._cold_name, self._was_wiped = f"cold-{grant.work}", restored == stored
+        self._own_s = time.perf_counter() - began
 
     def begin_saving(self, *_: object) -> None:
         """The thread is not one of `threading`'s, which a program may list and join."""
@@ -66,14 +66,21 @@ class _Keeper:
             return
         with self._lock, contextlib.suppress(Exception):
             began = time.perf_counter()
-            if _default_folder(self._kind) == self._root:
-                self._store.log(written_bytes=self._mirror.save())
+            if self._has_room and _default_folder(self._kind) == self._root and (written_bytes := self._mirror.save()):
+                self._store.log(written_bytes=written_bytes)
+                self._has_grown = True
             self._own_s += time.perf_counter() - began
-            if is_last and self._kind == "inductor" and (compile_s := _inductor_s()):
-                if self._is_cold:
-                    self._store.put(self._cold_name, compile_s, b"")
-                elif self._cold_s:
-                    self._store.log(spent_s=compile_s + self._own_s, before_s=self._cold_s)
+            if is_last and self._kind == "inductor" and self._was_wiped:
+                self._compare(_inductor_s())
+
+    def _compare(self, compile_s: float) -> None:
+        """Between runs of the same work that found none of the store's files in place: one that had to add files,
+        and one that did not."""
+        cold_s, _ = self._store.get(self._cold_name) or (0.0, b"")
+        if self._has_grown and compile_s > cold_s:
+            self._store.put(self._cold_name, compile_s, b"")
+        elif cold_s and compile_s and not self._has_grown:
+            self._store.log(spent_s=compile_s + self._own_s, before_s=cold_s)
 
 
 def install(grant: Grant, kind: str, since: float) -> None:

@@ -29,8 +29,9 @@ def _copy(source: "BinaryIO", target: "BinaryIO") -> bytes:
 
 
 def free_bytes(path: str) -> int:
+    """As many as small files could take."""
     disk = os.statvfs(path)
-    return disk.f_bavail * disk.f_frsize
+    return min(disk.f_bavail * disk.f_frsize, disk.f_favail * _BLOCK_BYTES if disk.f_files else 1 << 62)
 
 
 def temporary_beside(path: str) -> str:
