@@ -10,13 +10,22 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 BUILD = Path(__file__).resolve().parents[1] / "build"
 BIN = Path(sys.executable).parent
 PORTS = range(21000, 32768)  # Linux gives the ones above to any socket that names none
+FEATURES = ("stepmgr", "configless", "cgroups")
+
+
+def asked_features() -> frozenset[str]:
+    """From DEMO_SLURM, with commas. stepmgr needs Slurm 24.05, configless root, and cgroups root and 26.05."""
+    asked = frozenset(filter(None, os.environ.get("DEMO_SLURM", "").split(",")))
+    if unknown := asked.difference(FEATURES):
+        raise ValueError(f"DEMO_SLURM has {min(unknown)!r}; it takes {', '.join(FEATURES)}")
+    return asked
 
 
 def wait_for(condition: Callable[[], object], what: str, seconds: float = 30) -> None:
@@ -87,18 +96,24 @@ class Cluster:
         plugin_arguments: str = "",
         build: Path = BUILD,
         hooks: bool = True,
+        features: Collection[str] | None = None,
     ) -> None:
-        """No `daemon_socket` gives plain Slurm; several give each node its own. `gpus` are device files."""
+        """No `daemon_socket` gives plain Slurm; several give each node its own, and so its own files, which rules out
+        `configless`. `gpus` are device files."""
+        sockets = [daemon_socket] if isinstance(daemon_socket, Path) else daemon_socket or []
+        self.features = set(asked_features() if features is None else features) - {"configless" if sockets[1:] else ""}
+        self._port = free_port()
         self.folder, self._nodes = folder, [f"n{number + 1}" for number in range(nodes)]
         self._processes: list[subprocess.Popen[bytes]] = []
         self.environment = {k: v for k, v in os.environ.items() if not k.startswith(("SLURM", "SBATCH", "GITM_"))}
         self.environment |= {"SLURM_CONF": str(folder / "slurm.conf"), "PATH": f"{os.environ['PATH']}:/usr/sbin:{BIN}"}
-        self._slurmd = Path(shutil.which("slurmd", path=self.environment["PATH"]) or "slurmd").resolve()
+        # Not resolved: Slurm 22.05 reads Gres= only in a program that is named slurmd, and Debian's is slurmd-wlm.
+        self._slurmd = Path(shutil.which("slurmd", path=self.environment["PATH"]) or "slurmd").absolute()
+        self.release = int(self.run(str(self._slurmd), "-V").stdout.split()[1][:2])
         folder.mkdir(parents=True, exist_ok=True)
         folder.chmod(0o755)
         lines = self._settings(gpus)
         lines += [f"Prolog={build}/gitm-prolog", f"Epilog={build}/gitm-epilog"] if daemon_socket and hooks else []
-        sockets = [daemon_socket] if isinstance(daemon_socket, Path) else daemon_socket or []
         plugins = [f"optional {build}/gitm.so socket={path} {plugin_arguments}\n" for path in sockets]
         self._confs = {name: folder / f"{name}.etc" if sockets[1:] else folder for name in self._nodes}
         self._configure(folder, lines, "".join(plugins[:1]), gpus)
@@ -108,14 +123,26 @@ class Cluster:
     def _configure(self, conf: Path, lines: Sequence[str], plugin: str, gpus: Sequence[str]) -> None:
         conf.mkdir(exist_ok=True)
         (conf / "plugstack.conf").write_text(plugin)
-        (conf / "slurm.conf").write_text("\n".join((*lines, f"PlugStackConfig={conf}/plugstack.conf\n")))
+        plugstack = "" if "configless" in self.features else f"PlugStackConfig={conf}/plugstack.conf\n"
+        (conf / "slurm.conf").write_text("\n".join((*lines, plugstack)))
         (conf / "gres.conf").write_text("".join(f"Name=gpu File={path} Flags=nvidia_gpu_env\n" for path in gpus))
-        release = int(self.run(str(self._slurmd), "-V").stdout.split()[1][:2])
-        (conf / "cgroup.conf").write_text(f"CgroupPlugin={'disabled' if release >= 24 else 'cgroup/v1'}\n")
+        (conf / "cgroup.conf").write_text("".join(f"{line}\n" for line in self._cgroup_settings()))
+
+    def _cgroup_settings(self) -> list[str]:
+        if "cgroups" not in self.features:
+            return [f"CgroupPlugin={'disabled' if self.release >= 24 else 'cgroup/v1'}"]
+        own = self._own_cgroup()
+        places = [f"CgroupMountpoint={own.parent}", f"CgroupSlice={own.name}", "IgnoreSystemd=yes"]
+        return ["CgroupPlugin=cgroup/v2", "ConstrainDevices=yes", *places]
+
+    def _own_cgroup(self) -> Path:
+        """A slice apart from the system's Slurm."""
+        mounts = [line.split() for line in Path("/proc/self/mounts").read_text().splitlines()]
+        return Path(next(words[1] for words in mounts if words[2] == "cgroup2"), f"gitm{self._port}.slice")
 
     def _settings(self, gpus: Sequence[str]) -> list[str]:
-        here, user, port = self.folder, getpass.getuser(), free_port()
-        plugins, cpus = self._slurmd.parents[1] / "lib" / "slurm", max(4, len(os.sched_getaffinity(0)))
+        here, user, port = self.folder, getpass.getuser(), self._port
+        plugins, cpus = self._slurmd.resolve().parents[1] / "lib" / "slurm", max(4, len(os.sched_getaffinity(0)))
         resources = f"CPUs={cpus} RealMemory=65536" + (f" Gres=gpu:{len(gpus)}" if gpus else "")
         lines = [
             *("ClusterName=gitm", "SlurmctldHost=localhost(127.0.0.1)", f"SlurmctldPort={port}"),
@@ -123,7 +150,7 @@ class Cluster:
             *(f"StateSaveLocation={here}/saved", f"SlurmdSpoolDir={here}/%n", "DebugFlags=NO_CONF_HASH"),
             *(f"SlurmctldPidFile={here}/ctld.pid", f"SlurmdPidFile={here}/%n.pid"),
             *(f"SlurmctldLogFile={here}/ctld.log", f"SlurmdLogFile={here}/%n.log"),
-            *("ProctrackType=proctrack/linuxproc", "SelectType=select/cons_tres", "SelectTypeParameters=CR_CPU"),
+            *(*self._feature_settings(), "SelectType=select/cons_tres", "SelectTypeParameters=CR_CPU"),
             *("SlurmdParameters=config_overrides", "SchedulerParameters=batch_sched_delay=0,sched_min_interval=0"),
             *("PropagateResourceLimits=NONE", "MailProg=/bin/true", "KillWait=2", "GresTypes=gpu"),
             # Clusters side by side must not share ids, and a short one is easily taken for another number in a path.
@@ -140,6 +167,14 @@ class Cluster:
                 lines.append("CommunicationParameters=NoCtldInAddrAny,NoInAddrAny")
         return lines
 
+    def _feature_settings(self) -> list[str]:
+        enabled = [f"enable_{name}" for name in ("stepmgr", "configless") if name in self.features]
+        lines = [f"SlurmctldParameters={','.join(enabled)}"] if enabled else []
+        lines += ["PrologFlags=Contain"] if "stepmgr" in self.features else []
+        if "cgroups" in self.features:
+            return [*lines, "ProctrackType=proctrack/cgroup", "TaskPlugin=task/cgroup"]
+        return [*lines, "ProctrackType=proctrack/linuxproc"]
+
     def run(
         self, *command: str | Path, env: Mapping[str, str] | None = None, **options: Any
     ) -> subprocess.CompletedProcess[str]:
@@ -155,6 +190,18 @@ class Cluster:
         with (self.folder / "daemons.log").open("ab") as log:
             streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
             self._processes.append(subprocess.Popen(command, env=env, start_new_session=True, **streams))
+
+    def _slurmd_command(self) -> list[str]:
+        if "configless" not in self.features:
+            return [str(self._slurmd)]
+        # It links its copy of the files into /run, so it gets a /run of its own.
+        script = 'mount -t tmpfs -o mode=755 tmpfs /run && unset SLURM_CONF && exec "$@"'
+        slurmd = [str(self._slurmd), f"--conf-server=127.0.0.1:{self._port}"]
+        return ["unshare", "--mount", "sh", "-c", script, "sh", *slurmd]
+
+    def on_last_node(self) -> list[str]:
+        """The words that run a command as a service of that node would, with its /run and no SLURM_CONF."""
+        return ["nsenter", "--mount", f"--target={self._processes[-1].pid}", "env", "-u", "SLURM_CONF"]
 
     def states(self) -> list[str]:
         """An idle node that backfill has once held for a job stays `planned` until its next cycle."""
@@ -173,10 +220,12 @@ class Cluster:
             )
             wait_for((here / "munge.sock").exists, "munged")
             self._spawn("slurmctld", "-D", "-c")
-            stepd = self._slurmd.with_name("slurmstepd")
+            if "configless" in self.features:  # a slurmd that finds no controller waits 10 s to try again
+                wait_for(lambda: self.run("scontrol", "ping").returncode == 0, "slurmctld")
+            stepd = self._slurmd.resolve().with_name("slurmstepd")
             options = ["-d", str(stepd)] if stepd.exists() else []
             for name, conf in self._confs.items():
-                self._spawn(str(self._slurmd), "-D", "-N", name, *options, conf=conf)
+                self._spawn(*self._slurmd_command(), "-D", "-N", name, *options, conf=conf)
             wait_for(lambda: self.states() == ["idle"] * len(self._nodes), "Slurm's nodes")
         except BaseException as error:
             self._stop()
@@ -197,6 +246,10 @@ class Cluster:
     def _stop(self) -> None:
         for process in reversed(self._processes):
             _stop(process)
+        if "cgroups" in self.features:
+            for path, _, _ in os.walk(self._own_cgroup(), topdown=False):
+                with contextlib.suppress(OSError):
+                    os.rmdir(path)
 
 
 def gpu_files() -> list[str]:

@@ -14,6 +14,8 @@
 
 #define TIMEOUT_MS 200 /* every job on the node waits for this when gitmd hangs */
 #define MAX_INCLUDE_DEPTH 3
+#define USUAL_CONF "/etc/slurm/slurm.conf"
+#define CONFIGLESS_CONF "/run/slurm/conf/slurm.conf"
 
 /* The shim's line in the files that match `pattern`, or in those that they include. */
 static bool plugstack_line(const char *folder, const char *pattern, int depth, char line[PATH_MAX]) {
@@ -41,7 +43,8 @@ static bool plugstack_line(const char *folder, const char *pattern, int depth, c
 static const char *plugstack_socket(void) {
     static char line[PATH_MAX];
     char conf[PATH_MAX];
-    snprintf(conf, sizeof conf, "%s", getenv("SLURM_CONF") ?: "/etc/slurm/slurm.conf");
+    const char *found_conf = access(USUAL_CONF, F_OK) ? CONFIGLESS_CONF : USUAL_CONF;
+    snprintf(conf, sizeof conf, "%s", getenv("SLURM_CONF") ?: found_conf); /* a site's script may have unset it */
     char *found = plugstack_line(dirname(conf), "plugstack.conf", 0, line) ? strstr(line, "socket=") : NULL;
     if (!found) return DEFAULT_SOCKET;
     found[strcspn(found, " \t\r\n")] = 0;

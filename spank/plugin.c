@@ -12,7 +12,7 @@ SPANK_PLUGIN(gitm, 1)
 CALLBACK(init) {
     spank_context_t context = spank_context();
     if (context == S_CTX_LOCAL || context == S_CTX_ALLOCATOR || context == S_CTX_REMOTE) options_init(sp, ac, av);
-    if (context == S_CTX_REMOTE) task_prepare();
+    if (context == S_CTX_REMOTE) task_prepare(), gpus_remember(sp);
     return ESPANK_SUCCESS;
 }
 

@@ -28,6 +28,11 @@ void submit_fix_options(void);
 /* teller.c: srun, once the step's size is known */
 void teller_open(spank_t sp);
 
+/* gpus.c: slurmstepd, before the tasks are forked and then in each */
+void gpus_remember(spank_t sp);
+void gpus_unmark(void);
+void gpus_mark(bool is_batch);
+
 /* task.c: slurmstepd */
 void task_prepare(void);
 void task_start(spank_t sp);

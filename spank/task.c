@@ -117,6 +117,7 @@ static bool wrap(const char *launcher, char *argv[]) {
 void task_start(spank_t sp) {
     handle = sp;
     env_undo();
+    gpus_unmark();
     is_silent = item(S_JOB_STEPID) != BATCH_STEP && env_get(SILENT_VARIABLE);
     /* No step that this one starts may vote in it. The parts of a heterogeneous step cannot count each other. */
     char ballot[TOKEN_LENGTH + 16] = "";
@@ -131,6 +132,7 @@ void task_start(spank_t sp) {
     if (step != BATCH_STEP) ballot_join(ballot);
     if (!choose(&t)) return ballot_abstain();
     if (step == BATCH_STEP) stderr_remember();
+    gpus_mark(step == BATCH_STEP);
 
     struct message answer = {0};
     env_put("GITM_PYXIS_IMAGE", pyxis_image()); /* for gitmd's questions */

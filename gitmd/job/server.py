@@ -32,6 +32,7 @@ from gitmd.job.searches import Searches
 from gitmd.job.wire import Message, WireError, field, run_id
 from gitmd.ledger.records import Allocation, Run
 from gitmd.report import summary
+from gitmd.slurm import client
 from gitmd.telemetry.peaks import PeakFile
 
 if TYPE_CHECKING:
@@ -95,6 +96,8 @@ def _call(node: Node, peaks: PeakFile, caller: Caller, op: str, arguments: dict[
             "vendor": next((gpu.vendor for gpu in node.telemetry.gpus), None),
             "state_dir": str(node.spools.parent),
             "peaks": {each: peaks.get(each) for each in models},
+            "slurm": client.reach(node.slurm_conf),
+            "kill_switch": node.site.kill_switch,
         }
     if op == "modes":  # of the job that is named, whichever the caller is in
         return node.site.terms(node.ledger, Caller(caller.uid, 0), str(arguments.get("job"))).modes

@@ -1,10 +1,8 @@
 """The site's word on a job: its policy, its quotas and its kill switch."""
 
-import contextlib
 import dataclasses
 import functools
 import os
-import re
 from collections.abc import Callable
 
 from gitmd.job import spools
@@ -18,28 +16,16 @@ from gitmd.policy import site
 from gitmd.policy.quotas import Quotas
 from gitmd.policy.site import Place, SitePolicy
 from gitmd.policy.terms import BY_SITE, NO_TERMS, Terms, govern
+from gitmd.slurm import cgroups
 
 POLICY_FILE = "/etc/gitm/site.yaml"
 KILL_SWITCH = "/etc/gitm/off"  # spank/shim.h has the same
 SWITCHED_OFF = "the site has switched gitm off"
-# Only root makes these, in version 1 and 2. A user's own slice may hold any name.
-_SLURM_CGROUP = re.compile(r"^\d+:[^:]*:/(?:slurm[^/]*/uid_\d+|system\.slice/[^/]*slurmstepd\.scope)/job_(\d+)/", re.M)
 
 
 def load_policy(path: str | None) -> SitePolicy:
     """Only the default file may be absent."""
     return site.load(path or POLICY_FILE) if path or os.path.lexists(POLICY_FILE) else SitePolicy()
-
-
-def job_in(cgroups: str) -> str | None:
-    found = _SLURM_CGROUP.search(cgroups)
-    return found[1] if found else None
-
-
-def _job_of(pid: int) -> str | None:
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/cgroup", "rb", buffering=0) as file:
-        return job_in(os.fsdecode(file.read(1 << 14)))
-    return None
 
 
 def refusal(kept: Kept, arrival: Arrival) -> str | None:
@@ -81,7 +67,7 @@ class Site:
             return NO_TERMS
         if caller.pod or not self.policy.tells_places_apart:
             return self._terms(caller.uid, Place(None, caller.pod.namespace) if caller.pod else None, frozenset())
-        proved = _job_of(caller.pid)
+        proved = cgroups.job_of(caller.pid)
         job = ledger.latest(Allocation, id=proved or job_id or "", uid=caller.uid, ended=None)
         others = frozenset(() if proved else map(Place._make, ledger.places(caller.uid)))
         return self._terms(caller.uid, Place(job.partition, job.account) if job else None, others)

@@ -1,20 +1,31 @@
 """Tells a job that was stopped from one that failed. Its status cannot: a stopped job may exit 1, or be killed."""
 
 import contextlib
-import os
 import re
 import signal
-import subprocess
 import time
 from pathlib import Path
+from typing import Literal
 
-from gitmd.review import slurm
+from gitmd.slurm.client import Client
+from gitmd.slurm.records import Job, SlurmError
 
 ASKED = {128 + each for each in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)}
 ASKED |= {75, 85, 99}  # "run me again", in sysexits.h, HTCondor and Grid Engine; job scripts have kept them
 KILLED = 128 + signal.SIGKILL
 VMSTAT = Path("/proc/vmstat")
-DEFAULT_CONF = "/etc/slurm/slurm.conf"
+STATE_TIMEOUT_S = 1.0  # a failed job's end waits for it
+_STOPPING = ("COMPLETING", "CANCELLED", "TIMEOUT", "DEADLINE", "PREEMPTED", "NODE_FAIL", "PENDING", "REQUEUE")
+
+Stop = Literal["time limit", "other"]
+
+
+def _stop_of(job: Job) -> Stop | None:
+    """Why Slurm is ending the job, if it is. One that has timed out is only COMPLETING until its steps have gone."""
+    if not (job.state.startswith(_STOPPING) or job.is_preempted):
+        return None
+    is_spent = job.state == "TIMEOUT" or 0 < (job.time_limit_s or 0) <= (job.used_s or 0)
+    return "time limit" if is_spent else "other"
 
 
 def _oom_kills() -> int | None:
@@ -26,13 +37,14 @@ def _oom_kills() -> int | None:
 
 class Stops:
     def __init__(self, slurm_conf: str | None) -> None:
-        self._conf = slurm_conf or os.environ.get("SLURM_CONF") or DEFAULT_CONF
+        self._conf = slurm_conf
         self._oom_kills, self._calm_since = _oom_kills(), time.time()
 
-    def by_slurm(self, job_id: str | None) -> slurm.Stop | None:
+    def by_slurm(self, job_id: str | None) -> Stop | None:
         """Only while the job's end still waits for gitmd: after that, Slurm is ending a failed job too."""
-        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-            return slurm.stop_of(job_id, self._conf) if job_id and os.path.exists(self._conf) else None
+        with contextlib.suppress(SlurmError):
+            for job in Client.of_node(self._conf, STATE_TIMEOUT_S).jobs([job_id], is_urgent=True) if job_id else ():
+                return _stop_of(job)
         return None
 
     def look(self) -> None:

@@ -1,15 +1,17 @@
 """Finds a running Slurm job's processes, or the way to its node."""
 
 import os
-import subprocess
+import shutil
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from gitmd.load import processes
 from gitmd.serving.target import CaptureError, Target, family, own_processes
+from gitmd.slurm.client import Client
+from gitmd.slurm.records import SlurmError
 
-SQUEUE_S = 30
+SLURM_S = 30
 
 
 def on_this_machine(job: str, node: str | None = None) -> Target | None:
@@ -29,28 +31,23 @@ def node_of(target: Target) -> str | None:
 
 def run_on_its_node(job: str, node: str | None, arguments: Sequence[str]) -> NoReturn:
     """Becomes `gitm ARGUMENTS` in a step that shares the job's resources, and so sees its GPUs."""
+    if not shutil.which("srun"):
+        raise CaptureError(f"job {job} has no process of yours here, and Slurm's commands are not on PATH")
     try:
-        ask = ["squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%A %T %U"]
-        done = subprocess.run(ask, capture_output=True, text=True, errors="replace", timeout=SQUEUE_S, check=False)
-        rows = [row for row in map(str.split, done.stdout.splitlines()) if len(row) == 3]
-        if not rows:
-            is_unknown = not done.returncode or "Invalid job id" in done.stderr
-            raise CaptureError(
-                f"Slurm has no job {job}" if is_unknown else f"squeue failed: {done.stderr.strip()[:200]}"
-            )
-        if len(rows) > 1:
-            raise CaptureError(f"job {job} has {len(rows)} parts; name one, like {job}_1", 2)
-        [[number, state, uid]] = rows
-        if uid != str(os.getuid()):
-            raise CaptureError(f"job {job} is another user's")
-        if state != "RUNNING":
-            raise CaptureError(f"job {job} is not running: it is {state.lower()}")
-        step = ["srun", f"--jobid={number}", "--overlap", "--nodes=1", "--ntasks=1", "--export=ALL", "--input=none"]
-        step += ["--disable-status", *[f"--nodelist={node}"] * bool(node)]  # so that one Ctrl-C reaches the step
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith("SLURM_") or k.startswith("SLURM_CONF")}
-        command = [*step, os.path.abspath(sys.argv[0]), *arguments, f"--job={number}"]
-        os.execvpe("srun", command, inherited | {"GITM_MODE": "off"})
-    except FileNotFoundError:
-        raise CaptureError(f"job {job} has no process of yours here, and Slurm's commands are not on PATH") from None
-    except subprocess.TimeoutExpired:
-        raise CaptureError(f"squeue did not answer in {SQUEUE_S} s") from None
+        parts = Client(os.environ, SLURM_S).parts(job)
+    except SlurmError as error:
+        raise CaptureError(f"cannot ask Slurm about job {job}: {error}") from None
+    if not parts:
+        raise CaptureError(f"Slurm has no job {job}")
+    if len(parts) > 1:
+        raise CaptureError(f"job {job} has {len(parts)} parts; name one, like {job}_1", 2)
+    [found] = parts
+    if found.uid != os.getuid():
+        raise CaptureError(f"job {job} is another user's")
+    if found.state != "RUNNING":
+        raise CaptureError(f"job {job} is not running: it is {found.state.lower()}")
+    step = ["srun", f"--jobid={found.id}", "--overlap", "--nodes=1", "--ntasks=1", "--export=ALL", "--input=none"]
+    step += ["--disable-status", *[f"--nodelist={node}"] * bool(node)]  # so that one Ctrl-C reaches the step
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("SLURM_") or k.startswith("SLURM_CONF")}
+    command = [*step, os.path.abspath(sys.argv[0]), *arguments, f"--job={found.id}"]
+    os.execvpe("srun", command, inherited | {"GITM_MODE": "off"})

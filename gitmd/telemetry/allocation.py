@@ -6,7 +6,10 @@ from dataclasses import replace
 
 from gitmd.telemetry.devices import Gpu
 
-_SLURM = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
+_STEP, _JOB, _COUNT = "SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "SLURM_GPUS_ON_NODE"
+_STEP_ID, _NODE = "SLURM_STEP_ID", "SLURMD_NODENAME"  # only what slurmd starts has a node's name
+_IN_SCRIPT, _WHOLE_STEP = "SLURM_GITM_IN_SCRIPT", "SLURM_GITM_STEP_GPUS"  # see spank/gpus.c
+_SLURM = (_STEP, _JOB, _COUNT, _STEP_ID, _NODE, _IN_SCRIPT, _WHOLE_STEP)
 _CUDA, _ROCR, _HIP = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
 _ORDER, _SHARDS, _MPS = "CUDA_DEVICE_ORDER", "SLURM_SHARDS_ON_NODE", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
 VARIABLES = (*_SLURM, _CUDA, _ROCR, _HIP, _ORDER, _SHARDS, _MPS)
@@ -42,16 +45,34 @@ def _unknown(like: Gpu, model: str, share: float) -> Gpu:
     return replace(like, uuid="", model=model, share=share, is_shared=share < 1, alias="", slices=())
 
 
+def is_in_step(environment: Mapping[str, str]) -> bool:
+    """A batch script that a step submitted has inherited that step's variables."""
+    return _STEP_ID in environment and _IN_SCRIPT not in environment
+
+
+def _granted(environment: Mapping[str, str]) -> str | None:
+    """Slurm's list, or None if it gave none. It renews a step's list only in steps and the job's only in scripts, so
+    the other one may be inherited. It renews the count in both."""
+    has_none = _NODE in environment and _COUNT not in environment
+    if _STEP in environment and _IN_SCRIPT not in environment and not has_none:
+        return environment[_STEP]
+    if _JOB in environment:
+        return "" if has_none else environment[_JOB]  # a step may decline the job's, with --gres=none
+    return None
+
+
 def _cards(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> list[Gpu]:
     units = [unit for gpu in gpus for unit in gpu.slices or (gpu,)]  # as Slurm counts them
     cuda = environment.get(_CUDA)
     if slices := [name for name in _names(cuda or "") if _SLICE.fullmatch(name)]:
         # One that was made since the driver was asked is a context of its own.
         return [_find(units, name) or _unknown(gpus[0], f"{gpus[0].model} ({name})", 0) for name in slices]
-    if (listed := next((environment[name] for name in _SLURM if name in environment), None)) is not None:
+    if (listed := _granted(environment)) is not None:
         # Slurm's numbers are the node's. Inside a device cgroup, the driver shows the job's GPUs alone, from 0.
         names = _names(listed)
         return units if len(units) <= len(names) else [gpu for name in names if (gpu := _find(units, name))]
+    if _NODE in environment and not environment.keys() & {_CUDA, _ROCR, _HIP}:
+        return []  # a job that asked for no GPU, and names none
     ordered = sorted(gpus, key=lambda gpu: gpu.index)
     if gpus[0].vendor == "amd":  # HIP numbers what ROCr has left it
         return _visible(_visible(ordered, environment.get(_ROCR)), environment.get(_HIP) or cuda)
@@ -75,3 +96,10 @@ def allocated(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> list[Gpu]:
     else:
         return cards
     return [replace(gpu, model=f"{gpu.model} ({part})", share=gpu.share * share, is_shared=True) for gpu in cards]
+
+
+def of_step(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> list[Gpu]:
+    """Those of all a step's tasks on this node, from the environment of one that may be bound to a few of them."""
+    if _WHOLE_STEP not in environment:
+        return allocated(gpus, environment)
+    return allocated(gpus, {**environment, _STEP: environment[_WHOLE_STEP], _CUDA: ""})

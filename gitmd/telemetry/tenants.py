@@ -6,6 +6,8 @@ import os
 import re
 from pathlib import Path
 
+from gitmd.slurm import cgroups
+
 _FIRST_PID_NAMESPACE = 0xEFFFFFFC  # the kernel's PROC_PID_INIT_INO
 MAX_DEPTH = 64
 
@@ -43,8 +45,12 @@ def is_mps_server(pid: int) -> bool:
 
 def is_neighbour(pid: int, uid: int, job_id: str | None) -> bool:
     """Whether it is surely another user's, or in another Slurm job's cgroup."""
-    job = re.search(r"/job_(\d+)\b", _read(pid, "cgroup"))
-    return _number(pid, "Uid") not in (None, uid) or bool(job and job_id and job[1] != job_id)
+    if _number(pid, "Uid") not in (None, uid):
+        return True
+    text = _read(pid, "cgroup")
+    nested = re.search(r"/job_(\d+)\b", text)  # as under a slurmd that runs in a container
+    theirs = cgroups.job_in(text) or (nested and nested[1])
+    return bool(theirs and job_id and theirs != job_id)
 
 
 def is_outside(pid: int, ancestor: int) -> bool:

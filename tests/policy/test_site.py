@@ -1,10 +1,10 @@
 import pytest
 
-from gitmd.job.site import job_in
 from gitmd.policy import document, site
 from gitmd.policy.model import Policy
 from gitmd.policy.site import Place
 from gitmd.policy.terms import govern
+from gitmd.slurm.cgroups import job_in
 from gitmd.tuning.budget import Clock, budget_s
 from tests.support import ROOT
 

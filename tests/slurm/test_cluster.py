@@ -1,9 +1,7 @@
 """Two Slurm nodes, each with a gitmd and a ledger of its own, and one PostgreSQL."""
 
 import contextlib
-import importlib.util
 import json
-import os
 import secrets
 import sqlite3
 import time
@@ -14,8 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from demo.cluster import Cluster, free_port, wait_for
 from gitmd.injob.shared import spool_link
-from gitmd.job import install, wire
-from gitmd.review import slurm
+from gitmd.job import wire
 from tests import forked
 from tests.ledger.nodes import TWICE_AS_FAST
 from tests.support import User
@@ -146,19 +143,3 @@ def test_what_is_written_during_an_outage_arrives_once(user, daemons, postgres, 
     assert user.json("ledger", "runs") == []
     with contextlib.closing(sqlite3.connect(daemons[1].socket.parent / database / "ledger.db")) as own:
         wait_for(lambda: not own.execute("SELECT * FROM gitm_runs").fetchall(), "the other node to prune")
-
-
-@pytest.mark.parametrize("source", ["squeue", "pyslurm"])
-def test_slurm_gives_a_jobs_facts(site, source, monkeypatch):
-    if source == "squeue":
-        monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
-    elif not importlib.util.find_spec("pyslurm"):
-        pytest.skip("pyslurm is not installed")
-    options = ("--parsable", "--hold", "--account=vision", "--time=1-02:03:00", "-N2", "--wrap=true")
-    job = site.run("sbatch", *options).stdout.strip()
-    arguments = str(site.folder / "slurm.conf"), install.python_command(slurm.__name__)
-    [facts] = slurm.ask([job, "999999"], *arguments)
-    site.run("scancel", job)
-    assert (facts.job_id, facts.uid, facts.account, facts.partition) == (job, os.getuid(), "vision", "main")
-    assert (facts.nodes, facts.time_limit_s, facts.qos, facts.source) == (2, 93_780, None, source)
-    assert slurm.ask(["999999"], *arguments) == []

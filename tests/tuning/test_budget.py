@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -30,17 +32,25 @@ def test_worked_budgets(wanted, clock, needs_s, expected):
     assert budget_s(wanted, clock, needs_s, 0) == expected
 
 
-def squeue(tmp_path, says):
-    (tmp_path / "squeue").write_text(f"#!/bin/sh\nprintf '{says}'")
-    (tmp_path / "squeue").chmod(0o755)
+def slurm(tmp_path, *jobs, step=""):
+    """Stands in for Slurm's commands. A job is its id, its name, its limit and its time used."""
+    rows = "".join("{}|{}|0|RUNNING|N/A|1|{}|{}|main|(null)|(null)|\n".format(*job.split()) for job in jobs)
+    for name, says in (("squeue", rows), ("scontrol", step)):
+        (tmp_path / name).write_text(f"#!/bin/sh\nprintf '{says}'")
+        (tmp_path / name).chmod(0o755)
     return {"PATH": str(tmp_path)}
 
 
-def test_the_clock_is_this_jobs_or_its_steps_whichever_ends_first(tmp_path):
-    assert slurm_clock("7", "batch", squeue(tmp_path, "8 7_0 5:00 0:01\n7 7_1 1-02:03:04 59:58\n")) == Clock(
-        93784, 90186
-    )
-    assert slurm_clock("7", "2", squeue(tmp_path, "7 7 1:00:00 0:10\n7.2 1:00 0:01\n")) == Clock(60, 59)
-    assert slurm_clock("7", "2", squeue(tmp_path, "7 7 UNLIMITED 0:10\n7.2 UNLIMITED 0:01")) is None
-    with pytest.raises(ClockError):
-        slurm_clock("7", None, squeue(tmp_path, "7 7 5:00 INVALID"))
+def test_the_clock_is_this_jobs_or_its_steps_whichever_ends_first(tmp_path, monkeypatch):
+    monkeypatch.setattr("gitmd.slurm.client.pyslurm_folder", lambda: None)
+    monkeypatch.setattr("gitmd.slurm.commands.time", SimpleNamespace(time=lambda: 1001))
+    step = "StepId={} UserId=0 StartTime=1000 TimeLimit={}\n".format
+    array = ("8 7_0 5:00 0:01", "7 7_1 1-02:03:04 59:58")
+    assert slurm_clock("7", "batch", slurm(tmp_path, *array)) == Clock(93784, 90186)
+    steps = step("7_0.2", "00:03:00") + step("7_1.2", "00:02:00")
+    assert slurm_clock("7", "2", slurm(tmp_path, *array, step=steps)) == Clock(120, 119)
+    assert slurm_clock("7", "2", slurm(tmp_path, "7 7 1:00:00 0:10", step=step("7.2", "00:01:00"))) == Clock(60, 59)
+    assert slurm_clock("7", "2", slurm(tmp_path, "7 7 UNLIMITED 0:10", step=step("7.2", "UNLIMITED"))) is None
+    for job, number in (("7 7 5:00 INVALID", None), ("8 8 5:00 0:01", None), ("7 7 5:00 0:01", "2")):
+        with pytest.raises(ClockError):
+            slurm_clock("7", number, slurm(tmp_path, job))
