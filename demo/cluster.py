@@ -194,10 +194,11 @@ class Cluster:
     def _slurmd_command(self) -> list[str]:
         if "configless" not in self.features:
             return [str(self._slurmd)]
-        # It links its copy of the files into /run, so it gets a /run of its own.
-        script = 'mount -t tmpfs -o mode=755 tmpfs /run && unset SLURM_CONF && exec "$@"'
+        # It links its copy of the files into /run, so it gets a /run of its own. It looks for munge there at first.
+        script = 'mount -t tmpfs -o mode=755 tmpfs /run && mkdir /run/munge && ln -s "$0" /run/munge/munge.socket.2'
+        script += ' && unset SLURM_CONF && exec "$@"'
         slurmd = [str(self._slurmd), f"--conf-server=127.0.0.1:{self._port}"]
-        return ["unshare", "--mount", "sh", "-c", script, "sh", *slurmd]
+        return ["unshare", "--mount", "sh", "-c", script, f"{self.folder}/munge.sock", *slurmd]
 
     def on_last_node(self) -> list[str]:
         """The words that run a command as a service of that node would, with its /run and no SLURM_CONF."""

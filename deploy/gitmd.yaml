@@ -4,6 +4,7 @@ state_dir: /var/lib/gitm
 ledger_url: sqlite:////var/lib/gitm/ledger.db
 
 # Lets gitmd ask Slurm for each job's account, partition and limits, in the background.
+# Where this file is absent, as on a configless node, gitmd reads /run/slurm/conf/slurm.conf.
 slurm_conf: /etc/slurm/slurm.conf
 
 # For one ledger across the cluster, in place of the ledger_url above:

@@ -11,6 +11,7 @@ from gitmd.cli import doctor_containers, doctor_devices, doctor_slurm, place
 from gitmd.cli.check import Check
 from gitmd.gate.sandbox import Sandbox, Unavailable
 from gitmd.job import calibration, install, wire
+from gitmd.slurm.records import Reach
 from gitmd.telemetry.allocation import allocated
 from gitmd.telemetry.datasheets import datasheet
 from gitmd.telemetry.nvml import Nvml
@@ -90,6 +91,14 @@ def measure_peaks() -> Iterator[Check]:
                 yield Check("measure", "problem", f"{model}: {error}")
 
 
+def _kill_switch(of_daemon: str | None) -> Check:
+    """It is never a problem: a health check that runs this command must not drain a node for it."""
+    paths = list(dict.fromkeys(filter(None, (place.kill_switch(), of_daemon))))
+    if present := [path for path in paths if os.path.exists(path)]:
+        return Check("switch", "note", f"the kill switch is on, so jobs run unchanged; remove {' and '.join(present)}")
+    return Check("switch", "ok", f"the kill switch is off: there is no {' or '.join(paths)}")
+
+
 def _sandbox() -> Check:
     with tempfile.TemporaryDirectory() as folder:
         try:
@@ -105,5 +114,8 @@ def _sandbox() -> Check:
 
 def checks() -> list[Check]:
     said: dict[str, Any] = {}
-    found = [_parts(), *doctor_slurm.checks(), *_ledger(said), *doctor_devices.checks(), _sandbox()]
+    ledger = list(_ledger(said))
+    reach = Reach(**said["slurm"]) if "slurm" in said and place.daemon_socket() else None
+    found = [_parts(), _kill_switch(said.get("kill_switch")), *doctor_slurm.checks(reach), *ledger]
+    found += [*doctor_devices.checks(), _sandbox()]
     return [*found, *doctor_containers.checks(said.get("state_dir") or DEFAULT_STATE_DIR)]

@@ -9,8 +9,10 @@ import struct
 from collections.abc import Iterator
 from pathlib import Path
 
-from gitmd.cli import place
+from gitmd.cli import doctor_job, place
 from gitmd.cli.check import Check, output
+from gitmd.slurm.client import Client
+from gitmd.slurm.records import Reach, SlurmError
 
 MAX_FILE_BYTES = 16 << 20
 _SECTION, _SYMBOL, _DYNAMIC_SYMBOLS = struct.Struct("<4xI8xQQQI20x"), struct.Struct("<I2xHQ8x"), 11
@@ -40,6 +42,9 @@ def _built_for(plugin: str) -> str | None:
 
 
 def _shim(line: str, config: str) -> Iterator[Check]:
+    if not line and "--gitm=" in output("srun", "--help"):  # as where a configless srun fetches its files
+        yield Check("plugstack", "note", "srun loads gitm, but its line is in no file here; check it on a compute node")
+        return
     if not line:
         yield Check(
             "plugstack", "problem", "no line for gitm; add `optional PATH/gitm.so socket=PATH` to plugstack.conf"
@@ -93,8 +98,12 @@ def _socket() -> Check:
     return Check("socket", "ok", path)
 
 
-def checks() -> Iterator[Check]:
-    if not shutil.which("srun") or not (config := output("scontrol", "show", "config")):
+def checks(reach: Reach | None) -> Iterator[Check]:
+    """`reach` is that of the node's gitmd, if one answers."""
+    slurm, config = Client(os.environ), ""
+    with contextlib.suppress(SlurmError):
+        config = slurm.configuration() if shutil.which("srun") else ""
+    if not config:
         yield Check("slurm", "note", "no cluster answers; `gitm run` and `gitm tune` work without one")
         return
     line = place.plugstack_line() or ""
@@ -102,3 +111,6 @@ def checks() -> Iterator[Check]:
     yield from (_hook(key, config) for key in ("Prolog", "Epilog"))
     if line:
         yield _socket()
+    if reach:
+        yield doctor_job.daemon_reach(reach)
+    yield from doctor_job.checks(slurm, config)

@@ -1,5 +1,6 @@
 """`gitm doctor` over a real Slurm whose files are then changed, and steps under a stand-in for pyxis."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -70,3 +71,25 @@ def test_before_pyxis_a_step_gets_no_launcher_and_no_preload(public, tmp_path):
         daemon.stop()
     for done in (by_option, by_variable):
         assert done.stdout == "[]\n" and "no trials" in done.stderr and "pyxis needs the site's mounts" in done.stderr
+
+
+def test_doctor_checks_a_job_from_inside_it(user, cluster, card):
+    shown = user.run("srun", "--time=5", "gitm", "doctor", "--json", env=card.env).stdout
+    said = {check["name"]: f"{check['status']}: {check['detail']}" for check in json.loads(shown)}
+    assert said["clock"].startswith("ok: Slurm gives this step's time limit")
+    assert ("under stepmgr" in said["clock"]) == ("stepmgr" in cluster.features)
+    assert said["cgroup"].startswith("ok" if "cgroups" in cluster.features else "note: jobs have none")
+    assert "has GPUs that Slurm does not manage" in said["gres"] and said["switch"].startswith("ok")
+    assert f"gitmd reads {cluster.folder}/slurm.conf" in said["slurm.conf"]
+
+
+def test_doctor_names_the_kill_switch_a_missing_slurm_conf_and_a_job_that_slurm_does_not_show(user, cluster, daemon):
+    daemon.stop()
+    daemon.config.write_text(f"{daemon.config.read_text()}slurm_conf: /absent\nkill_switch: {user.folder}/off\n")
+    daemon.start()
+    user.write("off", "")
+    shim = f"optional {BUILD}/gitm.so socket={daemon.socket}\n"
+    said = doctor(user, cluster, shim, 1, SLURMD_NODENAME="n1", SLURM_JOB_ID="999999")
+    assert said["switch"] == f"note: the kill switch is on, so jobs run unchanged; remove {user.folder}/off\n"
+    assert said["slurm.conf"].startswith("problem: gitmd cannot read /absent")
+    assert said["clock"].startswith("problem: ") and "does not know the job" in said["clock"]

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from gitmd.telemetry.allocation import allocated
+from gitmd.telemetry.allocation import allocated, of_step
 from gitmd.telemetry.devices import Gpu
 
 CARDS = [Gpu(f"GPU-{digit * 8}", index, "H100", "1") for index, digit in enumerate("abcd")]
@@ -31,6 +31,11 @@ AMD = [Gpu(f"u{index}", hip, "MI300X", "1", vendor="amd", alias=f"GPU-{index}f")
         (AMD, "ROCR_VISIBLE_DEVICES=1,2 HIP_VISIBLE_DEVICES=1 CUDA_VISIBLE_DEVICES=0", "u0"),
         (AMD, "ROCR_VISIBLE_DEVICES=GPU-2f", "u2"),
         (AMD, "SLURM_STEP_GPUS=2 ROCR_VISIBLE_DEVICES=0", "u2"),
+        (CARDS, "SLURMD_NODENAME=n1", ""),
+        (CARDS, "SLURMD_NODENAME=n1 CUDA_VISIBLE_DEVICES=1", "GPU-bbbbbbbb"),  # Slurm does not manage them
+        (CARDS[:1], "SLURM_JOB_ID=7", "GPU-aaaaaaaa"),  # salloc's shell, on a login node
+        (CARDS, "SLURMD_NODENAME=n1 SLURM_STEP_GPUS=1", ""),  # inherited by a script that has none
+        (CARDS, "SLURMD_NODENAME=n1 SLURM_STEP_ID=4294967290 SLURM_JOB_GPUS=1 SLURM_GPUS_ON_NODE=1", "GPU-bbbbbbbb"),
         ([], "CUDA_VISIBLE_DEVICES=MIG-33333333", ""),
     ],
 )
@@ -50,3 +55,9 @@ def test_a_jobs_gpus(gpus, variables, expected):
 def test_a_share_is_named(name, value, model, share):
     [gpu] = allocated(CARDS, {name: value, "SLURM_STEP_GPUS": "1"})
     assert (gpu.model, gpu.share) == (model, share)
+
+
+@pytest.mark.parametrize(("gpus", "own"), [(CARDS, "0"), (SPLIT, "MIG-11111111")])
+def test_a_step_has_the_gpus_of_all_its_bound_tasks(gpus, own):
+    task = {"SLURM_STEP_GPUS": "0", "CUDA_VISIBLE_DEVICES": own, "SLURM_GITM_STEP_GPUS": "0,1"}
+    assert of_step(gpus, task) == list(gpus[0].slices or gpus[:2]) and allocated(gpus, task) == of_step(gpus, task)[:1]
