@@ -137,7 +137,8 @@ def template_names_an_attribute():
 def attributes_are_read_without_their_names():
     thing, other = Thing(gain=1), type("Other", (), {})()
     reads(lambda: getter(KEY)(thing), lambda: setattr(thing, KEY, 2))
-    reads(lambda: thing.__getstate__()[KEY], lambda: setattr(thing, KEY, 3))
+    if sys.version_info >= (3, 11):  # noqa: UP036
+        reads(lambda: thing.__getstate__()[KEY], lambda: setattr(thing, KEY, 3))
     reads(lambda a=thing, b=other: (a if KEY else b).__dict__[KEY], lambda: setattr(thing, KEY, 4))
 
 

@@ -6,6 +6,7 @@ import collections
 import dis
 import functools
 import re
+import sys
 import types
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -63,6 +64,20 @@ def _is_computed_key(before: dis.Instruction, after: Sequence[dis.Instruction]) 
     return after[1 if after[0].argval == "get" else 0].opname != "LOAD_CONST"
 
 
+def _is_called(run: Sequence[dis.Instruction]) -> bool:
+    """Whether the global that the first instruction loads is called on the spot. Before Python 3.11, that takes
+    following it on the stack."""
+    if sys.version_info >= (3, 11):
+        return "NULL" in run[0].argrepr
+    above = 0
+    for each in run[1:]:
+        if each.opcode in (*dis.hasjrel, *dis.hasjabs) or each.opname.startswith("ROT_"):
+            break
+        if (above := above + dis.stack_effect(each.opcode, each.arg)) <= 0:
+            return above == 0 and each.opname.startswith("CALL_FUNCTION")
+    return False
+
+
 def fields(template: str) -> list[str]:
     """The attributes that formatting reads, as in "{0.name}"."""
     return [name for each in re.findall(r"\{([^{}:!]*)", template) for name in re.findall(r"\.(\w+)", each)]
@@ -95,7 +110,7 @@ def lines(code: types.CodeType) -> dict[int | None, Line]:
             continue
         (line.imports if kind == "IMPORT_NAME" else line.names).add(name)
         line.names.update(fields(name) if "{" in name else ())
-        if kind == "LOAD_GLOBAL" and name in _WITH_EFFECTS and "NULL" not in instruction.argrepr:
+        if kind == "LOAD_GLOBAL" and name in _WITH_EFFECTS and not _is_called(instructions[index:]):
             line.names.add(f"{name} as a value")
         is_modules = name == "modules" and instructions[index - 1].argval in ("sys", "_sys")
         if is_modules and _is_computed_key(instructions[index - 2], instructions[index + 1 : index + 3]):
