@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 import sys
 import threading
 from types import SimpleNamespace
@@ -165,8 +166,8 @@ def test_ranks_train_to_the_same_bytes(user, spool, ordered, device):
     torchrun = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
     plain = user.run("python", *torchrun, PROGRAMS / "ranks.py", device)
     under = user.run("python", *torchrun, COUNTED, PROGRAMS / "ranks.py", device, env=ordered("use.graphs"))
-    assert sorted(under.stdout.split()) == sorted(plain.stdout.split())
-    assert len(set(plain.stdout.split())) == 1
+    digests = re.findall("[0-9a-f]{64}", plain.stdout + under.stdout)  # some releases of Gloo print too
+    assert (len(digests), len(set(digests))) == (4, 1)
     assert counted(user)["replays"]["all"] > 10
     assert (shown(spool), verdicts(spool)) == ({"graphs"}, [])
 

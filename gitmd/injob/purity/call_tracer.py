@@ -59,6 +59,7 @@ SEARCHING_BUILTINS = frozenset({"getattr", "hasattr", "setattr", "delattr", "var
 _MODULE = vars(torch.nn.modules.module)  # its attribute methods look up only the name that they are given
 _MACHINERY = ("contextlib", "torch._library.simple_registry")  # the second runs only while operators are recorded
 _UNFOLLOWED: dict[int, types.CodeType] = {}
+_pauses: list[None] = []  # under way, on a Python that cannot suspend following
 _SPARE_FRAMES = 50
 _MAX_FORMATTED = 1000  # objects
 
@@ -134,7 +135,7 @@ def _streams() -> object:
 def pauses() -> tuple[Callable[[], object], Callable[[], object]]:
     """Functions that suspend and resume following on this thread, so that gitm's own code runs at full speed."""
     if sys.version_info < (3, 11):
-        return int, int
+        return functools.partial(_pauses.append, None), _pauses.pop
     thread, prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p), ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
     state = ctypes.c_void_p(thread(("PyThreadState_Get", ctypes.pythonapi))())
     suspend, resume = (prototype((f"PyThreadState_{word}Tracing", ctypes.pythonapi)) for word in ("Enter", "Leave"))
@@ -245,7 +246,7 @@ class Reads:
 
     def _on_call(self, frame: Any, event: str, _: object) -> Any:
         code = frame.f_code
-        if id(code) in _UNFOLLOWED:
+        if _pauses or id(code) in _UNFOLLOWED:
             return None
         self._calls += 1
         known, table = self._tracers.get(id(code)), frame.f_globals
