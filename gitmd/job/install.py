@@ -14,7 +14,6 @@ UNASKED_INJECTION = INJECTION | {"GITM_REHEARSE": "if-safe"}
 PRELOAD = str(_PACKAGE / "native" / "libgitm-preload.so")
 LOADS = "GITM_LOADS"  # the libraries that each new program of a job is given; see preload/programs.h
 BOOTSTRAP = str(_PACKAGE / "injob" / "bootstrap")
-CACHES_BOOTSTRAP = str(_PACKAGE / "injob" / "caches_bootstrap")  # runs that one too
 
 
 def preloading(libraries: str, environment: Mapping[str, str]) -> dict[str, str]:

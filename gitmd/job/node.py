@@ -296,7 +296,7 @@ class Node:
         if vouches:
             own |= {"GITM_RUN_VOUCH": "1", "GITM_RUN_BOOTSTRAP": install.BOOTSTRAP}
         if caches:
-            own |= {"GITM_RUN_CACHES": caches, "GITM_RUN_BOOTSTRAP": install.CACHES_BOOTSTRAP}
+            own |= {"GITM_RUN_CACHES": caches, "GITM_RUN_BOOTSTRAP": install.BOOTSTRAP}
         if any(value.startswith(f"{self.caches}/") for value in run.settings.values()):
             own["GITM_RUN_CACHE"] = str(
                 self.user_folder(caller.uid, caller.pod) / run.shape

@@ -25,7 +25,7 @@ class Job:
             shutil.rmtree(folder, ignore_errors=True)
         for folder in (spool, self.home):
             folder.mkdir(parents=True, exist_ok=True)
-        ours = {"LD_PRELOAD": install.PRELOAD, "GITM_RUN_BOOTSTRAP": install.CACHES_BOOTSTRAP, "GITM_SPOOL": spool}
+        ours = {"LD_PRELOAD": install.PRELOAD, "GITM_RUN_BOOTSTRAP": install.BOOTSTRAP, "GITM_SPOOL": spool}
         ours["GITM_RUN_CACHES"] = f"{EVERY_KIND} salt work {room} {keep_free} {self.own}"
         env = {"PATH": "/usr/bin:/bin", "HOME": self.home, "TMPDIR": self.home.parent} | ({} if plain else ours)
         command = [self.python, *(arguments or ["main.py"])]

@@ -1,5 +1,5 @@
-"""The preload library puts this on Python's path. It starts the runtime of the live levers, or hands a Python that a
-batch script starts to gitm's launcher, which executes the same command again.
+"""The preload library puts this on Python's path. It starts the runtime of the live levers and the lasting caches, or
+hands a Python that a batch script starts to gitm's launcher, which executes the same command again.
 
 This runs in the user's interpreter (3.9 and later, without gitm installed), before their program, and must never
 raise into it.
@@ -46,12 +46,11 @@ def _hand_over() -> None:
     os.execve(launcher, [launcher, *command], {**_environment(), "GITM_RUN_AWAITED": "1" * _may_be_awaited()})
 
 
-def _start_runtime() -> None:
+def _start(package: str, folder: str, module: str) -> None:
     """As a package of its own name, since the user may have another release of gitm, or none."""
-    if "GITM_RUN_LIVE" in os.environ or "GITM_RUN_VOUCH" in os.environ:
-        package = sys.modules["_gitm"] = type(sys)("_gitm")
-        package.__path__ = [os.path.dirname(os.path.dirname(__file__))]
-        __import__("_gitm.startup.after_torch_import").startup.after_torch_import.start()
+    sys.modules[package] = type(sys)(package)
+    sys.modules[package].__path__ = [os.path.dirname(os.path.dirname(__file__)) + folder]
+    __import__(f"{package}.{module}", fromlist=["start"]).start()
 
 
 def _step_aside() -> None:
@@ -77,8 +76,14 @@ def _load_theirs() -> None:
 if __name__ == "sitecustomize":
     try:
         _hand_over()
-        _start_runtime()
+        if "GITM_RUN_LIVE" in os.environ or "GITM_RUN_VOUCH" in os.environ:
+            _start("_gitm", "", "startup.after_torch_import")
     except Exception:
         pass
     _step_aside()
     _load_theirs()
+    try:
+        if "GITM_RUN_CACHES" in os.environ:  # last, so that what the user's own sitecustomize sets comes first
+            _start("_gitm_caches", "/caches", "start")
+    except Exception:
+        pass
