@@ -21,7 +21,8 @@ ROWS_IN_A_PAGE = 16
 
 
 def shape(number, options=("x" * 250,)):
-    return Shape(id=f"{number:04}", uid=1, policy=None, entry=f"entry-{number:04}", options=options)
+    """Its policy is in no index, and so marks the page that has its row."""
+    return Shape(id=f"{number:04}", uid=1, policy=f"policy-{number:04}", entry="e", options=options)
 
 
 def opened(path):
@@ -49,8 +50,8 @@ def set_aside(path):
 @pytest.mark.parametrize(
     ("text", "content", "most_lost"),
     [
-        (b"entry-0150", random.Random(0).randbytes(PAGE), ROWS_IN_A_PAGE),
-        (b"entry-0150", bytes(PAGE), ROWS_IN_A_PAGE),
+        (b"policy-0150", random.Random(0).randbytes(PAGE), ROWS_IN_A_PAGE),
+        (b"policy-0150", bytes(PAGE), ROWS_IN_A_PAGE),
         (b"the end of a long row", bytes(PAGE), 1),
         (b"the end of a long row", bytes(4) + b"\xff" * (PAGE - 4), 1),
     ],
@@ -101,7 +102,7 @@ def test_a_sound_ledger_is_left_alone_whatever_its_json_holds(path):
 
 @pytest.mark.parametrize("renames", range(6))
 def test_mending_goes_on_after_a_kill_at_any_step(path, renames):
-    damaged, rename, left = damage(path, b"entry-0150"), os.rename, iter(range(renames))
+    damaged, rename, left = damage(path, b"policy-0150"), os.rename, iter(range(renames))
     if not (child := os.fork()):
         Path.rename = lambda old, new: os._exit(9) if next(left, None) is None else rename(old, new) or new
         with contextlib.suppress(BaseException):
@@ -114,7 +115,7 @@ def test_mending_goes_on_after_a_kill_at_any_step(path, renames):
 
 
 def test_of_two_that_meet_the_damage_only_one_mends(path):
-    damage(path, b"entry-0150")
+    damage(path, b"policy-0150")
     with opened(path) as first, opened(path) as second:
         with pytest.raises(sqlite3.DatabaseError):
             second.find(Shape)
