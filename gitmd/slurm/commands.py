@@ -81,7 +81,7 @@ def jobs(names: Collection[str], environment: Mapping[str, str], timeout_s: floa
 def step(job: Job, step_id: str, environment: Mapping[str, str], timeout_s: float) -> Step:
     """squeue does not list the steps of a job under stepmgr; scontrol asks the node that manages them."""
     shown = output(["scontrol", "show", "step", f"{job.id}.{step_id}"], environment, timeout_s)
-    # The last element of an array has the array's id, so the other elements' steps may be shown too.
+    # It may show more: the job's other steps under stepmgr, and other elements' for the last one of an array.
     name = rf"(?:{re.escape(job.name)}|{job.id})\.{step_id}"
     if not (found := re.search(rf"^StepId={name} .*?StartTime=(\d+) TimeLimit=(\S+)", shown, re.MULTILINE)):
         raise SlurmError(f"scontrol does not show step {job.id}.{step_id}")

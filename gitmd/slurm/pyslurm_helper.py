@@ -39,10 +39,8 @@ def _jobs(job_ids: list[str]) -> list[dict[str, object]]:
 def _step(job_id: str, step_id: str) -> dict[str, object]:
     import pyslurm
 
-    step = pyslurm.JobStep.load(int(job_id), int(step_id))
-    if str(step.job_id) != job_id:
-        sys.exit(f"pyslurm gave a step of job {step.job_id} for {job_id}")
-    return _times(step)
+    # Not JobStep.load: under stepmgr, Slurm answers a question about one step with all of them.
+    return _times(pyslurm.JobSteps.load(int(job_id))[int(step_id)])
 
 
 if __name__ == "__main__":
