@@ -26,7 +26,7 @@ def text(limit: int) -> Callable[[str], str]:
 
 def job(value: str) -> str:
     """Listings and sacct name steps, as 12.0 or 12.batch; those stand for their job."""
-    step = re.fullmatch(r"([0-9]+)\.(?:[0-9]+|batch)", text(256)(value))
+    step = re.fullmatch(r"([0-9]+(?:_[0-9]+)?)\.(?:[0-9]+|batch)", text(256)(value))
     return step[1] if step else value
 
 

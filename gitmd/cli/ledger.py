@@ -53,7 +53,10 @@ def _reports(rows: list[Any]) -> list[str]:
     from gitmd.report import tables
     from gitmd.report.views import RunView
 
-    return [line for row in rows for line in ("", *tables.report(RunView(**row)))][1:]
+    runs = [RunView(**row) for row in rows]
+    if len({run.job_id for run in runs}) > 1 and len({run.array_id for run in runs}) == 1 and runs[0].array_id:
+        return tables.array(runs)
+    return [line for run in runs for line in ("", *tables.report(run))][1:]
 
 
 def _page(rows: list[Any]) -> str:
@@ -264,7 +267,7 @@ def prune(as_json: bool, **options: Any) -> None:
 def report(job: str | None, as_json: bool, html: Path | None) -> None:
     """A job's bottleneck, settings and verdicts.
 
-    JOB is a Slurm job's id, a run's, or a capture folder. The default is the latest job.
+    JOB is a Slurm job's id, an array's or its element's, a run's, or a capture folder. The default is the latest job.
     """
     if job and os.path.isdir(job) and ("/" in job or os.path.exists(f"{job}/run_manifest.json")):
         click.get_current_context().invoke(analyze, paths=(Path(job),), as_json=as_json, html=html)

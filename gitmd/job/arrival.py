@@ -72,6 +72,12 @@ class Arrival:
         return inputs.anchors(self.workload, self.chosen, self.variables, self.mask)
 
     @property
+    def array(self) -> dict[str, str | None]:
+        """The run's place in a job array, if it has one."""
+        array, index = (_digits(self.variables.get(f"SLURM_ARRAY_{name}_ID")) for name in ("JOB", "TASK"))
+        return {"array_id": array, "array_index": index} if self.job_id and array and index else {}
+
+    @property
     def is_alone(self) -> bool:
         """Whether the allocation was made for this one command. srun names such a job after it."""
         by_name = self.variables.get("SLURM_JOB_NAME") == "gitm" and self.variables.get("ENVIRONMENT") != "BATCH"

@@ -255,7 +255,7 @@ class Node:
                 model=arrival.policy.model,
                 spool=str(caller.pod.spool if caller.pod else spools.create(self.spools, caller.uid)),
                 notes=tuple(notes),
-                **decided,  # type: ignore[arg-type]
+                **(decided | arrival.array),  # type: ignore[arg-type]
             )
             self.ledger.add(run)
             self.arrived.append(run)

@@ -7,6 +7,7 @@ from gitmd.diagnosis import roofline
 from gitmd.diagnosis.result import Diagnosis
 from gitmd.job.caller import Caller
 from gitmd.job.wire import WireError
+from gitmd.ledger.filters import naming
 from gitmd.ledger.reader import Reader
 from gitmd.ledger.records import Kept, Record, Run, Search, Trial
 from gitmd.ledger.store import Ledger
@@ -16,6 +17,7 @@ from gitmd.report.views import RunView, SearchView
 from gitmd.telemetry.peaks import PeakFile
 
 MAX_ROWS = 10_000
+MAX_ARRAY_RUNS = 1000  # the newest
 MAX_SEARCHES = 32  # of one shape and context
 R = TypeVar("R", bound=Record)
 
@@ -27,9 +29,7 @@ def telling(runs: list[Run]) -> list[Run]:
 
 
 def not_found(job: str) -> WireError:
-    if re.fullmatch(r"[0-9]+_[0-9]+", job):
-        hint = f"an array's element has an id of its own, which `sacct -X -o JobIDRaw -j {job}` shows"
-    elif job.isdigit() and len(job) < 11:
+    if re.fullmatch(r"[0-9]{1,10}(_[0-9]{1,10})?", job):
         hint = "unless the site shares one, ask on the job's node"
     else:
         hint = "give a whole id, as `gitm ledger runs` shows it"
@@ -99,12 +99,17 @@ class Queries:
         )
 
     def report(self, job: str | None) -> list[RunView]:
-        """The runs of a job, or the run with this id; by default, the latest."""
-        if job is None:
+        """The runs of a job or of a whole array, or the run with this id; by default, the latest job."""
+        if not job:
             last = self.find(Run, 1)
             runs = self.find(Run, job_id=last[0].job_id) if last and last[0].job_id else last
         else:
-            runs = self.find(Run, job_id=job) or self.find(Run, id=job)
+            runs = (
+                self.find(Run, MAX_ARRAY_RUNS, array_id=job)
+                or self.find(Run, MAX_ROWS, **naming(job))
+                or self.find(Run, id=job)
+            )
         if not runs:
             raise not_found(job) if job else WireError("no run of yours is in this ledger")
-        return [self.view(run) for run in telling(runs)]
+        is_array = len({run.job_id for run in runs}) > 1
+        return [self.view(run, brief=is_array) for run in telling(runs)]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from gitmd.job.queries import not_found
+from gitmd.ledger.filters import naming
 from gitmd.ledger.reader import Reader
 from gitmd.ledger.records import REPLAYED, Kept, Run, Shape
 from gitmd.report.why import Earlier, Match, Setting, Why
@@ -101,7 +102,7 @@ def _explain(ledger: Reader, run: Run) -> Why:
 def why(ledger: Reader, viewer: int | None, job: str) -> list[Why]:
     """For each workload of a job, or for the run with this id. `viewer` confines it to that user's records."""
     mine = {} if viewer is None else {"uid": viewer}
-    runs = ledger.find(Run, MAX_RUNS, job_id=job, **mine) or ledger.find(Run, 1, id=job, **mine)
+    runs = ledger.find(Run, MAX_RUNS, **(naming(job) or {"id": job}), **mine) or ledger.find(Run, 1, id=job, **mine)
     if not runs:
         raise not_found(job)
     workloads = [run for run in runs if run.door != "batch" or run.profile_source] or runs

@@ -13,6 +13,12 @@ Text = Annotated[str, StringConstraints(max_length=256, pattern=r"^[^\x00]*$")]
 Moment = Annotated[float, Field(ge=0, lt=1e11)]
 
 
+def naming(job: str) -> dict[str, str]:
+    """What the runs of this job hold. It may be an array's element, as 123_4."""
+    array, _, index = job.partition("_")
+    return {"array_id": array, "array_index": index} if index else {"job_id": job} if job else {}
+
+
 class Filters(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -38,7 +44,7 @@ class Filters(BaseModel):
         terms += [] if kind is Shape else self._period(table.c.started)
         through = self._period(runs.c.started) if kind is Shape else []
         own = {"shape": "id"} if kind is Shape else {"job_id": "id"} if kind.table == "allocations" else {}
-        wanted = {"account": self.account, "partition": self.partition, "shape": self.shape, "job_id": self.job}
+        wanted = {"account": self.account, "partition": self.partition, "shape": self.shape, **naming(self.job or "")}
         for name, value in wanted.items():
             if value is not None and own.get(name, name) in table.c:
                 terms.append(table.c[own.get(name, name)] == value)

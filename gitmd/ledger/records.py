@@ -52,6 +52,8 @@ class Run(Record):
     node: str
     job_id: str | None
     step: str | None
+    array_id: str | None = None  # with the next, the two parts of a name such as 123_4
+    array_index: str | None = None
     account: str | None = None
     partition: str | None = None
     slurm: dict[str, str | int | None] | None = None  # what Slurm said of the job, some time after the launch

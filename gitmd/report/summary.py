@@ -4,12 +4,17 @@ import math
 from collections.abc import Sequence
 
 from gitmd.gate.verdict import compared
-from gitmd.ledger.records import ANY_RANDOM, Kept
+from gitmd.ledger.records import ANY_RANDOM, Kept, Run
 from gitmd.report import limits, obstacles, words
 from gitmd.report.views import RunView
 
 MAX_RUNS = 8  # of one batch script
 CACHE_NOTE = "compile-cache: "  # begins a note on what the lasting caches saved
+
+
+def job_name(run: Run) -> str | None:
+    """An array's last element has the array's own id, which would stand for all of them."""
+    return f"{run.array_id}_{run.array_index}" if run.array_id and run.array_id == run.job_id else run.job_id
 
 
 def bottleneck(run: RunView) -> str:
@@ -75,4 +80,4 @@ def lines(runs: Sequence[RunView]) -> list[str]:
     for run in runs:
         own = bottleneck(run), *distance(run), *settings(run), *obstacles.lines(run), *run.notes
         said += [f"{run.entry}: {line}" for line in own]
-    return said + [f"report: `gitm report {run.job_id or run.id}` on {run.node}" for run in runs[-1:]]
+    return said + [f"report: `gitm report {job_name(run) or run.id}` on {run.node}" for run in runs[-1:]]

@@ -124,6 +124,26 @@ def _known(value: float | None, form: str) -> str:
     return "unknown" if value is None else form.format(value)
 
 
+def array(rows: Sequence[RunView]) -> list[str]:
+    """One line for each workload of each element, after their totals."""
+    elements, ended = {run.array_index for run in rows}, [run for run in rows if run.ended]
+    failed = {run.array_index for run in ended if run.exit_status}
+    gained = {run.array_index for run in rows if summary.headline(run)}
+    used_s, saved_s = sum(run.gpu_s for run in ended), sum(run.saved_gpu_s for run in ended)
+    totals = (
+        f"array {rows[0].array_id}: {len(elements)} elements, {len(gained)} with a proved gain, {len(failed)} failed; "
+        f"{used_s:.0f} GPU-seconds used, {saved_s:.0f} saved"
+    )
+    cells = [
+        (
+            *(f"{run.array_id}_{run.array_index}", run.node, run.entry, run.ended and f"{run.ended - run.started:.1f}"),
+            *(_exit(run), run.diagnosis.bottleneck if run.diagnosis else "unknown", summary.headline(run)),
+        )
+        for run in sorted(rows, key=lambda run: int(run.array_index or 0))
+    ]
+    return [totals, "", *words.table(("JOB", "NODE", "PROGRAM", "SECONDS", "EXIT", "BOTTLENECK", "GAIN"), cells)]
+
+
 def outcome(run: RunView) -> list[limits.Fact]:
     """How the run ended, and what it gained."""
     if run.ended is None:

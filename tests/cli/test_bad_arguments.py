@@ -15,7 +15,7 @@ import pytest
         ("policy check bad.yaml", 2, "bad.yaml:2:"),
         ("policy check /dev/zero", 2, "at most 32768 bytes"),
         ("report 123.batch", 1, "no job or run 123 of yours is in this ledger; unless the site shares one, ask on"),
-        ("ledger why 123_4", 1, "`sacct -X -o JobIDRaw -j 123_4`"),
+        ("ledger why 123_4", 1, "no job or run 123_4 of yours is in this ledger; unless the site shares one"),
         ("ledger show nothing", 1, "no job or run nothing"),
         ("ledger revoke nothing", 1, "nothing of yours is verified"),
         ("ledger runs --limit 0", 2, "--limit"),

@@ -39,7 +39,11 @@ def test_they_are_withdrawn_once_and_each_run_says_what_it_had(tmp_path, notes, 
 
 def test_the_shared_database_withdraws_them_too(postgres, tmp_path):
     url = postgres.url(postgres.create())
-    row = Ledger(released_ledger(tmp_path / "l.db")).latest(Run).model_dump(mode="json", exclude={"any_random"})
+    row = (
+        Ledger(released_ledger(tmp_path / "l.db"))
+        .latest(Run)
+        .model_dump(mode="json", exclude={"any_random", "array_id", "array_index"})
+    )
     engine = sqlalchemy.create_engine(url.replace(":", "+psycopg:", 1))
     with engine.begin() as connection:
         settings = config.Config(attributes={"connection": connection})

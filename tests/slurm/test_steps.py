@@ -310,6 +310,17 @@ def test_array_elements_on_two_nodes_tune_once(site, user):
     wait_for(lambda: len(runs()) == 2, "both runs")
     assert {run["node"] for run in runs()} == set(NAMES)
     assert sorted(run["trials"] for run in runs()) == [0, 2], [run["notes"] for run in runs()]
+    [array] = {run["array_id"] for run in runs()}
+    totals = user.run("gitm", "report", array).stdout.splitlines()[0]
+    gained = sum(bool(run["kept"]) for run in runs())
+    assert totals.startswith(f"array {array}: 2 elements, {gained} with a proved gain, 0 failed")
+    for index in "01":
+        for rows in (
+            user.json("report", f"{array}_{index}.0"),
+            user.json("ledger", "runs", "--job", f"{array}_{index}"),
+        ):
+            assert {run["array_index"] for run in rows} == {index}
+    assert user.json("ledger", "why", f"{array}_1")
 
 
 def test_the_claim_of_a_dead_daemon_expires(site, user):
