@@ -24,7 +24,7 @@ def query(op: str, timeout_s: float = 150, **arguments: Any) -> Any:
     from gitmd.report.words import say
 
     try:
-        with place.connect() as path:
+        with place.connect(say) as path:
             return wire.call(path, op, timeout_s, say, **arguments)
     except wire.WireError as error:
         is_down = isinstance(error.__cause__, FileNotFoundError | ConnectionRefusedError)

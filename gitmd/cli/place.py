@@ -5,7 +5,7 @@ import glob
 import os
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from gitmd.job.wire import WireError, call
@@ -67,14 +67,15 @@ def home() -> Path:
 
 
 @contextlib.contextmanager
-def connect() -> Iterator[str]:
-    """A socket's path, served for as long as the block lasts."""
+def connect(warn: Callable[[str], object] | None = None) -> Iterator[str]:
+    """A socket's path, served for as long as the block lasts. `warn` hears of an empty ledger that nobody asked for."""
     if path := daemon_socket():
         yield path
         return
     from gitmd.job.node import Node
     from gitmd.job.server import Server
     from gitmd.job.site import Site, load_policy
+    from gitmd.ledger.records import Run
     from gitmd.ledger.store import Ledger, LedgerError
     from gitmd.policy.document import DocumentError
     from gitmd.telemetry.drivers import open_driver
@@ -93,6 +94,8 @@ def connect() -> Iterator[str]:
     except (OSError, LedgerError) as error:
         raise WireError(f"{error}; GITM_HOME chooses another place") from None
     try:
+        if warn and not os.environ.get("GITM_HOME") and not node.ledger.latest(Run):
+            warn(f"no gitmd runs on this machine, so this is your private ledger in {home()}, which is empty")
         yield path
     finally:
         server.stop()

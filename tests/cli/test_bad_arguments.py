@@ -36,3 +36,11 @@ def test_the_cause_is_named(user, arguments, status, cause):
     assert cause in done.stderr
     assert done.stdout == ""
     assert not (user.folder / "ran").exists()
+
+
+def test_a_command_that_falls_back_to_an_empty_private_ledger_says_so(user):
+    env = {"GITM_HOME": "", "XDG_STATE_HOME": str(user.folder), "SLURM_CONF": str(user.folder / "slurm.conf")}
+    done = user.run("gitm", "ledger", "runs", "--json", env=env)
+    assert done.stdout == "[]\n" and f"private ledger in {user.folder}/gitm, which is empty" in done.stderr
+    user.run("gitm", "run", "python", "-c", "", env=env)
+    assert user.run("gitm", "ledger", "runs", env=env).stderr == ""
