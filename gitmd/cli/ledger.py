@@ -68,7 +68,7 @@ def _page(rows: list[Any]) -> str:
     run = max((RunView(**row) for row in rows), key=lambda run: run.untuned_s or 0)
     diagnosis = run.diagnosis or Diagnosis.unknown("Nothing was traced.")
     facts = [*tables.outcome(run), *(("settings", line) for line in summary.settings(run))]
-    facts += [("why", line) for line in obstacles.lines(run)]
+    facts += obstacles.facts(run)
     title, trials = f"{run.entry}, job {run.job_id or run.id}", tables.explained(run.verdicts)
     return render(diagnosis, title, trials, run.roofline, headline=summary.headline(run), outcome=facts)
 

@@ -40,11 +40,15 @@ def _change(profile: Diagnosis, cpus: int) -> str | None:
     return f"{line.place} takes {share}, {DOING[line.doing]}. {remedy}: {_bound(line, profile)}."
 
 
-def lines(run: RunView) -> list[str]:
+def facts(run: RunView) -> list[limits.Fact]:
     """A diagnosis is from before the run's settings and levers, so with those it no longer says what to change."""
     if not (profile := run.diagnosis) or profile.bottleneck not in _WAITING:
         return []
     reasons = run.stood_back[:MAX_REASONS] if _is_far(profile) else ()
-    said = [f"{trial.levers[0]} stood back: {trial.reason}" for trial in reasons]
+    said = [("why", f"{trial.levers[0]} stood back: {trial.reason}") for trial in reasons]
     is_wanted = not (run.settings or run.live) and (_is_far(profile) or profile.bottleneck == "sync-bound")
-    return said + ([f"advice: {change}"] if is_wanted and (change := _change(profile, run.context.cpus)) else [])
+    return said + ([("advice", change)] if is_wanted and (change := _change(profile, run.context.cpus)) else [])
+
+
+def lines(run: RunView) -> list[str]:
+    return [text if name == "why" else f"{name}: {text}" for name, text in facts(run)]

@@ -149,7 +149,7 @@ def outcome(run: RunView) -> list[limits.Fact]:
     if run.ended is None:
         return []
     saved = f", saved {run.saved_gpu_s:.0f} GPU-seconds" if run.saved_gpu_s else ""
-    gained = summary.headline(run) or "no change was proved faster"
+    gained = summary.headline(run) or "no proved gain was applied"
     return [("outcome", f"{gained}; ran {run.ended - run.started:.1f} s{saved}, exit {_exit(run)}")]
 
 
@@ -181,7 +181,7 @@ def report(run: RunView) -> list[str]:
     if run.door != "tune":
         facts += [("settings", line) for line in summary.settings(run)]
     facts += [("", words.setting(name, value)) for name, value in run.settings.items()]
-    facts += [("why", line) for line in obstacles.lines(run) if profile and profile.bottleneck != "sync-bound"]
+    facts += [fact for fact in obstacles.facts(run) if not any(text.startswith(fact[1]) for _, text in facts)]
     facts += [("tuning", f"{run.tuning_s:.1f} s")] if run.tuning_s else []
     facts += [("note", note) for note in run.notes]
     tried = candidates(run.verdicts)
