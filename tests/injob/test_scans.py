@@ -1,5 +1,6 @@
 """The scans lever in real PyTorch: on the CPU here, and on the GPU under `make test-gpu`."""
 
+import re
 import shutil
 import sqlite3
 
@@ -170,7 +171,8 @@ def test_real_ranks_follow_the_first_and_say_nothing_when_it_ends_early(user, sp
     env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
     env |= ordered("try.scans") | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     ranks = [user.start("python", "-c", RANKS, env=env | {"RANK": rank}) for rank in "01"]
-    assert [rank.communicate() for rank in ranks] == [(f"{spool_link.BEGAN} on\n", ""), ("on\n", "")]
+    said = [(re.sub(r"\[Gloo\].*\n", "", out), err) for out, err in (rank.communicate() for rank in ranks)]
+    assert said == [(f"{spool_link.BEGAN} on\n", ""), ("on\n", "")]
     assert {path.name.split("-")[0] for path in spool.glob(f"{spool_link.VERDICT}*")} == {
         f"{spool_link.VERDICT}{ranks[0].pid}"
     }

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import re
 import sys
 import threading
 import types
@@ -18,6 +19,7 @@ import torch
 
 _C = torch._C
 _autograd = _C._autograd
+_NUMBER = tuple(map(int, re.findall(r"\d+", str(torch.__version__))[:2]))
 Hooks = tuple[Callable[[Any], Any], Callable[[Any], Any]]
 
 
@@ -238,7 +240,7 @@ end_pool: Any = _first("_cuda_endAllocateToPool", "_cuda_endAllocateCurrentStrea
 def passing_over(device: int, pool: Any) -> Iterator[None]:
     """Meanwhile, a pool that was begun later than this one gets the allocations. Older allocators prefer the earlier
     pool, and nothing but their number tells them apart."""
-    if torch.__version__ >= (2, 11):
+    if _NUMBER >= (2, 11):
         yield
         return
     end_pool(device, pool)
