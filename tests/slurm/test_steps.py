@@ -57,7 +57,10 @@ class Site:
             conf.write_text(text)
 
     def steps(self):
-        return self.cluster.run("squeue", "--noheader", "--steps", "--format=%j").stdout.split()
+        """Under stepmgr, only scontrol shows them, and only for a job that it is given."""
+        jobs = self.cluster.run("squeue", "--noheader", "--format=%A").stdout.split()
+        shown = "".join(self.cluster.run("scontrol", "show", "step", job).stdout for job in jobs)
+        return [name for name in re.findall(r" Name=(\S+)", shown) if name != "extern"]
 
 
 @pytest.fixture(scope="module")
@@ -138,8 +141,8 @@ def test_with_the_first_daemon_killed_neither_rank_gets_it(site, tuned):
 
 
 def test_with_a_daemon_frozen_killed_behind_or_on_another_gpu_neither_rank_gets_it(site, tuned, card):
-    def is_refused():
-        chunks, said = ring(tuned)
+    def is_refused(**env):
+        chunks, said = ring(tuned, env=env)
         return chunks == [1024] * 2 and "so no rank gets it" in said and "trying" not in said
 
     try:
@@ -150,7 +153,7 @@ def test_with_a_daemon_frozen_killed_behind_or_on_another_gpu_neither_rank_gets_
         site.start("n2", ledger_url=f"sqlite:///{site.folder}/behind.db")  # the cluster's key, and none of its news
         assert is_refused()
         site.start("n2", env=os.environ | card.env, measure_peaks=False)
-        assert is_refused()
+        assert is_refused(CUDA_VISIBLE_DEVICES="0")
     finally:
         site.start("n2")
     assert [run["settings"] for run in tuned.json("ledger", "runs") if run["node"] == "n1"][-4:] == [{}] * 4

@@ -19,7 +19,7 @@ def acting_as(account):
 @pytest.fixture(scope="module")
 def people(installed, public):
     service, *accounts = [each for each in pwd.getpwall() if 0 < each.pw_uid < 99][:3]
-    folder = public / "users"
+    folder, slurm = public / "users", os.path.dirname(shutil.which("srun"))
     shutil.copytree(ROOT / "policies", folder / "build/policies")
     for name in ("gitm.so", "gitm-prolog", "gitm-epilog"):
         shutil.copy(BUILD / name, folder / "build")
@@ -31,7 +31,7 @@ def people(installed, public):
         users = [User(folder / each.pw_name, cluster.environment, installed, **acting_as(each)) for each in accounts]
         for user, account in zip(users, accounts, strict=True):
             user.policy(levers="[compile-cache]")
-            user.env |= {"HOME": str(user.folder), "PATH": f"{installed}:/usr/bin:/bin"}
+            user.env |= {"HOME": str(user.folder), "PATH": f"{installed}:{slurm}:/usr/bin:/bin"}
             os.chown(user.folder, account.pw_uid, account.pw_gid)
         yield (*users, User(folder / "admin", cluster.environment))
         assert cluster.states() != ["drained"]

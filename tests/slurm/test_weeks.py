@@ -118,9 +118,9 @@ def test_the_users_variables_are_never_overwritten(tuned):
 
 @pytest.mark.parametrize("export", ["--export=NONE", "--export=FOO=1"])
 def test_export_none(tuned, export):
-    python = tuned.run("which", "python").stdout.strip()
+    python, srun = tuned.run("which", "python", "srun").stdout.split()
     assert "how=fast" in tuned.run("srun", "-c1", export, POLICY, python, "job.py").stdout
-    _, log = tuned.sbatch(f"{python} job.py\nsrun {python} job.py", "-c1", export, POLICY)
+    _, log = tuned.sbatch(f"{python} job.py\n{srun} {python} job.py", "-c1", export, POLICY)
     assert log.count("how=fast") == 2
 
 
@@ -134,6 +134,7 @@ def test_each_array_element_is_a_run_of_its_own(tuned):
 def test_array_elements_that_start_together_all_run_and_only_one_searches(user):
     user.policy()
     user.sbatch("srun python job.py", "-c1", "-t600", "--array=0-2", POLICY)
+    wait_for(lambda: not user.run("squeue", "--noheader").stdout, "every element", 100)
     assert [run["exit_status"] for run in user.json("ledger", "runs")] == [0] * 3
     assert [trial["verdict"] for trial in user.json("ledger", "trials")] == ["inconclusive", "kept"]
 
