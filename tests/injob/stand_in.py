@@ -59,7 +59,7 @@ class Graph:
         self.pool, self.run, self.is_first, self.results = pool, run, is_first, run()
         own = {each.untyped_storage()._cdata: each.untyped_storage().clone() for each in self.results}
         self.storages = [own[each.untyped_storage()._cdata] for each in self.results]  # shared, as in a real graph
-        self.results = [place(storage, each) for storage, each in zip(self.storages, self.results, strict=True)]
+        self.results = [place(storage, each) for storage, each in zip(self.storages, self.results)]  # noqa: B905
 
     def replay(self):
         assert not self.pool.is_lost
@@ -67,7 +67,7 @@ class Graph:
             self.pool.spoil()
         self.pool.used += self.storages
         with torch.inference_mode(torch.is_inference_mode_enabled()), torch._C._AutoDispatchBelowADInplaceOrView():
-            for storage, fresh in zip(self.storages, self.run(), strict=True):
+            for storage, fresh in zip(self.storages, self.run()):  # noqa: B905 (Python 3.9)
                 storage.copy_(fresh.untyped_storage())
 
 
