@@ -1,6 +1,5 @@
 """The client against a real Slurm, through its commands and through pyslurm."""
 
-import math
 import os
 
 import pytest
@@ -34,13 +33,14 @@ def test_slurm_gives_a_jobs_facts(cluster, source):
 
 def test_each_element_of_an_array_has_its_own_steps_limit(cluster, source, tmp_path):
     script = "srun --time=$((SLURM_ARRAY_TASK_ID + 7)) sh -c 'touch $SLURM_ARRAY_TASK_ID; exec sleep 100'"
-    array = cluster.run("sbatch", "--parsable", "--array=0-1", f"--wrap={script}", cwd=tmp_path).stdout.strip()
+    options = ("--parsable", "--array=0-1", "--time=30", f"--wrap={script}")
+    array = cluster.run("sbatch", *options, cwd=tmp_path).stdout.strip()
     wait_for(lambda: all((tmp_path / name).exists() for name in "01"), "both steps")
     slurm, limits = Client(cluster.environment), {}
     for part in slurm.parts(array):
         [job] = slurm.jobs([part.id])
         step = slurm.step(job, "0")
-        assert (job.time_limit_s, job.source) == (math.inf, source) and 0 <= step.used_s < step.time_limit_s
+        assert (job.time_limit_s, job.source) == (1800, source) and 0 <= step.used_s < step.time_limit_s
         limits[job.name] = step.time_limit_s
     assert limits == {f"{array}_0": 420, f"{array}_1": 480}
     with pytest.raises(SlurmError):
