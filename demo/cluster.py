@@ -248,9 +248,14 @@ class Cluster:
         for process in reversed(self._processes):
             _stop(process)
         if "cgroups" in self.features:
-            for path, _, _ in os.walk(self._own_cgroup(), topdown=False):
-                with contextlib.suppress(OSError):
-                    os.rmdir(path)
+            with contextlib.suppress(TimeoutError):
+                wait_for(self._remove_cgroups, "the last slurmstepd", 5)
+
+    def _remove_cgroups(self) -> bool:
+        for path, _, _ in os.walk(self._own_cgroup(), topdown=False):
+            with contextlib.suppress(OSError):
+                os.rmdir(path)
+        return not self._own_cgroup().exists()
 
 
 def gpu_files() -> list[str]:
