@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from gitmd.job.wire import WireError, call
+from gitmd.slurm import conf
 
 DEFAULT_SOCKET = "/run/gitm/gitmd.sock"
 DEFAULT_KILL_SWITCH = "/etc/gitm/off"
@@ -26,9 +27,7 @@ def _plugstack_lines(path: Path, depth: int = 0) -> Iterator[str]:
 
 
 def plugstack_lines() -> list[str]:
-    return list(
-        _plugstack_lines(Path(os.environ.get("SLURM_CONF") or "/etc/slurm/slurm.conf").with_name("plugstack.conf"))
-    )
+    return list(_plugstack_lines(Path(conf.find() or conf.USUAL).with_name("plugstack.conf")))
 
 
 def plugstack_line() -> str | None:
