@@ -27,7 +27,8 @@ def _plugstack_lines(path: Path, depth: int = 0) -> Iterator[str]:
 
 
 def plugstack_lines() -> list[str]:
-    return list(_plugstack_lines(Path(conf.find() or conf.USUAL).with_name("plugstack.conf")))
+    beside = conf.find() or os.environ.get("SLURM_CONF") or conf.USUAL
+    return list(_plugstack_lines(Path(beside).with_name("plugstack.conf")))
 
 
 def plugstack_line() -> str | None:

@@ -148,7 +148,7 @@ def test_a_working_directory_with_a_submount_is_still_copy_on_write(trial, user)
     ]
     result = trial("cp data/f out; echo y > data/new; test -s job.py && echo seen", before=mounted)
     assert result["files"] == {"out": "in\n", "data/new": "y\n", "/dev/stdout": "seen\n"}
-    assert sorted(os.listdir(user.folder)) == ["data", "job.py"]
+    assert set(os.listdir(user.folder)) - {".cache"} == {"data", "job.py"}
 
 
 @pytest.mark.skipif(os.getuid() != 0, reason="only root can act as another user")

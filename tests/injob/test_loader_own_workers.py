@@ -12,6 +12,7 @@ GATED = """
 import os, sys, torch
 sys.modules["_gitm.loader.resource_limits"]._cpus = lambda: 3
 sys.modules["_gitm.gate.scheduler"].Turns.can_afford = lambda *_: True
+sys.modules["_gitm.gate.live_gate"].WARMING_S = 60  # workers run at a low priority, and other tests beside them
 collate = lambda rows: torch.tensor(rows) + sum(range(200_000)) * 0
 loader = torch.utils.data.DataLoader(range(400_000), batch_size=8, num_workers=1, collate_fn=collate)
 for step, batch in enumerate(loader):

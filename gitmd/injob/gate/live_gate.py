@@ -16,7 +16,7 @@ from ..shared import statistics as stats
 from ..shared.spool_link import BEGAN, ON, Link, Order
 from . import iteration
 from .rank_sync import Ranks
-from .scheduler import GRACE_S, Turns
+from .scheduler import GRACE_S, Supply, Turns
 from .usage import Usage
 
 BLOCK_S = 0.1
@@ -63,6 +63,7 @@ class LiveGate:
         self._random = random.Random()  # the program's own stream stays untouched
         self.order: Order | None = None  # set from another thread
         self.washes_out = False  # whether a block is discarded after each switch
+        self.is_the_loader = False  # which counts its workers' rounds itself
         self.least_work = 1  # in a block
         self.patience = 12  # iterations in which the lever must apply for the first time, or say that it `hopes`
         self.is_kept = self.has_ended = self.was_on = False
@@ -287,6 +288,9 @@ class LiveGate:
         self._rate = min(speedup - 1, 1)
         self._ranks.announce(self.lever, True)
 
+    def _supply(self) -> Supply:
+        return Supply() if self.is_the_loader else self._turns.supply()
+
     def _block(self, on: bool, work: float, seconds: float = 0) -> Steps:
         """Runs for at least this work and time. Returns both, or None if a window or a one-off touched it."""
         while not self._link.is_untraced():
@@ -297,7 +301,7 @@ class LiveGate:
             yield
         has_switched, self.was_on, self._work = self.was_on != on, on, 0
         switched, one_offs = self._clock(), self._one_offs
-        workers = self._turns.supply().workers
+        workers = self._supply().workers
         round_left = workers if workers > 1 else 0  # a switch moves the loop within the loader's round
         while has_switched and (
             round_left > 0 or self._work < (work if self.washes_out else work * COLD_SHARE - max(self._sizes))
@@ -307,16 +311,16 @@ class LiveGate:
         self._wait()
         self._settling = (self._clock() - switched, self._work) if one_offs == self._one_offs else (0.0, 0)
         for _ in range(MAX_DRAINS):
-            stored = self._turns.supply().stored
+            stored = self._supply().stored
             result = yield from self._rounds(on, work, seconds)
-            if not result or self._turns.supply().stored >= stored or self._ranks.are_several:
+            if not result or self._supply().stored >= stored or self._ranks.are_several:
                 break
         return result
 
     def _rounds(self, on: bool, work: float, seconds: float) -> Steps:
         """The timed part of a block. The first, which sets the work of all, is whole rounds of a loader's workers."""
         started, self._work, self._applications, one_offs = self._clock(), 0, 0, self._one_offs
-        ends, collections_before, workers = [started], iteration.full_collections(), self._turns.supply().workers
+        ends, collections_before, workers = [started], iteration.full_collections(), self._supply().workers
         every = workers if seconds else 1
         while len(ends) == 1 or self._work < work or self._clock() - started < seconds or (len(ends) - 1) % every:
             yield

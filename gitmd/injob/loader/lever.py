@@ -38,7 +38,7 @@ class Lever(LeverProtocol):
     def __init__(self, gate: LiveGate) -> None:
         self._gate, self._owed_s = gate, 0.0
         self._weighed: list[tuple[float, float]] = []  # when each of the first fetches began and ended
-        gate.washes_out, gate.patience = True, PATIENCE
+        gate.washes_out, gate.is_the_loader, gate.patience = True, True, PATIENCE
         self._feeds: dict[int, tuple[Feed, object]] = {}  # by sampler, which lives as long as its loader
         self._epochs: dict[int, object] = {}  # the same; weak references to their iterators
         self._own = OwnWorkers(gate)
