@@ -58,7 +58,7 @@ def remembered(user):
 
 def test_a_new_release_is_tested_once_and_loses_only_the_levers_that_fail(user, spool, ordered, tmp_path):
     env = release(tmp_path / "new", version="__version__ = '9.1.0'\n", optim__adam=OTHER_ADAM)
-    env |= ordered("use.scans", "use.lean-step")
+    env |= ordered("use.scans", "use.lean-step") | {"SLURM_CPUS_PER_TASK": "1"}
     before, program = remembered(user), user.write("job.py", PROGRAM)
     done = user.run("python", program, spool, "150", env=env, timeout=170)
     assert (done.stdout, done.stderr, shown(spool)) == ("9.1.0 no child\n", "", {"scans"})
@@ -76,7 +76,11 @@ def test_a_new_release_is_tested_once_and_loses_only_the_levers_that_fail(user, 
 
 @pytest.mark.parametrize(
     ("before", "env"),
-    [("from signal import *; signal(SIGCHLD, lambda *_: None)", {}), ("", {"SLURM_MEM_PER_NODE": "900"})],
+    [
+        ("from signal import *; signal(SIGCHLD, lambda *_: None)", {}),
+        ("import ctypes; ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER", {}),
+        ("", {"SLURM_MEM_PER_NODE": "900"}),
+    ],
 )
 def test_no_test_starts_and_no_lever_acts_where_the_program_could_notice(user, spool, ordered, before, env):
     for path in (user.folder / ".cache/gitm").iterdir():

@@ -52,7 +52,6 @@ class Block(nn.Module):
         return self.second(nn.functional.dropout(self.first(x).tanh() * self.scale, 0.25) + shift).sin() + x
 
 
-@no_region
 def has_no_saving_hooks():
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks("there are some"):
@@ -61,6 +60,7 @@ def has_no_saving_hooks():
         return False
 
 
+@no_region
 def model_of(forward):
     """Of a class of its own, so that no case is judged by another."""
     model = type("Model", (nn.ModuleList,), {"forward": forward})([Block(), Block()])

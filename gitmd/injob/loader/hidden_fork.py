@@ -27,7 +27,7 @@ Job = tuple[Callable[[], object], int]  # with the one descriptor that it needs
 WATCH_MS = 50
 NICENESS = 10
 
-_PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_NAME, _PR_GET_CHILD_SUBREAPER = 1, 4, 15, 37
+_PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_NAME = 1, 4, 15
 _libc = ctypes.CDLL(None)
 
 
@@ -45,12 +45,7 @@ def _may_multiply(frame: Any) -> bool:
 
 
 def _check() -> None:
-    _libc.prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(adopts := ctypes.c_int()), 0, 0, 0)
-    handler = _signal.getsignal(_signal.SIGCHLD)
-    is_torchs = getattr(handler, "__module__", "") == "torch.utils.data._utils.signal_handling" and not any(
-        callable(cell.cell_contents) for cell in handler.__closure__ or ()
-    )
-    if adopts.value or os.getpid() == 1 or (handler not in (_signal.SIG_DFL, _signal.SIG_IGN) and not is_torchs):
+    if process_state.watches_for_children():
         raise Unfit("runs in a program that watches for child processes")
     others = [frame for ident, frame in sys._current_frames().items() if ident != threading.get_ident()]
     if not process_state.State.is_alone() or any(map(_may_multiply, others)):

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from ..loader import resource_limits
 from ..torchutil.tensor_compare import Tensor
 
 STEPS, WIDTH = 6, 8
@@ -80,6 +81,7 @@ class _Augmented(torch.utils.data.Dataset):  # type: ignore[misc]
 
 def _loads(has_acted: Callable[[], bool]) -> list[Tensor]:
     """Workers take a while to start, so the same epoch is repeated until they have."""
+    resource_limits.workers = lambda *_, **__: (1, 1)  # the result outlasts this job, so its allocation must not decide
     loader = torch.utils.data.DataLoader(_Augmented(), 2, shuffle=True)
     deadline, is_last, results = time.monotonic() + MAX_WAIT_S, False, list[Tensor]()
     while not is_last:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import signal
 import sys
 
 import torch
@@ -13,6 +12,7 @@ import torch
 from ..loader import resource_limits
 from ..shared import release_key
 from ..shared.spool_link import UNTESTED
+from ..torchutil import process_state
 
 NEEDED_BYTES = 1 << 30
 _TESTS = os.path.dirname(os.path.dirname(__file__)) + "/selftest/__main__.py"
@@ -52,8 +52,7 @@ class ReleaseCheck:
         """Through a shell that exits at once, so that the program has no child to notice."""
         python = os.readlink("/proc/self/exe")  # or else a program that embeds Python, and would start anew
         has_room = min(resource_limits.free_bytes(), resource_limits.resident_room()) > NEEDED_BYTES
-        is_watching = callable(handler := signal.getsignal(signal.SIGCHLD)) and not _is_torchs(handler)
-        if is_watching or not (has_room and os.path.basename(python).startswith("python")):
+        if process_state.watches_for_children() or not (has_room and os.path.basename(python).startswith("python")):
             return
         own = os.path.dirname(os.path.abspath(sys.argv[0])), os.getcwd()  # the program's modules may hide PyTorch's
         paths = [path for path in map(os.path.abspath, sys.path) if path not in own]
@@ -67,8 +66,3 @@ class ReleaseCheck:
             setsigmask=(),
         )
         os.waitpid(shell, 0)
-
-
-def _is_torchs(handler: object) -> bool:
-    """A DataLoader's, which looks only at its own workers."""
-    return getattr(handler, "__module__", "") == "torch.utils.data._utils.signal_handling"

@@ -7,6 +7,7 @@ import _thread
 import contextlib
 import ctypes
 import gc
+import os
 import sys
 import threading
 import traceback
@@ -19,6 +20,7 @@ import torch
 _C = torch._C
 _SIGNALS = [int(number) for number in _signal.valid_signals()]
 MAIN = threading.main_thread().ident
+_PR_GET_CHILD_SUBREAPER = 37
 _PREFIX = __name__.rpartition("torchutil.")[0]
 _libc = ctypes.CDLL(None)
 _CARRIERS = "torch.utils.data._utils.pin_memory", "torch.multiprocessing.reductions"  # their threads only move batches
@@ -65,6 +67,16 @@ def is_gitm(namespace: dict[str, Any]) -> bool:
 def is_installed(file: str) -> bool:
     """Whether it belongs to a package, and not to the program."""
     return "/site-packages/" in file or "/dist-packages/" in file
+
+
+def watches_for_children() -> bool:
+    """Whether the program handles SIGCHLD, or adopts orphans, so that its `wait` could return a process of gitm's."""
+    _libc.prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(adopts := ctypes.c_int()), 0, 0, 0)
+    handler = _signal.getsignal(_signal.SIGCHLD)
+    is_torchs = getattr(handler, "__module__", "") == "torch.utils.data._utils.signal_handling" and not any(
+        callable(cell.cell_contents) for cell in handler.__closure__ or ()
+    )
+    return bool(adopts.value) or os.getpid() == 1 or not (is_torchs or handler in (_signal.SIG_DFL, _signal.SIG_IGN))
 
 
 def is_own_profiler(profiler: Any) -> bool:
