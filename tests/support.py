@@ -41,6 +41,9 @@ class User:
             (folder / ".cache/gitm").mkdir(0o700, parents=True, exist_ok=True)
             (folder / ".cache/gitm" / name).write_text("{}")
 
+    def empty_cache(self):
+        shutil.rmtree(self.folder / ".cache", ignore_errors=True)
+
     def write(self, name, text):
         (self.folder / name).write_text(text)
         return name

@@ -49,11 +49,14 @@ def _profiled(any_context: bool) -> _Query:
     return _compiled(best_profile(sql.bindparam("shape"), None if any_context else sql.bindparam("context")))
 
 
+def _kept_without_replays() -> sql.Select[Any]:
+    return sql.select(*(sql.null() if column is schema.kept.c.replays else column for column in fields(schema.kept)))
+
+
 @functools.cache
 def _known(limit: int) -> _Query:
     kept = schema.kept.c
-    columns = (sql.null() if column is kept.replays else column for column in fields(schema.kept))
-    query = sql.select(*columns).where(kept.shape == sql.bindparam("shape"))
+    query = _kept_without_replays().where(kept.shape == sql.bindparam("shape"))
     return _compiled(query.order_by(kept.state != "pinned", kept.started.desc()).limit(limit))
 
 
@@ -63,8 +66,8 @@ def _live_winners(limit: int) -> _Query:
     named = sql.select(shapes.id).where(shapes.uid == given("uid"), shapes.entry == given("entry"))
     newest = named.order_by(shapes.started.desc()).limit(limit).correlate(None)
     same_program = sql.func.json_extract(kept.context, "$.program") == given("program")
-    query = sql.select(*(sql.null() if column is kept.replays else column for column in fields(schema.kept)))
-    query = query.join_from(schema.kept, schema.shapes, kept.shape == shapes.id).where(
+    query = _kept_without_replays().join_from(schema.kept, schema.shapes, kept.shape == shapes.id)
+    query = query.where(
         kept.shape.in_(sql.union(sql.select(newest.subquery()), sql.select(given("shape")))),
         kept.proof.startswith("live:"),
         sql.or_(*(kept.state == state for state in REPLAYED)),

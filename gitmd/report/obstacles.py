@@ -13,9 +13,7 @@ _WAITING = ("launch-bound", "host-bound", "sync-bound", "transfer-bound")
 
 def _is_far(profile: Diagnosis) -> bool:
     """Samples give no ceiling, but a GPU that idles for half of the time has one of 2."""
-    return (
-        profile.bottleneck in _WAITING and (profile.ceiling_speedup or 1 / (profile.busy_share or 1e-9)) >= MIN_CEILING
-    )
+    return (profile.ceiling_speedup or 1 / (profile.busy_share or 1e-9)) >= MIN_CEILING
 
 
 def _bound(line: HostLine, profile: Diagnosis) -> str:

@@ -137,6 +137,7 @@ def test_bytecode_that_is_kept_in_a_folder_of_its_own_is_no_output(trial, tmp_pa
 
 
 def test_a_working_directory_with_a_submount_is_still_copy_on_write(trial, user):
+    user.empty_cache()
     (user.folder / "data").mkdir()
     mounted = [
         "unshare",
@@ -148,7 +149,7 @@ def test_a_working_directory_with_a_submount_is_still_copy_on_write(trial, user)
     ]
     result = trial("cp data/f out; echo y > data/new; test -s job.py && echo seen", before=mounted)
     assert result["files"] == {"out": "in\n", "data/new": "y\n", "/dev/stdout": "seen\n"}
-    assert set(os.listdir(user.folder)) - {".cache"} == {"data", "job.py"}
+    assert sorted(os.listdir(user.folder)) == ["data", "job.py"]
 
 
 @pytest.mark.skipif(os.getuid() != 0, reason="only root can act as another user")

@@ -67,7 +67,9 @@ class Graph:
             self.pool.spoil()
         self.pool.used += self.storages
         with torch.inference_mode(torch.is_inference_mode_enabled()), torch._C._AutoDispatchBelowADInplaceOrView():
-            for storage, fresh in zip(self.storages, self.run()):  # noqa: B905 (Python 3.9)
+            results = self.run()
+            assert len(results) == len(self.storages)
+            for storage, fresh in zip(self.storages, results):  # noqa: B905 (Python 3.9)
                 storage.copy_(fresh.untyped_storage())
 
 

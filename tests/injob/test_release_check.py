@@ -83,8 +83,7 @@ def test_a_new_release_is_tested_once_and_loses_only_the_levers_that_fail(user, 
     ],
 )
 def test_no_test_starts_and_no_lever_acts_where_the_program_could_notice(user, spool, ordered, before, env):
-    for path in (user.folder / ".cache/gitm").iterdir():
-        path.unlink()
+    user.empty_cache()
     program = f"{before}\n{PROGRAM}\n{COUNTS_TESTS}"
     done = user.run("python", user.write("job.py", program), spool, "0.3", env=ordered("use.scans") | env)
     assert done.stdout.splitlines()[1:] == ["0"]

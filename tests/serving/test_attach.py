@@ -130,12 +130,13 @@ def test_an_idle_vllm_is_spared_by_its_command(user, standin, tmp_path):
 
 
 def test_one_worker_is_traced_by_its_id_without_the_other(user, started):
+    user.empty_cache()
     with started() as server, traffic(server.wait_until_healthy(60).url):
         worker = server.processes()[1]
         assert not processes.environment_of(worker)
         found = user.json("attach", f"--pid={worker.pid}", "--duration=0.5")
     assert len(found["devices"]) == 1 and found["kernels"] > 0
-    assert {path.name for path in user.folder.iterdir()} - {".cache"} == {"job.py"}
+    assert [path.name for path in user.folder.iterdir()] == ["job.py"]
 
 
 def test_no_window_opens_over_a_kernel_that_may_wait_for_the_host_or_against_the_site(started, tmp_path, monkeypatch):

@@ -143,9 +143,10 @@ def test_a_key_behind_a_shell_mounted_metrics_and_short_completions(user):
 
 
 def test_a_dry_run_starts_and_writes_nothing(user):
+    user.empty_cache()
     plan = json.loads(user.run(*SERVE, "--dry-run", "--json", "--requests=3", "touch", "ran").stdout)
     assert (plan["serve_argv"], plan["load"]["requests"]) == (["touch", "ran"], 3)
-    assert {path.name for path in user.folder.iterdir()} - {".cache"} == {"job.py"}
+    assert [path.name for path in user.folder.iterdir()] == ["job.py"]
 
 
 @pytest.mark.parametrize(

@@ -46,11 +46,10 @@ def _hand_over() -> None:
     os.execve(launcher, [launcher, *command], {**_environment(), "GITM_RUN_AWAITED": "1" * _may_be_awaited()})
 
 
-def _start(package: str, folder: str, module: str) -> None:
-    """As a package of its own name, since the user may have another release of gitm, or none."""
-    sys.modules[package] = type(sys)(package)
-    sys.modules[package].__path__ = [os.path.dirname(os.path.dirname(__file__)) + folder]
-    __import__(f"{package}.{module}", fromlist=["start"]).start()
+def _start(module: str) -> None:
+    """In a package of its own name, since the user may have another release of gitm, or none."""
+    sys.modules.setdefault("_gitm", type(sys)("_gitm")).__path__ = [os.path.dirname(os.path.dirname(__file__))]
+    __import__(f"_gitm.{module}", fromlist=["start"]).start()
 
 
 def _step_aside() -> None:
@@ -77,13 +76,13 @@ if __name__ == "sitecustomize":
     try:
         _hand_over()
         if "GITM_RUN_LIVE" in os.environ or "GITM_RUN_VOUCH" in os.environ:
-            _start("_gitm", "", "startup.after_torch_import")
+            _start("startup.after_torch_import")
     except Exception:
         pass
     _step_aside()
     _load_theirs()
     try:
         if "GITM_RUN_CACHES" in os.environ:  # last, so that what the user's own sitecustomize sets comes first
-            _start("_gitm_caches", "/caches", "start")
+            _start("caches.start")
     except Exception:
         pass

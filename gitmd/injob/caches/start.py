@@ -4,6 +4,7 @@ import os
 import sys
 import time
 
+from ..startup.after_torch_import import spec_with_sequel
 from . import bytecode, home
 from .store import Grant
 
@@ -24,21 +25,7 @@ class _AfterImport:
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
         if name not in self._kinds or self not in sys.meta_path:
             return None
-        later = (finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec"))
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
-        loader: Any = spec and spec.loader
-        if type(loader).__name__ == "SourceFileLoader":  # one made for this module alone
-
-            def exec_module(module: "Any") -> None:
-                del loader.exec_module
-                loader.exec_module(module)
-                try:  # noqa: SIM105
-                    self._install(self._kinds.pop(name), module)
-                except Exception:
-                    pass
-
-            loader.exec_module = exec_module
-        return spec
+        return spec_with_sequel(self, lambda module: self._install(self._kinds.pop(name), module), name, path, target)
 
     def _install(self, kind: str, module: "Any") -> None:
         if kind == "jax":

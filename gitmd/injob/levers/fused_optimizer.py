@@ -27,8 +27,7 @@ class Lever(LeverProtocol):
         self._gate = gate
         self.patches = [
             Patch(home.module, home.update, [gate], functools.partial(self._step, home.implied))
-            for cls, home in releases.ADAM_HOMES.items()
-            if "step" in vars(cls)  # or else it inherits its update
+            for home in releases.OWN_ADAM_HOMES
         ]
 
     def _step(self, implied: dict[str, bool], original: Any, /, *args: Any, **given: Any) -> Any:

@@ -268,7 +268,7 @@ class Reads:
 
     def _ignores(self, frame: Any) -> bool:
         table = frame.f_globals
-        if frame.f_code in releases.HOOK_PUSHERS:
+        if id(frame.f_code) in releases.HOOK_PUSHERS:
             if id(frame.f_back.f_code) in self._tracers:
                 self._give_up("calls torch._C._autograd._push_saved_tensors_default_hooks")
             return True

@@ -15,6 +15,25 @@ if TYPE_CHECKING:
 UNSUPPORTED = "unsupported"  # a mark in the spool: stderr may be the program's data
 
 
+def spec_with_sequel(asker: "Any", sequel: "Any", name: str, path: "Any", target: "Any") -> "Any":
+    """What the finders behind `asker` find. Once that module has run, `sequel` is called with it, and may fail."""
+    later = (finder for finder in sys.meta_path[sys.meta_path.index(asker) + 1 :] if hasattr(finder, "find_spec"))
+    spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+    loader: Any = spec and spec.loader
+    if type(loader).__name__ == "SourceFileLoader":  # one made for this module alone
+
+        def exec_module(module: "Any") -> None:
+            del loader.exec_module
+            loader.exec_module(module)
+            try:  # noqa: SIM105
+                sequel(module)
+            except Exception:
+                pass
+
+        loader.exec_module = exec_module
+    return spec
+
+
 class _AfterTorch:
     """A finder that finds nothing itself. Programs may look PyTorch up without importing it, so it stays until then."""
 
@@ -23,23 +42,7 @@ class _AfterTorch:
         self._voucher: Any = None
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
-        if name != "torch":
-            return None
-        later = (finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec"))
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
-        loader: Any = spec and spec.loader
-        if type(loader).__name__ == "SourceFileLoader":  # one made for this module alone
-
-            def exec_module(module: "Any") -> None:
-                del loader.exec_module
-                loader.exec_module(module)
-                try:  # noqa: SIM105
-                    self._install(module)
-                except Exception:
-                    pass
-
-            loader.exec_module = exec_module
-        return spec
+        return spec_with_sequel(self, self._install, name, path, target) if name == "torch" else None
 
     def _install(self, torch: "Any") -> None:
         sys.meta_path.remove(self)
@@ -52,14 +55,18 @@ class _AfterTorch:
         try:
             step(*args)
         except Exception:
-            try:  # noqa: SIM105
-                os.mknod(f"{self._spool}/{UNSUPPORTED}")
-            except OSError:
-                pass
+            self._mark_unsupported()
+
+    def _mark_unsupported(self) -> None:
+        try:  # noqa: SIM105
+            os.mknod(f"{self._spool}/{UNSUPPORTED}")
+        except OSError:
+            pass
 
     def _prepare(self, torch: "Any") -> None:
-        if torch.version.hip:
-            raise NotImplementedError
+        if torch.version.hip:  # a build for AMD's GPUs
+            self._mark_unsupported()
+            return
         from ..torchutil import releases
 
         releases.watch_precision()

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import collections
 import sys
-import traceback
-from types import CodeType, FrameType
+from types import CodeType
 
 from ..purity import program_lines
 from ..torchutil import process_state
+from . import inspection
 
 MAX_LINES, REPORTED_LINES = 4096, 8
 _READS = {"item", "cpu", "tolist", "numpy", "synchronize"}
@@ -26,7 +26,8 @@ class HostLines:
             below.append("torch." if process_state.is_gitm(frame.f_globals) else f"{frame.f_globals.get('__name__')}.")
             frame = frame.f_back
         if frame and frame.f_lineno and len(self._counts) < MAX_LINES:
-            self._counts[frame.f_code, frame.f_lineno, _doing(frame, below)] += 1
+            doing = inspection.doing(below + inspection.modules_above(frame))
+            self._counts[frame.f_code, frame.f_lineno, doing] += 1
 
     def commonest(self) -> list[dict[str, object]]:
         """The fields of diagnosis.result.HostLine."""
@@ -36,13 +37,5 @@ class HostLines:
                 "doing": "reading" if doing != "loading" and _READS & program_lines.spelt_at(code, line) else doing,
                 "share": count / self.samples,
             }
-            for (code, line, doing), count in collections.Counter(dict(self._counts)).most_common(REPORTED_LINES)
+            for (code, line, doing), count in self._counts.most_common(REPORTED_LINES)
         ]
-
-
-def _doing(frame: FrameType, below: list[str]) -> str:
-    """A dataset's own lines run inside its loader, and a model's inside PyTorch's call of it."""
-    above = [str(each.f_globals.get("__name__")) for each, _ in traceback.walk_stack(frame)]
-    if any(name.startswith("torch.utils.data.") for name in (*below, *above)):
-        return "loading"
-    return "pytorch" if any(name.startswith("torch.") for name in (*below, *above)) else "other"

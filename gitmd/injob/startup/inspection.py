@@ -72,11 +72,16 @@ def _hazard() -> str | None:
     return own and f"{os.path.basename(own)[:80]} has kernels of its own"
 
 
-def _place(frame: FrameType | None) -> str:
+def modules_above(frame: FrameType | None) -> list[str]:
     modules = []
     while frame:
         modules.append(str(frame.f_globals.get("__name__")))
         frame = frame.f_back
+    return modules
+
+
+def doing(modules: list[str]) -> str:
+    """A dataset's own lines run inside its loader, and a model's inside PyTorch's call of it."""
     if any(name.startswith("torch.utils.data") for name in modules):
         return "loading"
     return "pytorch" if any(name.startswith("torch.") for name in modules) else "other"
@@ -86,7 +91,7 @@ def _shares() -> dict[str, float]:
     places = collections.Counter[str]()
     for _ in range(SAMPLES):
         time.sleep(SAMPLE_EVERY_S)
-        places[_place(sys._current_frames().get(process_state.MAIN or 0))] += 1
+        places[doing(modules_above(sys._current_frames().get(process_state.MAIN or 0)))] += 1
     return {f"{name}_share": places[name] / SAMPLES for name in ("loading", "pytorch")}
 
 

@@ -28,6 +28,7 @@ class ReleaseCheck:
         self._has_tried = False
         self.failures = self._read(self._remembered)
         """For each lever's module that failed, the reason. None until the tests have ended."""
+        self._has_spare_cpu = self.failures is None and resource_limits.cpus_each(1) != 0
 
     def _read(self, path: str) -> dict[str, str] | None:
         with contextlib.suppress(OSError, ValueError, TypeError), open(path) as file:
@@ -42,7 +43,7 @@ class ReleaseCheck:
             self.failures = found
             with contextlib.suppress(OSError):
                 os.unlink(self._claim)
-        elif not self._has_tried and (is_needed or resource_limits.cpus_each(1)):
+        elif not self._has_tried and (is_needed or self._has_spare_cpu):
             self._has_tried = True
             with contextlib.suppress(OSError):
                 os.close(os.open(self._claim, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o644))

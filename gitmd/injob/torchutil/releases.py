@@ -114,8 +114,8 @@ def _set_each_version(tensors: Sequence[Any], versions: Sequence[int]) -> None:
 set_versions = _autograd._unsafe_set_version_counter if _takes_several_versions() else _set_each_version
 backward_group: Callable[[], object] = getattr(_C, "_get_graph_exec_group", lambda: None)
 """What makes several backward passes share one recomputation."""
-HOOK_PUSHERS: set[object] = set()
-"""The code that stands for a function in C, and so must not pass for gitm's own when a program calls it."""
+HOOK_PUSHERS: set[int] = set()
+"""The id of the code that stands for a function in C, and so must not pass for gitm's own in a program's call."""
 
 
 class _PushedHooks(threading.local):
@@ -138,7 +138,7 @@ class _PushedHooks(threading.local):
             pop()
             del self.stack[-1:]
 
-        HOOK_PUSHERS.add(pushing.__code__)
+        HOOK_PUSHERS.add(id(pushing.__code__))
         _autograd._push_saved_tensors_default_hooks = functools.wraps(push)(pushing)
         _autograd._pop_saved_tensors_default_hooks = functools.wraps(pop)(popping)
 
@@ -228,6 +228,8 @@ ADAM_HOMES = {
     torch.optim.Adam: _adam_home("adam"),
     torch.optim.AdamW: _adam_home("adam" if issubclass(torch.optim.AdamW, torch.optim.Adam) else "adamw"),
 }
+OWN_ADAM_HOMES = [home for cls, home in ADAM_HOMES.items() if "step" in vars(cls)]
+"""Each once: a class without a `step` of its own inherits its update."""
 
 
 # The allocator's private pools. Each function takes a device's number and a pool, and is None in a build for the CPU.

@@ -46,10 +46,9 @@ class Lever(LeverProtocol):
                 if issubclass(cls, base) and "_init_group" in vars(cls):
                     self._patch(cls, "_init_group", functools.partial(self._init_group, layout), home)
             self._patch(sys.modules[home], "_default_to_fused_or_foreach", self._choose, "torch.optim.optimizer")
-        for cls, adams in releases.ADAM_HOMES.items():
-            if "step" in vars(cls):  # or else it inherits all this
-                update = functools.partial(self._update_adam, adams.implied)
-                self._patch(adams.module, adams.update, update, adams.module.__name__)
+        for adams in releases.OWN_ADAM_HOMES:
+            update = functools.partial(self._update_adam, adams.implied)
+            self._patch(adams.module, adams.update, update, adams.module.__name__)
         if not has_compiled():
             self._patch_beyond_optimizers()
 
