@@ -343,6 +343,44 @@ def replays_checkpoints_after_a_read_that_would_now_differ():
     train(model_of(forward), no_region(lambda model, *_: model[0].first.bias.add_(1)), late=(STEPS - 1,))
 
 
+@no_region
+def offloads(take_away):
+    """As FSDP does: a block's weights are away from the end of the forward pass until the backward pass gets to it."""
+
+    def forward(self, x):
+        hidden = checkpoint(self[0], x) * 2
+        return checkpoint(lambda x, turned: self[1](x) @ turned, hidden, self[1].first.weight.t()), hidden
+
+    for late in (3, 4, 5, LATE):
+        model = model_of(forward)
+        for step in range(late + 1):
+            y, hidden = model(batch())
+            for block, output in zip(model, (hidden, y)) if step == late else ():  # noqa: B905
+                returns = [take_away(each) for each in block.parameters()]
+                output.register_hook(lambda _, returns=returns: [each() for each in returns] and None)
+            y.square().sum().backward()
+            see(*(each.grad for each in model.parameters()))
+
+
+@case
+def replays_checkpoints_whose_weights_are_freed_between_the_passes():
+    def free(weight):
+        storage, values = weight.untyped_storage(), weight.detach().clone()
+        storage.resize_(0)
+        return lambda: (storage.resize_(values.nbytes), weight.data.copy_(values))
+
+    offloads(free)
+
+
+@case
+def replays_checkpoints_whose_weights_are_swapped_out_between_the_passes():
+    def swap(weight):
+        values, weight.data = weight.data, torch.empty(0, device=DEVICE)
+        return lambda: setattr(weight, "data", values)
+
+    offloads(swap)
+
+
 @case
 def checkpoint_closes_over_a_loop_variable():
     def forward(self, x):

@@ -175,8 +175,7 @@ def _names(nodes: Sequence[stages.Node]) -> collections.Counter[str]:
     return collections.Counter(name for name in names if not name.startswith("ToCopy"))
 
 
-def describe(error: Exception) -> Unfit:
-    """Raises it again if it is not gitm's own."""
-    if not process_state.is_ours(error):
-        raise error
+def obstacle() -> Unfit:
+    """In an `except` block. An error that is not gitm's own is raised again."""
+    error = process_state.own_error()
     return error if isinstance(error, Unfit) else Unfit(process_state.describe(error))

@@ -52,8 +52,8 @@ def _learn(region: RegionStatus, seen: Reads, state: State | None, key: Hashable
             region.states.learn_from_call(state)
         if is_new or not (state and state.is_confirmed and state.snapshot.holds()):
             region.waste("keeps running new lines, or changing state")
-    except Exception as error:
-        region.fail(builder.describe(error))
+    except Exception:
+        region.fail(builder.obstacle())
 
 
 def build(
@@ -117,16 +117,16 @@ def _plan(
         if newest:
             try:
                 plan, recorded, moved = builder.variant_of(context, state, plan, first, run, names, newest.lever)
-            except Exception as error:
+            except Exception:
                 region.idle_variants.add(newest.lever)
-                newest.excuse = f"the model {builder.describe(error)}"
+                newest.excuse = f"the model {builder.obstacle()}"
                 return False, None, None
         plan.capture(recorded)
         plan.signature = signature
         return False, plan, moved
-    except Exception as error:
+    except Exception:
         state.plans[key] = None
-        region.fail(builder.describe(error))
+        region.fail(builder.obstacle())
         if not is_undone:
             first.undo()
         return False, None, None
@@ -151,8 +151,8 @@ def checked(
         try:
             with process_state.unheard():
                 check = builder.Check(context, state, plan, arguments)
-        except Exception as error:
-            region.fail(builder.describe(error))
+        except Exception:
+            region.fail(builder.obstacle())
             return MISSED
         finally:
             unseen_casts.renumber((cast for each in state.mirrors.values() for cast in each.casts or ()), first_node)
@@ -177,7 +177,7 @@ def checked(
                 region.waste("reads values that vary")
             else:
                 state.plans[key] = plan
-        except Exception as error:
+        except Exception:
             state.plans[key] = None
-            region.fail(builder.describe(error))
+            region.fail(builder.obstacle())
     return result

@@ -129,8 +129,8 @@ class Lever(LeverProtocol):
             if self._wants_survey and self._surveyed == _thread.get_ident():
                 self._wants_survey = False
                 self._begin_survey()
-        except Exception as error:
-            self._end_if_ours(error)
+        except Exception:
+            self._end_if_ours()
 
     def _follow_threads(self) -> None:
         """The rules for a threaded program are stricter, so the main thread is under them only while it gains by it."""
@@ -173,9 +173,8 @@ class Lever(LeverProtocol):
                 if gate.is_wanted and not (gate.is_kept or (gate.order and gate.order.proved)):
                     gate.refuse("skipped", gate.excuse)
 
-    def _end_if_ours(self, error: Exception) -> None:
-        if not process_state.is_ours(error):
-            raise error
+    def _end_if_ours(self) -> None:
+        error = process_state.own_error()
         for gate in self._context.gates:
             if gate.is_wanted:
                 gate.refuse("failed", process_state.describe(error))
@@ -209,8 +208,8 @@ class Lever(LeverProtocol):
             return NOT_RUN
         try:
             self._others.admit()
-        except Exception as error:
-            self._end_if_ours(error)
+        except Exception:
+            self._end_if_ours()
         try:
             return self._others.call(site, *call)
         finally:
@@ -234,8 +233,8 @@ class Lever(LeverProtocol):
             try:
                 site.covered, region = 0, self._region(site, args)
                 result = self._serve(site, region, original, args, kwargs)
-            except Exception as error:
-                self._end_if_ours(error)
+            except Exception:
+                self._end_if_ours()
             if result is MISSED:  # outside any region, it runs without the role: it may wait for a thread that needs it
                 return original(*args, **kwargs) if self._entered else NOT_RUN
             if result is not PASS:

@@ -34,18 +34,18 @@ class Reads(call_tracer.Reads):
     max_calls = 30_000
     trusted = frozenset({"torch.utils.checkpoint", "torch._compile", "torch._dynamo.eval_frame"})
 
-    _skipped: Any = None  # a frame that is not followed, nor are those below it
+    skipped: Any = None  # a frame that is not followed, nor are those below it
 
     def _on_call(self, frame: Any, event: str, detail: object) -> Any:
         """What a checkpoint itself calls only prepares its recomputation, and the dispatcher looks up operators and
         their rules."""
-        if self._skipped is not None:
-            if _is_below(frame, self._skipped):
+        if self.skipped is not None:
+            if _is_below(frame, self.skipped):
                 return None
-            self._skipped = None
+            self.skipped = None
         is_preparing = self.entered and frame.f_back.f_code.co_name.startswith(releases.CHECKPOINT_GENERATOR)
         if is_preparing or frame.f_globals is _RULES:
-            self._skipped = frame
+            self.skipped = frame
             return None
         return call_tracer.Reads._on_call(self, frame, event, detail)
 
@@ -54,13 +54,12 @@ class Reads(call_tracer.Reads):
 
     def _ignores(self, frame: Any) -> bool:
         if frame.f_globals is _OPERATORS and frame.f_code.co_name == "__getattr__":
-            self._skipped = frame
+            self.skipped = frame
             return True
         return super()._ignores(frame)
 
     def check(self) -> None:
         """After following: notes the obstacles that no single line shows."""
-        self._skipped = None
         if unseen := self.names & call_tracer.UNSEEN_ATTRIBUTES:
             self.obstacle = (
                 self.obstacle or f"uses .{min(unseen)}{program_lines.naming(self, [min(unseen).split()[0]])}"
@@ -127,7 +126,7 @@ def observing(
             try:
                 yield
             finally:
-                seen.on_obstacle = int
+                seen.on_obstacle, seen.skipped = int, None
                 if seen.obstacle:
                     quiet.enter_context(process_state.undisturbed())
         seen.check()
@@ -225,6 +224,7 @@ class Recording:
         self.checkpoints.save_inputs(self._known)
 
     def undo(self) -> None:
+        self.error = None
         unseen_casts.renumber(self._casts, self.saver.first_node)
         self.before.restore()
         self.recorder.undo_writes()
@@ -233,11 +233,13 @@ class Recording:
     def finish(self) -> Any:
         """Lets the call stand as the program's own."""
         self.saver.let_stand()
-        if error := self.error:
-            self.error = None
-            process_state.as_program(_throw, error)
+        if self.error:
+            process_state.as_program(self._raise_error)
         return self.result
 
-
-def _throw(error: Exception) -> None:
-    raise error
+    def _raise_error(self) -> None:
+        """Its traceback leads to this recording, so the two would keep the program's frames alive."""
+        try:
+            raise self.error  # type: ignore[misc]
+        finally:
+            self.error = None

@@ -105,8 +105,8 @@ class Region(RegionStatus):
                 arguments = self._arguments(original, args, kwargs)
                 if self.states.find(arguments) is not state or self._key(state, arguments, names) != key:
                     return PASS
-        except Exception as error:
-            self.fail(builder.describe(error))
+        except Exception:
+            self.fail(builder.obstacle())
             return MISSED
         if plan is not None:
             return learning.checked(self, state, key, plan, arguments, run, None)

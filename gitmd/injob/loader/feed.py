@@ -95,8 +95,8 @@ class Feed:
             self.snapshot = Snapshot(self.fetcher, self._seen)
             if not self._summary.matches(self.snapshot.summary()):
                 raise Unfit(CHANGED)
-        except Exception as error:
-            self._absorb(error)
+        except Exception:
+            self._absorb()
         self._saved_s -= time.perf_counter() - started
 
     def fetch(self, index: Any, forecast: Callable[[Any], Forecast]) -> Any:
@@ -196,15 +196,13 @@ class Feed:
                 is_same = Compared(taken.batch).equals(expected) and taken.end == end
                 self._gate.checked(self._kind, None if is_same else math.inf)
             self._order(pool, 1)
-        except Exception as error:
-            self._absorb(error)
+        except Exception:
+            self._absorb()
         return batch
 
-    def _absorb(self, error: Exception) -> None:
+    def _absorb(self) -> None:
         """Stands back on an error of gitm's own. Raising it would make the caller run the program's fetch twice."""
-        if not process_state.is_ours(error):
-            raise error
-        self._stand_back(process_state.describe(error))
+        self._stand_back(process_state.describe(process_state.own_error()))
 
     def _learn(self, guess: Forecast, index: Any, follows_a_lesson: bool) -> Any:
         shared, start = random_streams.shared_generators(), random_streams.states(self._draws.generators)
@@ -239,8 +237,8 @@ class Feed:
                 self._start_workers(
                     Lesson(self._fetch, seen, self.snapshot, self._draws), Packed(batch), fetch_s, guess, start
                 )
-        except Exception as error:
-            self._absorb(error)
+        except Exception:
+            self._absorb()
         return batch
 
     def _is_one_lesson_enough(self, seen: Reads, fetch_s: float) -> bool:

@@ -250,6 +250,14 @@ def is_ours(error: BaseException) -> bool:
     return not (_passed_through(error, {as_program.__code__}) or is_from_a_handler(error))
 
 
+def own_error() -> Exception:
+    """In an `except` block: the error, if it is gitm's own. Any other is raised again, so the caller must not hold it
+    in a variable of its own. The traceback would lead back to that, and keep all the program's frames alive."""
+    if not is_ours(sys.exc_info()[1]):  # type: ignore[arg-type]
+        raise
+    return sys.exc_info()[1]  # type: ignore[return-value]
+
+
 def _swap_handler(number: int, handler: Any) -> None:
     """Replaces Python's handler, and leaves the kernel's disposition of the signal as it is."""
     action = ctypes.create_string_buffer(256)

@@ -36,3 +36,10 @@ def test_saved_values_that_cannot_be_computed_again_raise_an_error(user, device)
     env = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
     errors = re.findall(r"^(\d+) gitm: ", user.run("python", ROOT / "tests/under.py", *command, env=env).stdout, re.M)
     assert errors == ["11"]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_error_keeps_none_of_the_programs_variables_alive(user, device):
+    out, err = both(user, device, "raising.py")
+    assert "False" in out and "True" not in out
+    assert "replayed plainly" in err and "replayed in_a_checkpoint" in err

@@ -7,7 +7,7 @@ import _thread
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -17,11 +17,11 @@ from ...purity.arguments import Arguments
 from ...purity.call_tracer import Reads
 from ...purity.effects import Before
 from ...purity.snapshot import Snapshot
-from ...torchutil import hidden_writes, process_state, shared_storages, torch_settings
+from ...torchutil import hidden_writes, process_state, shared_storages, tensor_compare, torch_settings
 from ...torchutil.content_checks import Sampler
 from ...torchutil.process_state import Unfit
 from ...torchutil.releases import Hooks
-from ...torchutil.shared_storages import key
+from ...torchutil.shared_storages import key, storage_of
 from ...torchutil.tensor_compare import Tensor
 from ...torchutil.weak_set import WeakSet
 from ..capture.capture_pool import Card
@@ -33,6 +33,7 @@ from .checkpoint_hooks import Checkpoint, TensorInfo
 HAS_EFFECTS = "has effects that a checkpoint's recomputation would repeat"
 MAX_RERUNS = 8  # of the real checkpoints, and one more for each four replays
 MAX_SEARCHES = 2048
+_DATA, _resize = torch._C.TensorBase.data, torch._C.StorageBase.resize_  # which announce no write
 _NOWHERE: Hooks = (lambda _: None, lambda _: None)
 
 
@@ -58,6 +59,7 @@ class _History:
         self._aliased: dict[int, bool] = {}  # by how many tensors use each storage
         self._is_shared = any(map(hidden_writes.is_shared, snapshot.tensors))
         self.sampler = Sampler(snapshot.tensors)
+        self._weights = [(each, each.detach(), storage_of(each).nbytes()) for each in snapshot.tensors]
         self.replays = self.reruns = 0
         self.is_threaded = True  # the last backward pass ran on one of autograd's own threads
 
@@ -71,6 +73,27 @@ class _History:
         if uses not in self._aliased and len(self._aliased) < MAX_SEARCHES:
             self._aliased[uses] = not suspects.isdisjoint(shared_storages.find()[0])
         return self._aliased.get(uses, True)
+
+    @contextlib.contextmanager
+    def weights_at_hand(self) -> Iterator[None]:
+        """Meanwhile, each weight has the layout and the memory that it had. FSDP and offloading take a weight away
+        until the backward pass needs it. One whose memory was freed gets values that keep a model's results finite."""
+        with contextlib.ExitStack() as undo:
+            for weight, earlier, size in self._weights:
+                if (storage := storage_of(earlier)).nbytes() < size:
+                    undo.callback(_resize, storage, storage.nbytes())
+                    was_freed = not storage.nbytes()
+                    _resize(storage, size)
+                    if was_freed:
+                        tensor_compare.raw(storage).view(earlier.dtype).fill_(1 / max(2, *earlier.shape, 0))
+                if _form(weight) != _form(earlier):
+                    undo.callback(_DATA.__set__, weight, weight.detach())
+                    _DATA.__set__(weight, earlier)
+            yield
+
+
+def _form(tensor: Tensor) -> object:
+    return tensor.shape, tensor.dtype, tensor.device, bool(storage_of(tensor).nbytes())
 
 
 def _history_of(snapshot: Snapshot) -> _History:
@@ -138,7 +161,7 @@ class Recomputation:
             and (self._contents is None or self._contents.are_same())
         )
 
-    def set_up_checkpoints(self, facts: CheckpointFacts, inputs: Sequence[Tensor]) -> None:
+    def set_up_checkpoints(self, facts: CheckpointFacts, inputs: Iterable[Tensor]) -> None:
         """Makes the call again, unseen, on the path that it took. The weights may have changed, so the tensors that it
         gives its checkpoints then get the values of `inputs`."""
         self._history.reruns += 1
@@ -153,6 +176,8 @@ class Recomputation:
         with contextlib.ExitStack() as undo:
             for each in (process_state.undisturbed(), process_state.unheard(), self._snapshot.as_it_was()):
                 undo.enter_context(each)
+            undo.enter_context(self._history.weights_at_hand())
+            inputs = list(inputs)  # some are views of weights
             undo.enter_context(process_state.more_batching(-process_state.batching_levels()))
             undo.callback(streams.restore)
             undo.callback(now.restore)
@@ -171,7 +196,7 @@ class Recomputation:
         for tensor, value in zip(tensors, inputs):
             slot = recorder.known_slot(tensor)
             if value is not None and slot is not None and recorder.placements[slot].root not in recorder.outside:
-                torch._C.TensorBase.data.__set__(tensor, value)
+                _DATA.__set__(tensor, value)
         self.values = [
             [functools.partial(checkpoint.unpack, checkpoint.pack(each)) for each in dropped]
             for checkpoint, dropped in zip(found, facts.dropped)

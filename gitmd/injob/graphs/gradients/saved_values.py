@@ -388,7 +388,7 @@ class Values:
         layout, recomputation = self.layout, self._recomputation
         if recomputation and recomputation.values is None and layout.checkpoints and layout.dropped_bits & ~self.freed:
             self._copy(layout.outside_checkpoints)
-            inputs = [saved and self._tensor(saved) for saved in layout.checkpoint_inputs]
+            inputs = (saved and self._tensor(saved) for saved in layout.checkpoint_inputs)
             recomputation.in_context(recomputation.set_up_checkpoints, layout.checkpoints, inputs)
 
     def _needed(self) -> list[int]:

@@ -182,8 +182,8 @@ class Lever(LeverProtocol):
             taken = self._learn(proof, call, seen, watches, store, is_reentrant) if seen else watches[0]
             draws_again = not options.get("preserve_rng_state", True) and random.has_moved()
             is_kept = bool(taken and not draws_again and store.seal(taken, self._room))
-        except Exception as error:
-            self._outcomes.absorb(error)
+        except Exception:
+            self._outcomes.absorb()
         finally:
             if not is_kept:
                 store.drop()

@@ -39,9 +39,8 @@ class Outcomes:
         self.deviations: dict[int, float | None] = {}  # by path
         self._failure: str | None = None
 
-    def absorb(self, error: Exception) -> None:
-        if not process_state.is_ours(error):
-            raise error
+    def absorb(self) -> None:
+        error = process_state.own_error()
         if not isinstance(error, (torch.OutOfMemoryError, process_state.Unfit)):
             self._failure = process_state.describe(error)
 
@@ -122,8 +121,8 @@ class Store:
                     self.outcomes.deviations.setdefault(self._number, None)
                 self.outcomes.has_skipped |= not self.is_check
                 return True
-        except Exception as error:
-            self.outcomes.absorb(error)
+        except Exception:
+            self.outcomes.absorb()
         self.drop()
         return False
 
@@ -159,5 +158,5 @@ class Store:
                 if kept.data_ptr() != recomputed.data_ptr():
                     moved = tensor_compare.deviation([kept], [recomputed])
                     deviations[self._number] = tensor_compare.worst(deviations.get(self._number), moved)
-        except Exception as error:
-            self.outcomes.absorb(error)
+        except Exception:
+            self.outcomes.absorb()

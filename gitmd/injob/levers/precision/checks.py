@@ -77,8 +77,8 @@ class Checks:
         try:
             with _rewound_on_failure(call):
                 result = form.run(call)
-        except Exception as error:
-            self._fail(error, kind, own)
+        except Exception:
+            self._fail(kind, own)
             return PASS
         permit.forms.add(name)
         for gate in () if permit.is_measuring else gates:
@@ -111,8 +111,8 @@ class Checks:
                 generator.set_state(before)
                 deviation = operator.deviation(call, form.run, theirs)
                 self._judge(deviation if generator.get_state().equal(after) else math.inf, kind, own)
-            except Exception as error:
-                self._fail(error, kind, own)
+            except Exception:
+                self._fail(kind, own)
             finally:
                 generator.set_state(before if is_measuring else after)
         return PASS if is_measuring else theirs
@@ -129,9 +129,8 @@ class Checks:
             if len(own) == 1 and own[0].lever not in self._passed:
                 own[0].checked(kind, deviation)
 
-    def _fail(self, error: Exception, kind: Hashable, own: Sequence[LiveGate]) -> None:
-        if not process_state.is_ours(error):
-            raise error
+    def _fail(self, kind: Hashable, own: Sequence[LiveGate]) -> None:
+        error = process_state.own_error()
         self._suits[kind] = False
         if isinstance(error, torch.OutOfMemoryError):
             self._room.clear()
