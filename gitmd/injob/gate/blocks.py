@@ -16,7 +16,9 @@ WORK_TOLERANCE = 0.03
 COLD_SHARE = 0.25  # of a block, untimed after a switch: the host's caches still hold the code that ran before it
 MAX_SPOILT_BLOCKS = 24
 MAX_STALLS = 4  # blocks that are timed again, since one stall would outweigh a screen's two pairs
-MAX_UNUSED_BLOCKS = 3  # in a row in which the lever never applied, after which it prepares again
+MAX_UNSETTLED_SHARE = 0.25  # of the time, in calls that the lever is not ready for
+MAX_UNREADY_BLOCKS = 12  # with more of that, which are timed again
+MAX_UNREADY_IN_A_ROW = 3  # after which the lever prepares again
 MAX_RESTARTS = 2
 MAX_DRAINS = 6  # timings of one block, while it runs on the batches that a loader has in store
 MAX_RESIZES = 3
@@ -34,6 +36,7 @@ class TimedLever(Protocol):
     is_the_loader: bool
     washes_out: bool
     least_work: int
+    unsettled_s: float
     functions: Callable[[], list[str]]
 
     @property
@@ -67,7 +70,7 @@ class Blocks:
         self.applications = 0  # since the present block or warm-up began
         self.settling = 0.0, 0  # the untimed seconds and work between the last switch and its block
         self._timed_applications = self._timed_work = 0  # in the blocks that were timed with the lever on
-        self._work = self._spoilt = self._unequal = self._stalls = self._restarts = 0
+        self._work = self._spoilt = self._unequal = self._stalls = self._unready = self._restarts = 0
         self.forget_sizes()
 
     def forget_sizes(self) -> None:
@@ -132,15 +135,21 @@ class Blocks:
         """Only a lever that counts whole iterations has blocks timed again, and only a few."""
         return self._gate.counts_iterations and self._stalls < MAX_STALLS
 
+    def _was_unready(self, unsettled_s: float, seconds: float) -> bool:
+        """Nothing is set up during the timing, so a block of new kinds of input says little of what the lever gives."""
+        is_unready = not self.applications or unsettled_s > MAX_UNSETTLED_SHARE * seconds
+        return is_unready and self._gate.counts_iterations and self._unready < MAX_UNREADY_BLOCKS
+
     def seconds_for(self, on: bool, work: int) -> Steps:
         """Runs blocks until one is undisturbed and of the right size, and returns its time for exactly this work."""
-        unused = 0
+        unready = 0
         while True:
+            unsettled_s = self._gate.unsettled_s
             block = yield from self.run(on, work)
-            if block and on and not self.applications and self._can_time_again():
-                unused, self._stalls = unused + 1, self._stalls + 1
-                if unused == MAX_UNUSED_BLOCKS and self._restarts < MAX_RESTARTS and not self._ranks.are_several:
-                    self._restarts, self._stalls = self._restarts + 1, 0
+            if block and on and self._was_unready(self._gate.unsettled_s - unsettled_s, self.settling[0] + block[0]):
+                unready, self._unready = unready + 1, self._unready + 1
+                if unready == MAX_UNREADY_IN_A_ROW and self._restarts < MAX_RESTARTS and not self._ranks.are_several:
+                    self._restarts, self._unready = self._restarts + 1, 0
                     raise Restart
                 continue
             if block and block[1] <= work * (1 + WORK_TOLERANCE):

@@ -7,7 +7,7 @@ import math
 import os
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from types import FrameType
 
 VISITS = 3
@@ -18,7 +18,7 @@ _ROOT, _TRAMPOLINE = os.path.dirname(os.path.dirname(__file__)), "__gitm_"  # le
 STALL, MIN_STALL_S = 5.0, 0.04
 MAX_UNEVEN_SHARE = 0.3  # of the time, in long gaps
 MAX_PAUSE_SHARE = 0.6  # the same, between long bursts. The lever is on meanwhile, and has shortened only those.
-MAX_BURST_S, MIN_SHARE_OF_CALLS = 0.05, 0.9
+MAX_BURST_S, MIN_SHARE_OF_CALLS = 0.05, 0.75
 UNEVEN, SHORT_GAP_S = 3.0, 0.012  # a long gap is this many times the usual one, and at least this long
 
 
@@ -54,15 +54,22 @@ def full_collections() -> int:
     return int(gc.get_stats()[-1]["collections"])
 
 
-def boundary(visits: Sequence[tuple[int, float]], must_choose: bool) -> Landmark | None:
+def _are_pauses_minor(places: Sequence[int], in_bursts: Collection[int], passes: Collection[int]) -> bool:
+    """Whether most calls come in the bursts, and so does each backward pass. A lever that speeds the bursts up may pay
+    for that in a pass that follows them."""
+    have_passes = set(passes).intersection(places) <= {places[index] for index in in_bursts}
+    return have_passes and len(in_bursts) >= MIN_SHARE_OF_CALLS * len(places)
+
+
+def boundary(visits: Sequence[tuple[int, float]], must_choose: bool, passes: Collection[int] = ()) -> Landmark | None:
     """From the places and times of a program's calls, finds two places that, one after the other, end an iteration:
     the commonest pair that comes evenly, or else the rarest. If that comes in bursts, a burst is one iteration,
-    unless bursts are long and the program does little else.
+    unless bursts are long and the program does little else. `passes` are the places at which backward passes end.
     None if a longer look may find a better one."""
     found: dict[tuple[int, int], list[tuple[int, float]]] = {}
     for index, ((before, _), (here, now)) in enumerate(zip(visits, visits[1:])):
         found.setdefault((before, here), []).append((index, now))
-    ranked = []
+    ranked, places = [], [place for place, _ in visits]
     for pair, times in found.items():
         if len(times) >= VISITS:
             gaps = [b[1] - a[1] for a, b in zip(times, times[1:])]
@@ -74,9 +81,8 @@ def boundary(visits: Sequence[tuple[int, float]], must_choose: bool) -> Landmark
             # One burst alone may have been cut short by a hiccup of the host.
             bursts = {b - a for a, b in zip(ends, ends[1:])} if len(ends) >= VISITS else set()
             is_long = len(ends) > 1 and times[ends[1]][1] - times[ends[0]][1] > MAX_BURST_S
-            is_main_loop = (
-                is_long and len(times) >= MIN_SHARE_OF_CALLS * len(visits) and uneven_share <= MAX_PAUSE_SHARE
-            )
+            inner = [at + 1 for a, b in zip(times, times[1:]) if b[1] - a[1] <= limit_s for at in range(a[0], b[0])]
+            is_main_loop = is_long and uneven_share <= MAX_PAUSE_SHARE and _are_pauses_minor(places, inner, passes)
             is_even = is_main_loop or uneven_share <= MAX_UNEVEN_SHARE
             every = bursts.pop() if len(bursts) == 1 and not is_main_loop else 1
             calls = every * max(b[0] - a[0] for a, b in zip(times, times[1:]))

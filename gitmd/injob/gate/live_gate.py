@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from ..shared.spool_link import Link, Order
 from ..shared.spool_names import BEGAN, ON
 from . import iteration
-from .blocks import BLOCK_S, Blocks, Refusal, Restart, Steps
+from .blocks import BLOCK_S, MAX_UNSETTLED_SHARE, Blocks, Refusal, Restart, Steps
 from .comparison import Comparison
 from .rank_sync import Ranks
 from .scheduler import GRACE_S, Turns
@@ -21,7 +21,6 @@ from .usage import Usage
 
 WARMING_S = 0.3
 STEADY_S = 0.5
-MAX_UNSETTLED_SHARE = 0.25
 MAX_WARMING = 120  # iterations
 ABSENCE_S = 0.5
 RECHECK_S = 60.0
@@ -53,7 +52,8 @@ class LiveGate:
         self._absence_s = ABSENCE_S
         self._identical, self._varies, self.is_timing = True, False, False
         self._visits: list[tuple[int, float]] | None = []  # places and times, until the iteration is known
-        self._unsettled_s, self._steady_s = 0.0, STEADY_S
+        self.unsettled_s, self._steady_s = 0.0, STEADY_S
+        self._passes: set[int] = set()  # those of the places at which a backward pass ends
         self._checked_at: dict[object, float] = {}
         self._landmark, self._steps = iteration.Landmark(), self._try()
         self._misses = self._idle = 0
@@ -130,6 +130,12 @@ class LiveGate:
             return self.was_on and self._lost_at is None
         return self.was_on
 
+    def after_backward(self) -> None:
+        """The end of a backward pass is a good boundary for iterations."""
+        if self.holds_turn:
+            self.is_on(None)
+            self._passes.update(place for place, _ in (self._visits or [])[-1:])
+
     def _follow_first_rank(self, order: Order) -> None:
         plan = self._ranks.plans.get(self.lever, order.proved or None)
         self._ranks.hear(is_waiting=not isinstance(plan, bool))
@@ -145,20 +151,20 @@ class LiveGate:
             self._ranks.announce(self.lever, None)
         now = self._turns.busy_clock()
         span_s = now - visits[0][1] if visits else 0.0
-        if not (self.was_on and had_turn) or self._unsettled_s > MAX_UNSETTLED_SHARE * max(span_s, self._steady_s):
+        if not (self.was_on and had_turn) or self.unsettled_s > MAX_UNSETTLED_SHARE * max(span_s, self._steady_s):
             visits.clear()
         if not visits:
-            self._unsettled_s, self._steady_s = 0.0, STEADY_S
+            self.unsettled_s, self._steady_s = 0.0, STEADY_S
         visits.append((iteration.place(), now))
         if now - visits[0][1] > self._steady_s:
-            if found := iteration.boundary(visits, self._steady_s >= 4 * STEADY_S):
+            if found := iteration.boundary(visits, self._steady_s >= 4 * STEADY_S, self._passes):
                 self._landmark, self._visits = found, None
             else:
                 self._steady_s *= 2
 
     def unsettled(self, seconds: float) -> None:
         """The program has spent this long in a call that the lever was not ready for."""
-        self._unsettled_s += seconds
+        self.unsettled_s += seconds
 
     def leave_out(self, seconds: float) -> None:
         """This much of the time since the lever's last call was no part of an iteration."""

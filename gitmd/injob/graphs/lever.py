@@ -322,7 +322,6 @@ class Lever(LeverProtocol):
 
     @role.uses_it
     def _backward(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """The end of a backward pass is a good boundary for the gate's iterations."""
         context = self._context
         if (State.is_threaded or role.thread != MAIN) and not role.give_to_main():
             return PASS
@@ -340,8 +339,7 @@ class Lever(LeverProtocol):
         context.recomputations.after_backward()
         if not (self._is_nested or self._outer) and torch._C._current_graph_task_id() < 0:
             for gate in (*context.gates, *variants.Shared.gates):
-                if gate.holds_turn:
-                    gate.is_on(None)
+                gate.after_backward()
         return result
 
     def _empty_cache(self, original: Any, /) -> Any:

@@ -14,9 +14,7 @@ MAX_EARLY_OUTLINES = 2  # new ones in a row
 MIN_KINDS_TO_FORESEE = 16
 MAX_VISITED = 8192
 MAX_INVESTMENT_S = 20.0
-CHEAP_BUILD_S, MIN_MISSED_SHARE = 0.4, 0.5
-MIN_CALLS_PER_KIND = 3  # in a region whose kinds mostly come again
-HORIZON_S = 60.0  # for which such a region is taken to go on as it began
+CHEAP_BUILD_S = 0.4
 BACKWARD_COST, FOLLOWING_COST = 2, 6  # roughly, in calls
 SAVED_SHARE = 0.5  # of a call's time, which each replay is taken to have saved and may spend again
 
@@ -68,12 +66,7 @@ class Payback:
         return (visits > 1 or is_early or do_most_repeat) and self._is_affordable(visits, has_gradients)
 
     def _is_affordable(self, visits: int, has_gradients: bool) -> bool:
-        """A costly graph waits until its kind has run as written for half as long. A job that has just begun, and whose
-        kinds come again, need not wait to find that out."""
-        if not CHEAP_BUILD_S < self._build_s < math.inf:
-            return True
-        call_s = self._usual_s * (1 + BACKWARD_COST * has_gradients)
-        missed_s = visits * call_s
-        if self.calls >= MIN_CALLS_PER_KIND * len(self._visits):
-            missed_s = max(missed_s, HORIZON_S * visits / self.calls)
-        return missed_s >= MIN_MISSED_SHARE * self._build_s
+        """A costly graph waits until its kind has run as written for as long as the graph would take to build. So a
+        rare kind never costs much more than twice what it would if the rest of the job were known."""
+        is_costly = CHEAP_BUILD_S < self._build_s < math.inf
+        return not is_costly or visits * self._usual_s * (1 + BACKWARD_COST * has_gradients) >= self._build_s

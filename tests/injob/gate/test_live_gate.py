@@ -289,11 +289,26 @@ def test_a_screen_that_one_stall_has_spoilt_is_followed_by_a_confirmation(tmp_pa
     assert job.verdicts()[0] == "inconclusive" and job.evidence()[-1].stage == "confirm"
 
 
-def test_a_long_burst_is_one_iteration_if_another_phase_with_calls_of_its_own_follows_it():
-    rollout, update = [(1, 0.0013)] * 128, [(2, 0.001), (3, 0.003)] * 16
-    places, gaps = zip(*(rollout + update) * 4, strict=True)
-    landmark = iteration.boundary(list(zip(places, itertools.accumulate(gaps), strict=True)), must_choose=False)
-    assert sum(map(landmark.is_at, places)) == 4
+@pytest.mark.parametrize(
+    ("between", "passes", "iterations"),
+    [([2, 3] * 16, {3}, 4), ([2, 3] * 32, (), 4), ([2, 3], {3}, 4), ([2, 3], (), 4 * 64), ([2, 0], {0}, 4 * 64)],
+)
+def test_a_long_burst_is_one_iteration_if_many_calls_or_its_backward_pass_follow_it(between, passes, iterations):
+    burst, pause = [(0, 0.0013), (1, 0.0013)] * 64, [(place, 0.064 / len(between)) for place in between]
+    places, gaps = zip(*(burst + pause) * 4, strict=True)
+    landmark = iteration.boundary(list(zip(places, itertools.accumulate(gaps), strict=True)), False, passes)
+    assert sum(map(landmark.is_at, places)) == iterations
+
+
+def test_blocks_of_inputs_that_the_lever_is_not_ready_for_are_timed_again(tmp_path):
+    job = Job(tmp_path, 5)
+    [gate], job.size, job.jitter = job.gates, lambda: None, 0.01
+    for call in range(600):
+        if job.call() == "+" and gate.is_timing and call % 16 == 0:
+            job.now += 0.016
+            gate.unsettled(0.02)
+    ratios = [off.seconds / on.seconds for each in job.evidence() for off, on in each.pairs]
+    assert ratios == pytest.approx([5] * 6, rel=0.05) and job.verdicts()[-1] == "kept"
 
 
 def solver_loop(folder, seed, sees_solver, scale):

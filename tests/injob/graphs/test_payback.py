@@ -18,13 +18,9 @@ def visits_until_built(payback, kind, has_gradients=True):
     return next(visit for visit in range(1, 99) if payback.visit(0, kind, has_gradients))
 
 
-@pytest.mark.parametrize(("build_s", "usual_s", "visits"), [(None, 0.1, 1), (0.05, 0.001, 1), (1.5, 0.1, 3)])
-def test_late_in_a_job_only_a_costly_shape_must_come_several_times(build_s, usual_s, visits):
+@pytest.mark.parametrize(("build_s", "usual_s", "visits"), [(None, 0.1, 1), (0.05, 0.001, 1), (1.4, 0.1, 5)])
+def test_only_a_costly_shape_must_come_several_times(build_s, usual_s, visits):
     assert visits_until_built(after(5000, usual_s, build_s), kind=1) == visits
-
-
-def test_early_in_a_job_whose_shapes_repeat_a_costly_one_is_built_at_once():
-    assert visits_until_built(after(8, 0.1, 2.4), kind=1) == 1
 
 
 def test_where_every_call_brings_a_new_shape_a_costly_one_waits():
