@@ -237,6 +237,15 @@ def rows_edited():
     yield from changing(Of(lambda self, n: rows[n]), lambda: [row["x"].neg_() for row in rows.values()])
 
 
+@case
+def small_arrays_edited():
+    rows, labels = [np.full(4, n, np.int32) for n in range(SIZE)], list(np.arange(SIZE))
+    dataset = Of(lambda self, n: (rows[n] * 2, labels[n] + 1))
+    yield from changing(dataset, lambda: [row.fill(7) for row in rows[::5]])
+    yield from changing(dataset, lambda: [setattr(row, "dtype", np.float32) for row in rows])
+    yield from changing(dataset, labels.reverse)
+
+
 def read(self, index):
     with open(self.paths[index], "rb") as file:
         return np.frombuffer(file.read(), np.uint8).astype(np.float32)

@@ -54,7 +54,7 @@ class Lever(LeverProtocol):
         self._outer: Region | None = None  # whose call is running as the program wrote it, with no regions inside
         self._entered: tuple[Region, float] | None = None  # the outermost region whose call is running, and since when
         self._is_nested = self._is_closed = self._wants_survey = False
-        self._survey, self._wake_main = survey.Survey(self._add_site, self._context), trap.on_main_thread(self._upkeep)
+        self._survey, self._wake_main = survey.Survey(self._add_sites, self._context), trap.on_main_thread(self._upkeep)
         self._surveyed: int | None = MAIN  # the thread for the next survey
         self._others = OtherThreads(self._context, self._enter, self._drop_graphs)
         self._has_stood_back = False  # on the main thread, without autograd, because another thread uses PyTorch
@@ -92,8 +92,19 @@ class Lever(LeverProtocol):
         found = list(map(function_names.find, self._remembered))
         if all(found):
             self._survey.reserve_frames()
-            self._remembered, self._awaits_first_call = [], True
-            for function in itertools.chain.from_iterable(found):
+            self._add_named_sites(list(itertools.chain.from_iterable(found)))
+
+    def _add_named_sites(self, functions: list[types.FunctionType]) -> None:
+        self._remembered, self._awaits_first_call = [], True
+        self._add_sites(functions)
+
+    def _add_sites(self, functions: list[types.FunctionType]) -> None:
+        """If they include all that an earlier run replayed, the others were tried in vain then."""
+        named = [each for each in functions if function_names.of(each) in self._remembered]
+        if named and set(map(function_names.of, named)) == set(self._remembered):
+            self._add_named_sites(named)
+        else:
+            for function in functions:
                 self._add_site(function)
 
     def poll(self) -> None:

@@ -108,7 +108,7 @@ class Survey:
     """Lasts for a whole round of the program's loop, wherever in it it begins. It reports its functions when it ends,
     so that an outer one is tried before those that it calls."""
 
-    def __init__(self, found: Callable[[types.FunctionType], None], context: Context) -> None:
+    def __init__(self, found: Callable[[list[types.FunctionType]], None], context: Context) -> None:
         self._found, self._context, self._limit = found, context, 0
         self._thread: int | None = None  # which is being profiled
         self._stack: list[tuple[float, int, int, int]] = []  # for each call: its start, and the counts until then
@@ -147,8 +147,8 @@ class Survey:
 
     def report(self) -> None:
         functions, self._functions = list(self._functions), WeakSet()
-        for function in functions if not State.has_left else ():
-            self._found(function)
+        if functions and not State.has_left:
+            self._found(functions)
 
     def _is_a_loop(self, first: int) -> bool:
         """A call in which the same long call, or the same replay, comes again and again is best left as it is."""

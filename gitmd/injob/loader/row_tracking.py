@@ -6,6 +6,7 @@ While it fetches, each container's type is `Watched`, in place, so every path to
 from __future__ import annotations
 
 import ctypes
+import operator
 import re
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,10 @@ from .batch_codec import Packed, span
 Keys = dict[int, list[Any]]  # by the container's address
 
 MISUSE = "uses a large container other than by reading plain rows"
+SMALL_ROW_BYTES = 4096
+_PLAIN = {"ndarray", "bool", *(f"{kind}{bits}" for kind in ("int", "uint", "float") for bits in (8, 16, 32, 64))}
+_SIZE, _DTYPE = operator.attrgetter("nbytes"), operator.attrgetter("dtype")
+_LAYOUT = operator.attrgetter("dtype.str", "shape", "strides")
 _METADATA = {"shape", "ndim", "dtype", "device", "size", "dim", "numel", "__class__"}
 _TYPE_OFFSET, _READABLE = object.__basicsize__ - 8, 0x100
 _memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
@@ -57,12 +62,24 @@ def _row_bytes(container: Any) -> tuple[memoryview, int]:
     return _memory(start, container.nbytes, _READABLE), container.nbytes // len(container)
 
 
+def _as_one(rows: list[Any]) -> object:
+    """Many small NumPy values take far less time to compare as one."""
+    are_plain = all(each.__module__ == "numpy" and each.__name__ in _PLAIN for each in set(map(type, rows)))
+    if not (rows and are_plain) or max(map(_SIZE, rows)) > SMALL_ROW_BYTES:
+        return rows
+    if any(each.kind not in "biufc" for each in set(map(_DTYPE, rows))):
+        return rows
+    firsts: dict[int, int] = {}  # of rows that are one object
+    forms = [(firsts.setdefault(id(each), place), each.ndim or type(each).__name__) for place, each in enumerate(rows)]
+    return repr((forms, list(map(_LAYOUT, rows)))), b"".join([each.tobytes() for each in rows])
+
+
 def gather(containers: dict[int, Any], keys: Keys) -> Packed:
-    found = []
+    found: list[object] = []
     for address, each in keys.items():
         container = containers[address]
         if type(container) in (list, tuple, dict) or set(map(type, each)) != {int}:
-            found.append([_row(container, key) for key in each])
+            found.append(_as_one([_row(container, key) for key in each]))
         elif isinstance(container, torch.Tensor):
             found.append(container.index_select(0, torch.tensor(each) % len(container)))
         else:

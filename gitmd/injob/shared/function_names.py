@@ -1,6 +1,7 @@
-"""Names by which the next run of a program finds the functions that this run replayed, without profiling again.
+"""Names by which the next run of a program finds the functions that this run replayed.
 
-A name only says where to look first. The function is followed, guarded and checked like any other.
+A nested function cannot be looked up, but its name picks it out of a survey. A name only says where to look first.
+The function is followed, guarded and checked like any other.
 """
 
 from __future__ import annotations
@@ -34,10 +35,11 @@ def find(name: str) -> list[types.FunctionType]:
     return found
 
 
+def of(function: types.FunctionType) -> str:
+    return f"{function.__module__}:{function.__qualname__}"
+
+
 def of_all(functions: Collection[types.FunctionType]) -> list[str]:
-    """The functions' names, or an empty list unless each can be found by its name. If one were missing, the next run
-    would have to profile anyway."""
-    named = [(f"{each.__module__}:{each.__qualname__}", each) for each in functions]
-    names = sorted({name for name, _ in named})
-    are_found = all(len(name) <= MAX_LENGTH and each in find(name) for name, each in named)
-    return names if are_found and len(names) <= MAX_NAMES else []
+    """All their names or none. If one were missing, the next run would not look for that function."""
+    names = sorted(set(map(of, functions)))
+    return names if len(names) <= MAX_NAMES and all(len(each) <= MAX_LENGTH for each in names) else []

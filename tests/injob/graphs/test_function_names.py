@@ -2,6 +2,8 @@
 
 import functools
 
+import pytest
+
 from gitmd.injob.shared import function_names, spool_link
 from tests.injob.runtime import on_the_cpu
 from tests.ledger.nodes import TWICE_AS_FAST, Member
@@ -45,9 +47,12 @@ def test_methods_and_wrapped_functions_are_found_without_running_the_programs_co
     assert [function_names.find(name) for name in names] == [[Model.plain], [Model.wrapped, Model.wrapped.__wrapped__]]
 
 
-def test_one_function_that_no_name_leads_to_leaves_no_names():
-    assert function_names.of_all([Model.plain, lambda: 0]) == []
-    assert function_names.of_all([decorated(Model.plain)]) == []
+def test_one_name_that_is_too_long_leaves_no_names():
+    def nested(): ...
+
+    assert len(function_names.of_all([Model.plain, nested])) == 2
+    nested.__qualname__ *= function_names.MAX_LENGTH
+    assert function_names.of_all([Model.plain, nested]) == []
 
 
 def test_a_name_that_leads_to_no_function_finds_nothing():
@@ -90,3 +95,27 @@ print(stand_in["levers"]()[0]._context.graphs.functions())
 """
     done = user.run("python", user.write("job.py", program), env=ordered("use.graphs", functions=["__main__:region"]))
     assert done.stdout == "['__main__:region']\n"
+
+
+@on_the_cpu
+@pytest.mark.parametrize(("remembered", "tried"), [("inner", ["inner"]), ("gone", ["inner", "outer"])])
+def test_a_nested_functions_name_spares_the_other_functions_of_a_survey(user, ordered, remembered, tried):
+    program = f"""
+import runpy, time, torch
+stand_in = runpy.run_path("{ROOT}/tests/injob/stand_in.py", run_name="_gitm.stand_in")
+stand_in["stand_in_for_the_card"]()
+def make():
+    def inner(x):
+        return time.sleep(0.001) or x.sin()
+    def outer(x):
+        return inner(x).cos()
+    return inner, outer
+functions, [lever] = make(), stand_in["levers"]()
+written = [each.__code__ for each in functions]
+lever._survey.start()
+functions[1](torch.ones(4))
+lever._survey.stop()
+print([each.__name__ for each, code in zip(functions, written) if each.__code__ is not code])
+"""
+    env = ordered("use.graphs", functions=[f"__main__:make.<locals>.{remembered}"])
+    assert user.run("python", user.write("job.py", program), env=env).stdout == f"{tried}\n"

@@ -38,7 +38,7 @@ def test_a_survey_that_begins_inside_a_long_call_sees_the_whole_step_and_ends(mo
     found, layers, model = [], iter(range(1000)), Deep()
     unsettled = []
     context = types.SimpleNamespace(calls=None, gate=types.SimpleNamespace(unsettled=unsettled.append))
-    watching = survey.Survey(found.append, context)
+    watching = survey.Survey(found.extend, context)
     for _ in range(3):
         update(model(torch.ones(2), lambda: next(layers) == first_layer and watching.start()))
     has_ended = sys.getprofile() is None
