@@ -1,11 +1,12 @@
-"""`python -m benchmarks.speed [--fresh] [CASE[:ROUNDS]...]`: interleaved rounds without and with a change.
+"""`python -m benchmarks.speed [--fresh] [--exact] [CASE[:ROUNDS]...]`: interleaved rounds without and with a change.
 
-Each round is saved as it ends, and only the missing ones are run.
+Each round is saved as it ends, and only the missing ones are run. `--exact` leaves the tolerant arm as it is.
 """
 
 import re
 import sys
 import traceback
+from collections.abc import Collection
 from typing import Any
 
 from benchmarks.speed import rows as record
@@ -25,9 +26,10 @@ def note(rows: record.Rows, name: str, arm: str, trials: list[dict[str, Any]]) -
             record.add_trial(rows[f"sweep-{name}", size], trial)
 
 
-def measure(rows: record.Rows, name: str, wanted: int) -> None:
+def measure(rows: record.Rows, name: str, wanted: int, left_out: Collection[str] = ()) -> None:
     kind = CASES[name].kind
-    arms, every = ARMS[kind], ("plain", *ARMS[kind])
+    arms = [arm for arm in ARMS[kind] if arm not in left_out]
+    every = ["plain", *arms]
     while (done := len(rows[name, arms[0]]["pairs"])) < wanted:
         with fresh_site(name) as site:
             # A resumed "unharmed" case has lost its ledger, and its first run is already counted.
@@ -50,7 +52,8 @@ def measure(rows: record.Rows, name: str, wanted: int) -> None:
 
 
 def main() -> None:
-    words = [word for word in sys.argv[1:] if word != "--fresh"]
+    words = [word for word in sys.argv[1:] if word not in ("--fresh", "--exact")]
+    left_out = ["tolerant"] * ("--exact" in sys.argv)
     cases = [name for name, case in CASES.items() if case.kind != "sweep"]  # those come of a tolerant arm's trials
     wanted = [re.fullmatch(r"([\w-]+)(?::(\d\d?))?", word) for word in words or cases]
     if not gpu_files() or not all(match and match[1] in cases for match in wanted):
@@ -60,9 +63,10 @@ def main() -> None:
         print(f"== {name}", flush=True)
         rows = record.load()
         if "--fresh" in sys.argv:
-            rows |= {key: record.blank(*key) for key in rows if key[0] in (name, f"sweep-{name}")}
+            stale = [name] if left_out else [name, f"sweep-{name}"]
+            rows |= {key: record.blank(*key) for key in rows if key[0] in stale and key[1] not in left_out}
         try:
-            measure(rows, name, int(rounds or ROUNDS))
+            measure(rows, name, int(rounds or ROUNDS), left_out)
         except RuntimeError:
             traceback.print_exc()
             failed.append(name)

@@ -280,6 +280,7 @@ class Lever(LeverProtocol):
         self._calls += 1
         if self._awaits_first_call:
             self._awaits_first_call = self._wants_survey = False
+            self._survey.abandon()
             self._schedule.not_before = time.monotonic() + survey.STEADY_PAUSE_S
         if not self._is_plain():
             return MISSED

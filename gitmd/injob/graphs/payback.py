@@ -32,7 +32,7 @@ class Payback:
         self.eager_s, self._eager_calls = 0.0, 0  # of the calls that ran as written
         self.new_outlines = 0  # in a row
         self._build_s = math.inf  # the least that a graph has cost
-        self._visits: collections.Counter[int] = collections.Counter()  # of each kind, while it had no graph
+        self._visits: collections.Counter[int] = collections.Counter()  # of each kind, up to its first replay
         self._kinds: dict[int, _Kinds] = {}  # by outline
 
     def note_eager_call(self, seconds: float) -> None:
@@ -51,16 +51,21 @@ class Payback:
         invested_s = MAX_INVESTMENT_S if is_proved else min(MAX_INVESTMENT_S, 1 + 2 * self._usual_s * self.calls)
         return invested_s + SAVED_SHARE * self._usual_s * replays
 
-    def visit(self, outline: int, kind: int, has_gradients: bool) -> bool:
-        """Notes a call that has no graph, and returns whether to build one now."""
+    def note_visit(self, outline: int, kind: int) -> None:
+        """Of a call that has no graph, or that is its graph's first replay."""
         if len(self._visits) > MAX_VISITED:
             self._visits.clear()
             self._kinds.clear()
         self.new_outlines = 0 if outline in self._kinds else self.new_outlines + 1
         self._visits[kind] += 1
-        visits, kinds = self._visits[kind], self._kinds.setdefault(outline, _Kinds())
-        kinds.seen += visits == 1
-        kinds.repeated += visits == 2
+        kinds = self._kinds.setdefault(outline, _Kinds())
+        kinds.seen += self._visits[kind] == 1
+        kinds.repeated += self._visits[kind] == 2
+
+    def visit(self, outline: int, kind: int, has_gradients: bool) -> bool:
+        """Notes a call that has no graph, and returns whether to build one now."""
+        self.note_visit(outline, kind)
+        visits, kinds = self._visits[kind], self._kinds[outline]
         is_early = kinds.seen <= EARLY_KINDS and self.new_outlines <= MAX_EARLY_OUTLINES
         do_most_repeat = MIN_KINDS_TO_FORESEE <= kinds.seen <= 2 * kinds.repeated
         return (visits > 1 or is_early or do_most_repeat) and self._is_affordable(visits, has_gradients)

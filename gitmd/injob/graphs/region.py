@@ -203,7 +203,7 @@ class Region(RegionStatus):
     def _replay(
         self,
         state: State,
-        key: Hashable,
+        key: tuple[Hashable, Hashable],
         plan: Plan,
         arguments: Arguments,
         confirm: Callable[[], bool] | None,
@@ -221,6 +221,8 @@ class Region(RegionStatus):
         if result is None:
             return PASS if confirm else self._miss(state, key, plan)
         self._runs_ahead = plan.can_run_ahead
+        if not plan.hits:
+            self.payback.note_visit(hash(key[0]), hash(key))
         plan.hits, self.replays, self._window[1] = plan.hits + 1, self.replays + 1, self._window[1] + 1
         self.context.replays += 1
         for gate in self.context.on:

@@ -145,6 +145,10 @@ class Survey:
         atexit.unregister(self.stop)
         self.report()
 
+    def abandon(self) -> None:
+        self._functions.clear()
+        self.stop()
+
     def report(self) -> None:
         functions, self._functions = list(self._functions), WeakSet()
         if functions and not State.has_left:
@@ -163,8 +167,7 @@ class Survey:
         if self._finished is not None:
             self._guarded(self._note)
         if event == "call" and frame.f_code.co_name == "compile_wrapper":  # `torch.compile` would trace the survey
-            self._functions.clear()
-            self._guarded(self.stop)
+            self._guarded(self.abandon)
         elif event == "call":
             self._calls += MAX_CALLS if frame.f_code.co_name == _BACKWARD else 1
             self._stack.append((time.perf_counter(), self._tensor_calls, len(self._context.calls or ()), self._calls))

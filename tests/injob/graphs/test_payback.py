@@ -38,6 +38,16 @@ def test_new_shapes_are_built_at_once_only_while_they_are_few_or_most_come_again
     assert payback.visit(0, 20, False)
 
 
+def test_shapes_that_were_built_at_once_and_then_replayed_count_as_coming_again():
+    payback = after(1000, 0.025, 0.15)
+    for kind in [*range(20)] * 2:
+        payback.visit(0, kind, False)
+    for kind in range(20, 200):
+        assert payback.visit(0, kind, False)
+        payback.note_visit(0, kind)
+    assert sum(payback.visit(0, kind, False) for kind in range(200, 999)) == 200
+
+
 def test_replays_earn_more_graphs_than_the_first_investment_buys():
     payback = after(1000, 0.025)
     assert payback.credit_s(0, is_proved=True) == MAX_INVESTMENT_S
