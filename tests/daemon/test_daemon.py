@@ -193,6 +193,15 @@ def test_a_job_whose_kernels_vary_is_never_told_of_identical_bytes(daemon, user)
     assert (trial["reason"], shape["kept"][0]["identical"]) == ("the same kernels in 4 fresh pairs", False)
 
 
+def test_a_run_that_proves_one_lever_does_not_count_against_the_next(daemon):
+    policy = "levers: {allow: [scans, reuse]}"
+    token, line = live_run(daemon, policy)
+    for mark, lever in ((spool_names.BEGAN, "reuse"), (spool_names.ON, "reuse"), (spool_names.BEGAN, "scans")):
+        line.mark(mark, lever)
+    converse(daemon, "exit", token=token, wait_status="0")
+    assert live_run(daemon, policy)[1].order("scans") == spool_link.Order(proved=False, attempts=0)
+
+
 def test_a_job_too_short_for_a_live_verdict_is_left_alone_after_three_runs(daemon):
     orders = []
     for _ in range(4):

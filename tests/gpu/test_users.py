@@ -35,7 +35,7 @@ def test_a_job_is_traced_sampled_tuned_and_replayed_and_only_its_user_sees_that(
         (user.folder / "launches").chmod(0o755)
         user.env.setdefault("CUDA_HOME", str(cuda.parents[1]))
 
-        process = user.start(*SRUN, "--gitm=on", "./launches")  # until its input ends
+        process = user.start(*SRUN, "--gitm=profile", "./launches")  # until its input ends
         try:
             wait_for(lambda: list((daemon.state / "spool").glob("*/trace-*")) or process.poll() is not None, "a trace")
             [trace] = (daemon.state / "spool").glob("*/trace-*")

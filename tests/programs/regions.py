@@ -812,6 +812,20 @@ def embedding_grows_while_a_graph_runs_ahead():
 
 
 @case
+def indices_outgrow_their_source_while_a_graph_runs_ahead():
+    def forward(self, x, at):
+        at = at % 8 if self.wraps else at
+        return work(self.body(x.index_select(1, at) + x.gather(-1, at.expand(len(x), -1))))
+
+    model = module(forward)
+    model.body, model.wraps = nn.Sequential(*(nn.Tanh() for _ in range(40))), False
+    with torch.no_grad():
+        for step in range(STEPS):
+            model.wraps = step >= LATE
+            see(model(batch(), torch.randint(8, (3,), device=DEVICE) + 100 * model.wraps))
+
+
+@case
 def makes_a_constant_whose_memory_could_be_reused():
     model = module(lambda self, x: work(x)[:, [-1]] * torch.tensor([2.0, 3.0], device=DEVICE))
     with torch.no_grad():

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 EARLY_KINDS = 8  # of one outline, which get a graph when they first come
 MAX_EARLY_OUTLINES = 2  # new ones in a row
 MIN_KINDS_TO_FORESEE = 16
+MIN_STREAK = 4  # which shows that the program goes through its kinds again, and has not just met one by chance
 MAX_VISITED = 8192
 MAX_INVESTMENT_S = 20.0
 CHEAP_BUILD_S = 0.4
@@ -23,6 +24,7 @@ SAVED_SHARE = 0.5  # of a call's time, which each replay is taken to have saved 
 class _Kinds:
     seen: int = 0
     repeated: int = 0
+    streak: int = 0  # visits in a row of kinds that had come before
 
 
 class Payback:
@@ -61,6 +63,7 @@ class Payback:
         kinds = self._kinds.setdefault(outline, _Kinds())
         kinds.seen += self._visits[kind] == 1
         kinds.repeated += self._visits[kind] == 2
+        kinds.streak = kinds.streak + 1 if self._visits[kind] > 1 else 0
 
     def visit(self, outline: int, kind: int, has_gradients: bool) -> bool:
         """Notes a call that has no graph, and returns whether to build one now."""
@@ -68,10 +71,12 @@ class Payback:
         visits, kinds = self._visits[kind], self._kinds[outline]
         is_early = kinds.seen <= EARLY_KINDS and self.new_outlines <= MAX_EARLY_OUTLINES
         do_most_repeat = MIN_KINDS_TO_FORESEE <= kinds.seen <= 2 * kinds.repeated
-        return (visits > 1 or is_early or do_most_repeat) and self._is_affordable(visits, has_gradients)
+        comes_again = visits > 1 and (kinds.seen < MIN_KINDS_TO_FORESEE or kinds.streak >= MIN_STREAK)
+        is_cheap = not CHEAP_BUILD_S < self._build_s < math.inf
+        return (is_cheap and (is_early or do_most_repeat or comes_again)) or self._has_earned(visits, has_gradients)
 
-    def _is_affordable(self, visits: int, has_gradients: bool) -> bool:
-        """A costly graph waits until its kind has run as written for as long as the graph would take to build. So a
-        rare kind never costs much more than twice what it would if the rest of the job were known."""
-        is_costly = CHEAP_BUILD_S < self._build_s < math.inf
-        return not is_costly or visits * self._usual_s * (1 + BACKWARD_COST * has_gradients) >= self._build_s
+    def _has_earned(self, visits: int, has_gradients: bool) -> bool:
+        """Whether a kind has run as written for as long as its graph would take to build. One that waits for this never
+        costs much more than twice what it would if the rest of the job were known."""
+        build_s = FOLLOWING_COST * self._usual_s if self._build_s == math.inf else self._build_s
+        return visits > 1 and visits * self._usual_s * (1 + BACKWARD_COST * has_gradients) >= build_s

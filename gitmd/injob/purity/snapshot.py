@@ -33,7 +33,7 @@ from ..torchutil.value_kinds import (
     original_code,
 )
 from . import call_tracer
-from .watched import MISSING, Table, Tables, are_same
+from .watched import MISSING, Table, Tables, are_same, have_same_pointers
 
 MAX_ITEMS = 200_000
 MAX_ARRAY_BYTES = 1 << 16
@@ -170,13 +170,12 @@ class Snapshot:
         getattr(self, f"_{kind}")(value)
 
     def _current(self) -> list[Any]:
-        return [
-            *itertools.chain.from_iterable(self._views),
-            *gc.get_referents(*self._holders),
-            *map(_DEFAULTS, self._functions),
-            *map(_KEYWORDS, self._functions),
-            *[probe() for probe in self._probes],
-        ]
+        values = gc.get_referents(*self._holders)  # by far the most, so they are not copied
+        values[:0] = itertools.chain.from_iterable(self._views)
+        values += map(_DEFAULTS, self._functions)
+        values += map(_KEYWORDS, self._functions)
+        values += [probe() for probe in self._probes]
+        return values
 
     def _codes_hold(self) -> bool:
         """gitm itself swaps a function's code for a trampoline, and back."""
@@ -190,7 +189,7 @@ class Snapshot:
 
     def are_entries_same(self) -> bool:
         """Of attributes, globals, dictionaries and lists."""
-        return self._tables.hold() and not any(self._empty) and are_same(self._current(), self._values)
+        return self._tables.hold() and not any(self._empty) and have_same_pointers(self._current(), self._values)
 
     @contextlib.contextmanager
     def as_it_was(self) -> Iterator[None]:
@@ -221,7 +220,7 @@ class Snapshot:
                 and (self._thread is None or self._thread is process_state.thread_token())
                 and not any(self._empty)
                 and list(map(len, self._views)) == self._sizes
-                and are_same(self._current(), self._values)
+                and have_same_pointers(self._current(), self._values)
                 and self._codes_hold()
                 and self.are_tensors_in_place()
                 and self._guards.check(*self.tensors)
@@ -237,7 +236,7 @@ class Snapshot:
         replaced = (each.entries.get(key) for each in self._tables for key in each.changed_keys())
         return (
             any(kind_of(type(each)) != "constant" for each in replaced)
-            or not are_same(self._current(), self._values)
+            or not have_same_pointers(self._current(), self._values)
             or not self.are_tensors_in_place()
         )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import operator
 import sys
@@ -16,6 +17,15 @@ from ..torchutil.value_kinds import STAND_INS
 MAX_SCANNED = 64  # entries of a table that is compared whole, although only some of them matter
 # From Python 3.13 on, a store to an attribute can bypass the version.
 _version = torch._C._dynamo.guards.dict_version if sys.version_info < (3, 13) else None
+_POINTER_BYTES = ctypes.sizeof(ctypes.c_void_p)
+_ITEMS_OFFSET = list.__basicsize__ - 2 * _POINTER_BYTES  # CPython's `ob_item`, before `allocated`
+_memcmp = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ("memcmp", ctypes.CDLL(None))
+)
+
+
+def _list_items(values: list[Any]) -> ctypes.c_void_p:
+    return ctypes.c_void_p.from_address(id(values) + _ITEMS_OFFSET)
 
 
 def _items(tables: list[Any]) -> list[Any]:
@@ -24,6 +34,12 @@ def _items(tables: list[Any]) -> list[Any]:
 
 def are_same(ours: list[Any], theirs: list[Any]) -> bool:
     return len(ours) == len(theirs) and all(map(operator.is_, ours, theirs))
+
+
+def have_same_pointers(ours: list[Any], theirs: list[Any]) -> bool:
+    """As `are_same`, but visits no object. For lists that no other thread can change."""
+    size = len(ours) * _POINTER_BYTES
+    return len(ours) == len(theirs) and not (size and _memcmp(_list_items(ours), _list_items(theirs), size))
 
 
 class Table:
@@ -82,6 +98,10 @@ class Tables:
         self._stamps = list(map(_version, self._dicts)) if _version else _items(self._dicts)
         self._lengths = list(map(dict.__len__, self._dicts))
 
+    def _are_items_same(self) -> bool:
+        lengths = list(map(dict.__len__, self._dicts))
+        return lengths == self._lengths and have_same_pointers(_items(self._dicts), self._stamps)
+
     def hold(self) -> bool:
         if _version:
             if (versions := list(map(_version, self._dicts))) != self._stamps:
@@ -89,7 +109,7 @@ class Tables:
                     if not each.holds():
                         return False
                 self._stamps = versions
-        elif list(map(dict.__len__, self._dicts)) != self._lengths or not are_same(_items(self._dicts), self._stamps):
+        elif not self._are_items_same():
             if not all(each.holds() for each in self._quiet):
                 return False
             self._busy += [each for each in self._quiet if each.has_moved()]

@@ -293,6 +293,9 @@ def close(ledger: Ledger, run: Run, has_failed: bool, was_stopped: bool) -> tupl
     marks, applied, notes = {path.name for path in spool.entries(run.spool_folder, "")}, [], []
     # Trying has a cost, which a short job never earns back; and a job that calls no lever needs no runtime.
     attempt = spool_names.BEGAN if any(mark.startswith(spool_names.BEGAN) for mark in marks) else spool_names.TRY
+    # In a short job, the proof of one lever leaves too little time for the next.
+    has_proved_one = any({spool_names.BEGAN + name, spool_names.ON + name} <= marks for name in LIVE_LEVERS)
+    is_excused = was_stopped or has_proved_one
     for name in LIVE_LEVERS:
         search = _search(ledger, run, name) if marks & {attempt + name, spool_names.ON + name} else None
         if search and spool_names.ON + name in marks:
@@ -300,7 +303,7 @@ def close(ledger: Ledger, run: Run, has_failed: bool, was_stopped: bool) -> tupl
         elif search and not search.complete and has_failed and attempt == spool_names.BEGAN:
             if ledger.update(search, blocks=search.blocks + MAX_CONFIRMATIONS - 1).blocks >= MAX_CONFIRMATIONS:
                 notes.append(f"the job failed before {name} had a verdict, so it is not tried again until `gitm tune`")
-        elif search and not (search.complete or was_stopped or _screen(ledger, search, run=run.id)):
+        elif search and not (search.complete or is_excused or _screen(ledger, search, run=run.id)):
             ledger.update(search, blocks=search.blocks + 1)
     if spool_names.UNSUPPORTED in marks:
         notes.append("live levers were off: they need PyTorch 2.6 or later, built for CUDA")

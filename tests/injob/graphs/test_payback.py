@@ -34,8 +34,19 @@ def test_where_every_call_brings_a_new_shape_a_costly_one_waits():
 def test_new_shapes_are_built_at_once_only_while_they_are_few_or_most_come_again():
     payback = after(1000, 0.025, 0.15)
     assert [payback.visit(0, kind, False) for kind in range(20)] == [True] * EARLY_KINDS + [False] * (20 - EARLY_KINDS)
-    assert all(payback.visit(0, kind, False) for kind in range(EARLY_KINDS, 20))
+    assert [payback.visit(0, kind, False) for kind in range(EARLY_KINDS, 20)] == [False] * 3 + [True] * 9
     assert payback.visit(0, 20, False)
+
+
+def test_a_shape_that_comes_again_by_chance_among_many_must_earn_its_graph():
+    payback, built = after(1000, 0.025, 0.15), []
+    for kind in range(100, 200):
+        built += [payback.visit(0, each, False) for each in (kind, kind + 100, kind + 200, kind - 50)]
+    assert not any(built[EARLY_KINDS:])
+    payback.visit(0, 0, False)
+    assert [payback.visit(0, 0, False) or payback.visit(0, -each, False) for each in range(1, 6)] == [False] * 4 + [
+        True
+    ]
 
 
 def test_shapes_that_were_built_at_once_and_then_replayed_count_as_coming_again():

@@ -19,6 +19,7 @@ from .op_tape import Slot, Slots, Step, Tape
 MIN_TAIL = 24  # operators after the last read, for a second graph that the host need not wait for
 _CHECK_FLOATS = ("binary_cross_entropy", "multinomial", "bernoulli", "poisson", "normal", "binomial", "_standard_gamma")
 _TAKE_ANY_INTEGER = {"_to_copy", "copy_", "clone", "cat", "stack", "sum", "cumsum", "any", "all", "max", "min", "fill_"}
+_aten = torch.ops.aten
 _RISKS: dict[int, tuple[bool, bool]] = {}
 
 
@@ -89,22 +90,31 @@ def _defused(tape: Tape, each: Step, flag: Slot, integers: set[Slot]) -> list[St
     return [*added, each._replace(args=args, reads=reads)]
 
 
-def _is_out_of_range(earlier: Any, indices: Any, count: int) -> Any:
-    flag = ((indices < 0) | (indices >= count)).any()
+def _is_out_of_range(earlier: Any, indices: Any, source: Any, dimension: int) -> Any:
+    flag = (indices.clamp(0, (source.shape or (1,))[dimension] - 1) != indices).any()
     return flag if earlier is None else flag | earlier
 
 
+def _look_up(each: Step) -> list[Any] | None:
+    """The indices, source and dimension of a step that only looks values up."""
+    if each.operator is _aten.embedding.default:
+        return [each.args[1], each.args[0], 0]
+    if each.operator in (_aten.gather.default, _aten.index_select.default) and len(each.args) == 3:
+        return [each.args[2], each.args[0], each.args[1]]
+    return None
+
+
 def make_harmless(tape: Tape, integers: set[Slot]) -> bool:
-    """Whether the tape can run on any inputs without an assertion on the device. For that, the indices of its
-    embeddings are assumed to be in range."""
-    risky = [each for each in tape.steps if _may_assert(each, integers)]
-    if not all(each.operator is torch.ops.aten.embedding.default and each.args[0] in tape.externals for each in risky):
+    """Whether the tape can run on any inputs without an assertion on the device. For that, the indices of its look-ups
+    are assumed to be in range."""
+    look_ups = {id(each): _look_up(each) for each in tape.steps if _may_assert(each, integers)}
+    if not all(look_ups.values()):
         return False
-    steps, risky_ids = list[Step](), set(map(id, risky))
+    steps = list[Step]()
     flag: Slot | None = None
     for each in tape.steps:
-        if id(each) in risky_ids:
-            args, flag = [flag, each.args[1], len(tape.externals[each.args[0]])], tape.new_slot()
+        if look_up := look_ups.get(id(each)):
+            args, flag = [flag, *look_up], tape.new_slot()
             steps.append(op_tape.step(_is_out_of_range, args, flag))
         elif each.operator is differs:
             each = each._replace(args=[flag, *each.args[1:]], reads=[*([] if flag is None else [flag]), each.args[1]])
