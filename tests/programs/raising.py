@@ -5,6 +5,7 @@ A program that recovers from running out of memory needs the failed call's tenso
 
 import contextlib
 import gc
+import itertools
 import sys
 import weakref
 
@@ -64,9 +65,29 @@ def step(model, is_bad):
 
 
 @no_region
+def step_with_a_hook(model, optimizer, where):
+    x = torch.ones(4, 8, device=DEVICE, requires_grad=True) * 2
+    y = model(x, torch.zeros(1, device=DEVICE))
+    for name, tensor in (("output", y), ("input", x)):
+        tensor.register_hook(lambda gradient, name=name: gradient * (1 / (name != where)))
+    loss = y.sum()
+    if where == "weight":
+        with torch.no_grad():
+            model[1].weight.mul_(1)
+    loss.backward()
+    optimizer.param_groups[0]["lr"] = "none" if where == "optimizer" else 0.01
+    optimizer.step()
+
+
+@no_region
+def model_of(forward):
+    return type("Model", (nn.ModuleList,), {"forward": forward})([nn.Linear(8, 8), nn.Linear(8, 8)]).to(DEVICE)
+
+
+@no_region
 def outlives(action, *args):
     watched = []
-    with contextlib.suppress(RuntimeError, ZeroDivisionError):
+    with contextlib.suppress(RuntimeError, TypeError, ZeroDivisionError):
         attempt(watched, action, *args)
         return False
     return watched[0]() is not None
@@ -76,8 +97,12 @@ def main():
     gc.disable()
     for forward in (plainly, in_a_checkpoint, in_a_reentrant_checkpoint):
         for bad in range(STEPS):
-            model = type("Model", (nn.ModuleList,), {"forward": forward})([nn.Linear(8, 8), nn.Linear(8, 8)]).to(DEVICE)
+            model = model_of(forward)
             print(forward.__name__, bad, [outlives(step, model, each == bad) for each in range(STEPS)])
+        for where, bad in itertools.product(("output", "input", "weight", "optimizer"), (3, 4, STEPS - 1)):
+            optimizer = torch.optim.Adam((model := model_of(forward)).parameters(), foreach=True)
+            places = [where if each == bad else None for each in range(STEPS)]
+            print(forward.__name__, where, bad, [outlives(step_with_a_hook, model, optimizer, each) for each in places])
     for bad in range(STEPS):
         batches = iter(torch.utils.data.DataLoader(Rows(bad)))
         print("loader", bad, [outlives(next, batches) for _ in range(STEPS)])

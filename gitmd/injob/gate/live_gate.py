@@ -92,6 +92,10 @@ class LiveGate:
         """Resets the count of idle iterations, so that the warm-up does not give up on this lever yet."""
         self._idle = 0
 
+    def promises_most(self) -> None:
+        """The lever usually gains the most, so what those before it have lost must not keep it from being tried."""
+        self._turns.most_promising = self
+
     def gives_way(self) -> None:
         """The lever has seen little to gain, and waits until the others have been tried."""
         self._turns.order.sort(key=lambda gate: gate is self)

@@ -26,7 +26,8 @@ class Turns:
         self.clock, self._started = clock, started
         self.holder: object = None
         self.supply: Callable[[], Supply] = Supply
-        self.order: list[object] = []  # of all gates, the most promising first
+        self.order: list[object] = []  # of all gates, in which they are tried
+        self.most_promising: object = None  # which may begin although a lever before it has lost some time
         self._asked: dict[object, tuple[float, float, int]] = {}  # when it first and last asked; its earlier attempts
         self.lost_s = self.saved_s = 0.0
         self.idle_s = 0.0  # for which a server has waited for requests
@@ -67,7 +68,8 @@ class Turns:
             if self.is_taken(gate, order):
                 return False
             is_holder_busy = now - self._seen < self._patience_s
-            if not self.can_afford(order, GRACE_S if self._rank(gate, order) < self._holder_rank else 0):
+            has_grace = gate is self.most_promising or self._rank(gate, order) < self._holder_rank
+            if not self.can_afford(order, GRACE_S if has_grace else 0):
                 return False
             self._patience_s *= 2 if self.holder and not is_holder_busy else 1
             self._takeovers[gate] += bool(self.holder and is_holder_busy)

@@ -66,6 +66,7 @@ class Lever(LeverProtocol):
         self._remembered = list(graphs.order.functions if graphs.order else ())  # names that an earlier run replayed
         self._awaits_first_call = False  # of a remembered function
         graphs.functions = self._replayed_functions
+        graphs.promises_most()
         atexit.register(self._give_up_if_fruitless, True)
 
     def close(self) -> None:

@@ -134,6 +134,15 @@ def test_the_next_lever_waits_until_the_job_can_afford_it(tmp_path, terms, waits
     assert (job.run(5).folder / "began.other").exists() == (waits_s < math.inf)
 
 
+@pytest.mark.parametrize(("set_up_s", "promises_most"), [(0.4, False), (0.4, True), (4, True)])
+def test_the_most_promising_lever_begins_after_a_small_loss_too(tmp_path, set_up_s, promises_most):
+    job = Job(tmp_path, 1, 3)
+    job.now, job.set_up_s, job.jitter = 5, set_up_s, 0.01
+    if promises_most:
+        list(job.gates)[1].promises_most()
+    assert (job.run(200).folder / "began.other").exists() == (promises_most and set_up_s < 1)
+
+
 @pytest.mark.parametrize(("order", "verdicts"), [(spool_names.TRY, ["skipped"]), (spool_names.USE, [])])
 def test_an_unproved_lever_leaves_a_job_whose_calls_are_all_too_small(tmp_path, order, verdicts):
     job = Job(tmp_path, 3, order=order)
