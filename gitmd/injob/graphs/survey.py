@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from ..torchutil import process_state
+from ..torchutil import process_state, releases
 from ..torchutil.process_state import State
 from ..torchutil.value_kinds import TRAMPOLINES, is_library
 from ..torchutil.weak_set import WeakSet
@@ -166,7 +166,7 @@ class Survey:
         self._events += 1
         if self._finished is not None:
             self._guarded(self._note)
-        if event == "call" and frame.f_code.co_name == "compile_wrapper":  # `torch.compile` would trace the survey
+        if event == "call" and releases.runs_compiled(frame):  # `torch.compile` would trace the survey
             self._guarded(self.abandon)
         elif event == "call":
             self._calls += MAX_CALLS if frame.f_code.co_name == _BACKWARD else 1

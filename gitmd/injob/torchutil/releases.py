@@ -198,6 +198,17 @@ saved_tensor_hooks: Callable[[], Hooks | None] = (
 )
 
 
+# Compiling.
+
+
+def runs_compiled(frame: types.FrameType) -> bool:
+    """Whether it is of the wrapper that `torch.compile` puts around a function. Before 2.8, that has the name of the
+    wrapper that switches compiling off."""
+    code = frame.f_code
+    is_wrapper = code.co_name in ("compile_wrapper", "_fn") and "callback" in code.co_freevars
+    return is_wrapper and frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
+
+
 # Non-reentrant checkpoints.
 
 CHECKPOINT_GENERATOR = "_checkpoint_without_reentrant_generator"

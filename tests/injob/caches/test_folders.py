@@ -34,6 +34,7 @@ print(os.environ.get("CUDA_CACHE_PATH"), getenv(b"CUDA_CACHE_PATH"))
 
 @pytest.fixture(autouse=True)
 def _triton(job):
+    job.write("triton/__init__.py", "")  # or an installed Triton would be preferred
     job.write("triton/runtime/cache.py", TRITON)
     job.write("main.py", MAIN.format(""))
 
