@@ -184,10 +184,11 @@ class LiveGate:
         return self._turns.holder is self
 
     @property
-    def is_an_unproved_lever_on(self) -> bool:
-        """Whether another lever is on trial, and switched on at this moment."""
+    def is_sped_up_by_a_trial(self) -> bool:
+        """Whether the most promising lever is on trial, and switched on at this moment. The others change the pace too
+        little to matter, and their trials can last long."""
         holder = self._turns.holder
-        return isinstance(holder, LiveGate) and holder is not self and holder.was_on
+        return isinstance(holder, LiveGate) and holder is self._turns.most_promising and holder.was_on
 
     @property
     def must_wait(self) -> bool:

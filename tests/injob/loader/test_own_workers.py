@@ -96,16 +96,18 @@ def link_to(gate, workers=1, history=None):
     return program_side.Link(gate, history or program_side.History(idle_pools.LoaderPools(0)), workers, 2, False)
 
 
-@pytest.mark.parametrize("is_sped_up", [False, True])
-def test_workers_that_lag_only_behind_a_lever_on_trial_do_not_take_its_turn(tmp_path, is_sped_up):
+@pytest.mark.parametrize(("is_on", "promises_most"), [(False, True), (True, True), (True, False)])
+def test_workers_that_lag_only_behind_graphs_on_trial_do_not_take_its_turn(tmp_path, is_on, promises_most):
     job = Job(tmp_path, 1, 2)
     loader, other = job.gates
-    job.turns.holder, other.was_on = other, is_sped_up
+    job.turns.holder, other.was_on = other, is_on
+    if promises_most:
+        other.promises_most()
     link = link_to(loader)
     for received in range(2 * program_side.TIMED_ROUNDS):
         link.board.reports[0].busy_s += 1000
         link.ask(received)
-    assert loader.was_asked != is_sped_up
+    assert loader.was_asked != (is_on and promises_most)
 
 
 @pytest.mark.parametrize(("saved_s", "served", "has_acted"), [(-1, 2, False), (1, 2, True), (-1, 9, True)])

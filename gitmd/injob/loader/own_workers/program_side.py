@@ -107,10 +107,10 @@ class Link:
             board.write(self._written, coming)
 
     def _is_waited_for(self) -> bool:
-        """Whether the workers hold the loop up. Rounds with an unproved lever on do not count: that lever would be off
+        """Whether the workers hold the loop up. Rounds that a lever on trial has sped up do not count: it would be off
         while the loader is timed."""
         self._rounds += 1
-        self._was_sped_up |= self._gate.is_an_unproved_lever_on
+        self._was_sped_up |= self._gate.is_sped_up_by_a_trial
         if self._rounds % TIMED_ROUNDS:
             return False
         then, busy_s = self._timed
