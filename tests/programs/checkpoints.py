@@ -83,6 +83,13 @@ def acts(name, extra, **options):
     CASES[name] = functools.partial(train, extra=extra, **options)
 
 
+@case
+def kept_between_rnns_with_dropout(wrap):
+    """On a GPU, each recomputation makes the next RNN draw a new state for its dropout."""
+    rnn = nn.LSTM(WIDTH, WIDTH, 2, dropout=0.5).to(DEVICE)
+    train(wrap, forward=lambda blocks, x: rnn(wrap(blocks[1], rnn(wrap(blocks[0], x))[0]))[0])
+
+
 def counts(block, y):
     block.calls += 1
     return y

@@ -382,6 +382,16 @@ def replays_checkpoints_whose_weights_are_swapped_out_between_the_passes():
 
 
 @case
+def replays_checkpoints_between_rnns_with_dropout():
+    """On a GPU, each recomputation makes the next RNN draw a new state for its dropout."""
+    model, rnn = model_of(checkpointed), nn.LSTM(WIDTH, WIDTH, 2, dropout=0.5).to(DEVICE)
+    for _ in range(STEPS):
+        y = rnn(model(rnn(batch())[0])[0])[0]
+        y.sum().backward()
+        see(y, model[0].first.bias.grad)
+
+
+@case
 def checkpoint_closes_over_a_loop_variable():
     def forward(self, x):
         for block in self:

@@ -12,12 +12,12 @@ from ..purity.arguments import Arguments
 from ..purity.effects import Before, Effects
 from ..torchutil import process_state, releases, tensor_compare
 from ..torchutil.process_state import Unfit
+from ..torchutil.random_state import RandomState
 from ..torchutil.tensor_compare import Tensor
 from ..torchutil.value_kinds import is_library
 from . import variants
 from .capture import spread
 from .capture.graphed_tape import Lost
-from .capture.random_streams import RandomStreams
 from .context import Context
 from .gradients import stages
 from .graphed_call import Plan
@@ -115,7 +115,7 @@ class Check:
         versioned = tuple(self._plan.writes.versioned(self._inputs))
         return (
             [each.detach().clone() for each in self._written],
-            RandomStreams(self._card),
+            RandomState(self._card.device),
             versioned,
             tuple(t._version for t in versioned),
         )

@@ -16,11 +16,11 @@ from ..purity.effects import Before
 from ..threads import hold
 from ..torchutil import process_state, releases, torch_settings
 from ..torchutil.process_state import Unfit
+from ..torchutil.random_state import RandomState
 from ..torchutil.tensor_compare import Tensor
 from . import known_path, variants
 from .capture import unseen_casts
 from .capture.capture_pool import Card
-from .capture.random_streams import RandomStreams
 from .gradients.recorded_checkpoints import RecordedCheckpoints
 from .gradients.saved_values import Saver
 from .tape.recorder import Recorder
@@ -154,7 +154,7 @@ class Recording:
         self.error: Exception | None = None
         self.checkpoints = RecordedCheckpoints(self.recorder, self.saver)
         self._settings = torch_settings.of_calls()
-        self._streams = RandomStreams(card)
+        self._streams = RandomState(card.device)
         self._casts: list[Tensor] = []
 
     def run(self, call: Callable[[], Any], names: frozenset[str] = frozenset()) -> None:
@@ -216,7 +216,7 @@ class Recording:
         return call_tracer.TAKES_A_LOCK in self.seen.computed
 
     def has_drawn(self) -> bool:
-        return self._streams.have_moved()
+        return self._streams.has_moved()
 
     def prepare(self) -> None:
         """For a plan, which takes the casts off the tape."""

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...torchutil import process_state, torch_settings
+from ...torchutil import process_state, random_state, torch_settings
 from ...torchutil.tensor_compare import Tensor
 from .. import variants
 from ..context import Context
@@ -180,6 +180,8 @@ class Backward:
             found, used = self._failure.progress.found, self._failure.used
         finally:
             self._failure = None
+        if used & values.layout.reseeding_bits:
+            random_state.reseed([self._context.card.device])
         if not _C._autograd._get_current_graph_task_keep_graph():
             values.free(used)
         if any(seed is None for seed in seeds):

@@ -20,12 +20,12 @@ from ...purity.snapshot import Snapshot
 from ...torchutil import hidden_writes, process_state, shared_storages, tensor_compare, torch_settings
 from ...torchutil.content_checks import Sampler
 from ...torchutil.process_state import Unfit
+from ...torchutil.random_state import RandomState
 from ...torchutil.releases import Hooks
 from ...torchutil.shared_storages import key, storage_of
 from ...torchutil.tensor_compare import Tensor
 from ...torchutil.weak_set import WeakSet
 from ..capture.capture_pool import Card
-from ..capture.random_streams import RandomStreams
 from ..tape.recorder import Recorder
 from . import checkpoint_hooks
 from .checkpoint_hooks import Checkpoint, TensorInfo
@@ -123,7 +123,7 @@ class Recomputation:
             raise Unfit("has a checkpoint whose state keeps changing between the two passes")
         history.replays += 1
         self._card, self._snapshot, self._before, self._run = card, snapshot, Before(arguments), run
-        self._streams = RandomStreams(card)
+        self._streams = RandomState(card.device)
         device = card.device.type
         self._autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
         self._inputs = list(arguments.tensors)
@@ -165,7 +165,7 @@ class Recomputation:
         """Makes the call again, unseen, on the path that it took. The weights may have changed, so the tensors that it
         gives its checkpoints then get the values of `inputs`."""
         self._history.reruns += 1
-        now, streams = Before(self._before.arguments), RandomStreams(self._card)
+        now, streams = Before(self._before.arguments), RandomState(self._card.device)
         recorder, found = Recorder(self._card.device, self._before.arguments.tensors, {}), list[Checkpoint]()
         recorder.forced_reads = list(facts.values_read)
 

@@ -7,11 +7,8 @@ import functools
 import itertools
 from collections.abc import Iterator, Mapping
 
-import torch
-from torch.utils._pytree import tree_leaves
-
 from ...purity.call_tracer import Reads
-from ...torchutil import hidden_writes, process_state, releases, torch_settings
+from ...torchutil import hidden_writes, process_state, random_state, releases, torch_settings
 from ...torchutil.process_state import Unfit
 from ...torchutil.releases import Hooks
 from ...torchutil.tensor_compare import Tensor
@@ -47,11 +44,11 @@ class RecordedCheckpoints:
             dropped.append(TensorInfo(None if tensor.is_nested else tensor.shape, tensor.dtype, tensor.device))
             holder = theirs[0](tensor if tensor.is_nested else dropped[-1])
             saved.dropped, saved.recompute = (number, len(dropped) - 1), functools.partial(theirs[1], holder)
+            saved.reseeds = device in reseeded
             return saved
 
-        # PyTorch puts back the random state of those cards only that a positional argument is on.
-        is_here = any(isinstance(each, torch.Tensor) and each.device == device for each in tree_leaves(checkpoint.args))
-        self.redraws |= not (checkpoint.preserves_draws and (is_here or device.type == "cpu"))
+        reseeded = random_state.reseeded_by_checkpoint(checkpoint.args, checkpoint.preserves_draws)
+        self.redraws |= not (device in reseeded or (checkpoint.preserves_draws and device.type == "cpu"))
         self._found.append(checkpoint)
         self._dropped.append(dropped)
         start = position(self._recorder.tape)
@@ -90,7 +87,7 @@ class RecordedCheckpoints:
         for number, group in itertools.groupby(dropped, lambda saved: saved.dropped and saved.dropped[0]):
             saved, again = list(group), Recorder(self._recorder.device, [], reachable)
             try:
-                with releases.one_recomputation(), again.recording():
+                with releases.one_recomputation(), random_state.without_reseeding(), again.recording():
                     tensors = [each.recompute() for each in saved if each.recompute]
             except Exception as error:
                 if process_state.is_from_a_handler(error):

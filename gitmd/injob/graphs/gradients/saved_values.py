@@ -42,6 +42,7 @@ class Saved:
     geometry: tuple[Any, ...] | None = None  # None: it is that tensor itself, even if its `.data` has been swapped
     is_versioned = was_on_host = False
     dropped: tuple[int, int] | None = None  # the checkpoint that would not keep it, and its number there
+    reseeds = False  # that checkpoint's recomputation would set the card's generator
     recompute: Callable[[], Tensor] | None = None  # by that checkpoint, in the recorded call itself
     checked_by: list[int] | None = None  # for a checkpoint's input: the checkpoints that test its version
     origin = ""  # as PyTorch's errors name it
@@ -170,7 +171,7 @@ class Layout:
         self.outside_checkpoints: set[int] = (
             set()
         )  # the internal places that are needed even if the checkpoints recompute
-        self.dropped_bits = 0
+        self.dropped_bits = self.reseeding_bits = 0
         self.backups: WeightBackups | None = None  # if the internal values stay in the graph's memory
         self.has_seen_changes = False  # to the weights that have no backup, between the two passes
         self._places: dict[object, int] = {}
@@ -214,6 +215,7 @@ class Layout:
         root, start = recorder.placements[slot].root, 0
         is_itself = root == slot and root not in self._outputs
         self.dropped_bits |= bit if saved.dropped else 0
+        self.reseeding_bits |= bit if saved.reseeds else 0
         if saved.checked_by is not None:  # these come last, and are needed for as long as any dropped value is
             bit = self.dropped_bits
         if slot in recorder.tape.on_host:

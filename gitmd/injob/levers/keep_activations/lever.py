@@ -19,10 +19,10 @@ from ...gate.patch import Patch
 from ...purity.call_tracer import Reads
 from ...torchutil import hidden_writes, process_state, releases
 from ...torchutil.process_state import PASS, State, Unfit
+from ...torchutil.random_state import RandomState
 from . import non_reentrant, reentrant, watch
 from .call import Call
 from .proof import Path, Proof
-from .rehearsal import RandomState
 from .room import Room
 from .store import Outcomes, Store
 
@@ -172,7 +172,8 @@ class Lever(LeverProtocol):
         nested = (
             reentrant.Forward(call, store, known.cached_casts[call.layouts] if known else ()) if is_reentrant else None
         )
-        run = (nested or non_reentrant.Forward(call, store)).run
+        preserves_draws = options.get("preserve_rng_state", True)
+        run = (nested or non_reentrant.Forward(call, store, preserves_draws)).run
         forward = functools.partial(_follow, run, seen) if seen else functools.partial(self._retry, run, store, random)
         function = _Function(call.function, forward, nested.recompute if nested else None)
         result = process_state.as_program(original, function, *call.args, **options)
@@ -180,7 +181,7 @@ class Lever(LeverProtocol):
         is_kept = False
         try:  # the program has its result, whatever comes now
             taken = self._learn(proof, call, seen, watches, store, is_reentrant) if seen else watches[0]
-            draws_again = not options.get("preserve_rng_state", True) and random.has_moved()
+            draws_again = not preserves_draws and random.has_moved()
             is_kept = bool(taken and not draws_again and store.seal(taken, self._room))
         except Exception:
             self._outcomes.absorb()

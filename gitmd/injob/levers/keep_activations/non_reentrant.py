@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...torchutil import releases
+from ...torchutil import random_state, releases
 from .call import Call
 from .store import Slot, Store
 
@@ -16,8 +16,8 @@ _GONE = Slot(torch.empty(0, device="cpu"))
 
 
 class _Hooks:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, reseeded: set[Any]) -> None:
+        self._store, self._reseeded = store, reseeded
         theirs: Any = releases.saved_tensor_hooks()
         self._their_pack, self._their_unpack = theirs
         self._task: int | None = None  # the backward pass that the store serves
@@ -29,6 +29,7 @@ class _Hooks:
             self._is_first = False
             if task >= 0 and releases.backward_group() is None and store.open():
                 self._task = task
+                random_state.reseed(self._reseeded)
         if task == self._task and slot.tensor is not None and not store.is_check:
             tensor, slot.tensor = slot.tensor, None
             return tensor
@@ -52,11 +53,12 @@ class _Hooks:
 class Forward:
     """One forward pass, inside PyTorch's checkpoint."""
 
-    def __init__(self, call: Call, store: Store) -> None:
+    def __init__(self, call: Call, store: Store, preserves_draws: bool) -> None:
         self._call, self._store = call, store
+        self._reseeded = random_state.reseeded_by_checkpoint(call.args, preserves_draws)
 
     def run(self, around: AbstractContextManager[None]) -> Any:
         call, store = self._call, self._store
         store.slots.clear()
-        with torch.autograd.graph.saved_tensors_hooks(store.pack, _Hooks(store).unpack), around:
+        with torch.autograd.graph.saved_tensors_hooks(store.pack, _Hooks(store, self._reseeded).unpack), around:
             return call.function(*call.args, **call.kwargs)

@@ -13,26 +13,12 @@ from torch.utils._pytree import tree_leaves
 from ...graphs.tape import op_tape
 from ...torchutil import process_state, tensor_compare
 from ...torchutil.process_state import Unfit
+from ...torchutil.random_state import RandomState
 from ...torchutil.shared_storages import key
 from .call import Call
 
 _EFFECTS = {"_print", "_pack_padded_sequence", "record_stream", "set_"}
 _FOR_BACKWARD = {"compute_log_sumexp"}  # arguments that only ask for a further result
-
-
-class RandomState:
-    def __init__(self, device: Any) -> None:
-        self._generators = [torch.default_generator]
-        if device.type == "cuda":
-            self._generators.append(torch.cuda.default_generators[device.index])
-        self._states = [each.get_state() for each in self._generators]
-
-    def has_moved(self) -> bool:
-        return not all(torch.equal(each.get_state(), state) for each, state in zip(self._generators, self._states))
-
-    def restore(self) -> None:
-        for generator, state in zip(self._generators, self._states):
-            generator.set_state(state)
 
 
 def _tensors(value: Any) -> list[Any]:

@@ -14,6 +14,7 @@ import torch
 from ...gate.live_gate import LiveGate
 from ...torchutil import process_state, tensor_compare
 from ...torchutil.process_state import PASS
+from ...torchutil.random_state import RandomState
 from .forms import Call
 from .operators import PIECE, Form, Operator
 
@@ -21,20 +22,15 @@ ROOM_S = 0.25  # before the card is asked again
 _COMPARING_BYTES = 16  # for each element of a piece
 
 
-def _generator(device: Any) -> Any:
-    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-
-
 @contextlib.contextmanager
 def _rewound_on_failure(call: Call) -> Iterator[None]:
     """PyTorch's kernel must then draw what it would have drawn."""
-    generator = _generator(call.args[0].device) if call.given.get("dropout_p") else None
-    state = generator.get_state() if generator else None
+    before = RandomState(call.args[0].device) if call.given.get("dropout_p") else None
     try:
         yield
     except Exception:
-        if generator:
-            generator.set_state(state)
+        if before:
+            before.restore()
         raise
 
 
@@ -101,20 +97,19 @@ class Checks:
         self, operator: Operator, form: Form, call: Call, kind: Hashable, own: Sequence[LiveGate], is_measuring: bool
     ) -> Any:
         """Returns PyTorch's result. In a measurement it returns PASS, and the call has still to be made."""
-        generator = _generator(call.args[0].device)
-        before = generator.get_state()
+        before = RandomState(device := call.args[0].device)
         theirs = process_state.as_program(call.run, *call.args, **call.kwargs)
         timing = contextlib.nullcontext() if is_measuring else newest(own).one_off()
         with process_state.undisturbed(), process_state.unheard(), timing:
-            after = generator.get_state()
+            after = RandomState(device)
             try:
-                generator.set_state(before)
+                before.restore()
                 deviation = operator.deviation(call, form.run, theirs)
-                self._judge(deviation if generator.get_state().equal(after) else math.inf, kind, own)
+                self._judge(math.inf if after.has_moved() else deviation, kind, own)
             except Exception:
                 self._fail(kind, own)
             finally:
-                generator.set_state(before if is_measuring else after)
+                (before if is_measuring else after).restore()
         return PASS if is_measuring else theirs
 
     def _judge(self, deviation: float | None, kind: Hashable, own: Sequence[LiveGate]) -> None:

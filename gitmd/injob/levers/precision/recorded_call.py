@@ -23,8 +23,8 @@ from ...graphs.tape.recorder import Recorder
 from ...loader import resource_limits
 from ...torchutil import process_state, releases, shared_storages
 from ...torchutil.process_state import Unfit
+from ...torchutil.random_state import RandomState
 from ...torchutil.tensor_compare import Tensor
-from ..keep_activations.rehearsal import RandomState
 
 MAX_OBJECTS = 50_000  # that are searched for outputs
 SMALL_BYTES = 1 << 22  # which the host is not asked for

@@ -17,8 +17,8 @@ import torch.utils.checkpoint
 from ...graphs.tape import assumed_reads, op_tape
 from ...graphs.tape.op_tape import Slot, Step
 from ...torchutil.process_state import PASS, Unfit
+from ...torchutil.random_state import RandomState
 from ...torchutil.tensor_compare import Tensor
-from ..keep_activations.rehearsal import RandomState
 from .operators import random_gradient
 from .recorded_call import RecordedCall
 from .sketch import Sketch
