@@ -7,7 +7,7 @@ import math
 import os
 import sys
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from types import FrameType
 
 VISITS = 3
@@ -54,11 +54,11 @@ def full_collections() -> int:
     return int(gc.get_stats()[-1]["collections"])
 
 
-def _are_pauses_minor(places: Sequence[int], in_bursts: Collection[int], passes: Collection[int]) -> bool:
+def _are_pauses_minor(places: Sequence[int], in_bursts: Iterable[int], passes: Collection[int]) -> bool:
     """Whether most calls come in the bursts, and so does each backward pass. A lever that speeds the bursts up may pay
     for that in a pass that follows them."""
-    have_passes = set(passes).intersection(places) <= {places[index] for index in in_bursts}
-    return have_passes and len(in_bursts) >= MIN_SHARE_OF_CALLS * len(places)
+    inner = [places[index] for index in in_bursts]
+    return set(passes).intersection(places) <= set(inner) and len(inner) >= MIN_SHARE_OF_CALLS * len(places)
 
 
 def boundary(visits: Sequence[tuple[int, float]], must_choose: bool, passes: Collection[int] = ()) -> Landmark | None:
@@ -81,7 +81,7 @@ def boundary(visits: Sequence[tuple[int, float]], must_choose: bool, passes: Col
             # One burst alone may have been cut short by a hiccup of the host.
             bursts = {b - a for a, b in zip(ends, ends[1:])} if len(ends) >= VISITS else set()
             is_long = len(ends) > 1 and times[ends[1]][1] - times[ends[0]][1] > MAX_BURST_S
-            inner = [at + 1 for a, b in zip(times, times[1:]) if b[1] - a[1] <= limit_s for at in range(a[0], b[0])]
+            inner = (at + 1 for a, b in zip(times, times[1:]) if b[1] - a[1] <= limit_s for at in range(a[0], b[0]))
             is_main_loop = is_long and uneven_share <= MAX_PAUSE_SHARE and _are_pauses_minor(places, inner, passes)
             is_even = is_main_loop or uneven_share <= MAX_UNEVEN_SHARE
             every = bursts.pop() if len(bursts) == 1 and not is_main_loop else 1

@@ -72,8 +72,16 @@ class Payback:
         is_early = kinds.seen <= EARLY_KINDS and self.new_outlines <= MAX_EARLY_OUTLINES
         do_most_repeat = MIN_KINDS_TO_FORESEE <= kinds.seen <= 2 * kinds.repeated
         comes_again = visits > 1 and (kinds.seen < MIN_KINDS_TO_FORESEE or kinds.streak >= MIN_STREAK)
-        is_cheap = not CHEAP_BUILD_S < self._build_s < math.inf
-        return (is_cheap and (is_early or do_most_repeat or comes_again)) or self._has_earned(visits, has_gradients)
+        is_likely = is_early or do_most_repeat or comes_again
+        return (self._is_cheap and is_likely) or self._has_earned(visits, has_gradients)
+
+    @property
+    def _is_cheap(self) -> bool:
+        return not CHEAP_BUILD_S < self._build_s < math.inf
+
+    def will_soon_build(self, kind: int) -> bool:
+        """Whether this kind has come again, and its graph is cheap."""
+        return self._is_cheap and self._visits[kind] > 1
 
     def _has_earned(self, visits: int, has_gradients: bool) -> bool:
         """Whether a kind has run as written for as long as its graph would take to build. One that waits for this never

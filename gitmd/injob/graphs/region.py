@@ -43,7 +43,7 @@ class Region(RegionStatus):
         self._runs_ahead = False  # the last replay's graph may start before the snapshot has been compared
         self.misses = 0  # replays whose assumed values did not hold
         self._losses = 0  # graphs whose memory the allocator took before they had repaid their making
-        self._window = [0, 0]  # calls, and those of them that a plan served or was made in
+        self._window = [0, 0]  # calls, and those of them that a plan served, was made in, or soon will serve
         self._waiting_calls = 0  # before the program's first backward passes
 
     def _variants(self) -> frozenset[str] | None:
@@ -189,7 +189,12 @@ class Region(RegionStatus):
             raise LastingUnfit("takes values, or keeps state, that change at every call")
         if torch.is_grad_enabled() and self._awaits_backward_passes():
             is_promising = False
-        return self._may_spend() and is_promising and len(state.plans) < MAX_PLANS and self.context.has_room()
+        is_waiting = not is_promising and self.payback.will_soon_build(hash(key))
+        if not (self._may_spend() and (is_promising or is_waiting) and len(state.plans) < MAX_PLANS):
+            return False
+        has_room = self.context.has_room()
+        self._window[1] += is_waiting and has_room
+        return is_promising and has_room
 
     def _awaits_backward_passes(self) -> bool:
         """Whether to wait with plans. The first backward passes show whether the program differentiates twice, but some

@@ -49,6 +49,14 @@ def test_a_shape_that_comes_again_by_chance_among_many_must_earn_its_graph():
     ]
 
 
+@pytest.mark.parametrize("build_s", [0.15, 1.5])
+def test_only_a_cheap_shape_that_has_come_again_is_expected_to_get_its_graph(build_s):
+    payback = after(1000, 0.025, build_s)
+    for kind in (1, 2, 1):
+        payback.visit(0, kind, False)
+    assert [payback.will_soon_build(kind) for kind in (1, 2, 3)] == [build_s < 1, False, False]
+
+
 def test_shapes_that_were_built_at_once_and_then_replayed_count_as_coming_again():
     payback = after(1000, 0.025, 0.15)
     for kind in [*range(20)] * 2:
