@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 counts = types.ModuleType("gitm_counts")
 counts.replays, counts.reasons = {}, {}  # by the test program's case
-counts.regions, counts.backward_graphs = {}, 0
+counts.regions, counts.backward_graphs, counts.waits = {}, 0, 0
 
 
 def case():
@@ -101,6 +101,9 @@ class Card:
 
     def drop_shared(self):
         lose_pools()
+
+    def mark(self):
+        return types.SimpleNamespace(synchronize=lambda: setattr(counts, "waits", counts.waits + 1))
 
     def random_position(self):
         return torch.get_rng_state()

@@ -22,5 +22,7 @@ Invariants:
    no graph fits runs PyTorch's own nodes, on the values that the replay saved.
 6. The allocator can take the graphs' working memory back at any moment, so whatever allocates does so before it asks
    whether a graph is lost. Saved values that are lost are computed again only from the weights that the replay read.
-7. An error of gitm's ends a region or the lever, and never reaches the program.
+7. If the call waited for the GPU, a replay returns only when all earlier work is done. A program that copies with
+   `non_blocking` may rely on such a wait without knowing it.
+8. An error of gitm's ends a region or the lever, and never reaches the program.
 """

@@ -23,6 +23,16 @@ def test_replay_changes_nothing_and_covers_each_kind_of_region(user, device, pro
     assert set(re.findall(r"^replayed (replays_\w+)", err, re.MULTILINE)) == wanted
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_replay_waits_for_earlier_work_if_its_call_did(user, device):
+    env = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    done = user.run("python", ROOT / "tests/under.py", PROGRAMS / "hidden_waits.py", device, env=env)
+    found = dict(map(str.split, done.stdout.splitlines()))
+    assert [name for name, has_arrived in found.items() if has_arrived == "False"] == ["never_waits"]
+    assert set(found) - set(re.findall(r"^replayed (\w+)", done.stderr, re.MULTILINE)) == {"keeps_activations"}
+    assert len(found) == 6 and "used keep-activations" in done.stderr
+
+
 def test_the_lever_ends_without_changing_code_that_is_being_compiled(user):
     under = user.run("python", ROOT / "tests/under.py", PROGRAMS / "slow_compile.py")
     assert under.stdout == user.run("python", PROGRAMS / "slow_compile.py").stdout

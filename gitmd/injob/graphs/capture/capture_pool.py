@@ -64,6 +64,7 @@ class Card:
         self.generator = torch.cuda.default_generators[self.device.index]
         self.total_bytes = torch.cuda.get_device_properties(self.device).total_memory
         self._stream: Any = None
+        self._default_stream, self._event = torch.cuda.default_stream(self.device), torch.cuda.Event()
         self._marker: tuple[int, int | None] = (0, -1)
         self._prepared = threading.local()
         self._shared: tuple[Pool, contextlib.ExitStack] | None = None  # and what releases it
@@ -75,6 +76,11 @@ class Card:
 
     def holds(self, marker: Any) -> bool:
         return bool(released_memory.identity(marker[0]) == marker[1])
+
+    def mark(self) -> Any:
+        """An event that the GPU reaches once it has done all that it has been given so far."""
+        self._event.record(self._default_stream)
+        return self._event
 
     def random_position(self) -> Any:
         return self.generator.get_offset()

@@ -57,6 +57,7 @@ class GraphedTape:
         self.is_random = op_tape.is_random(self._steps)
         self._rnn_watch = next((rnn_dropout.Watch(card, each) for each in rnn_dropout.states(self._steps)), None)
         self._capture(recorder, examples)
+        self.waits = tape.has_waited or self._flag is not None
         self._constants = tape.constants  # which the graph reads where they are
         self.pinned_bytes += sum(each.nbytes for each in tape.constants)
         self._steps = self._steps if resident else []  # hundreds of tapes would slow the garbage collector down
@@ -151,6 +152,8 @@ class GraphedTape:
     def _run(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
         sources = [inputs[place] for place in self._fed]
         if self._host_steps:
+            if self.waits:  # a copy to one of the host's tensors may be under way
+                self._card.mark().synchronize()
             host = self._run_host(inputs)
             sources += [host[slot] for slot in self._staged]
         # With no effects, it may as well allocate while the GPU is busy.
@@ -159,6 +162,7 @@ class GraphedTape:
             raise Lost
         position = self._card.random_position() if self.is_random else None
         self._mover.copy(self._statics, sources)
+        earlier_work = self._card.mark() if self.waits and self._flag is None else None
         self._graphs[0].replay()
         if len(self._graphs) > 1:
             if self._has_missed(position):
@@ -172,6 +176,8 @@ class GraphedTape:
         fresh = self._results.fill(fresh)
         if self._flag is not None and len(self._graphs) == 1 and self._has_missed(position):
             return None
+        if earlier_work is not None:
+            earlier_work.synchronize()
         for index, place in self._changed:
             inputs[place].copy_(self._statics[index])
         for place, slot in self._host_outputs:

@@ -163,6 +163,7 @@ class Backward:
         arrived = {edge: seed for edge, seed in zip(stage.entries, seeds) if seed is not None or is_reached}
         self._passes += 1
         is_first_order = not (torch.is_grad_enabled() or call.has_pending())
+        earlier_work = self._context.card.mark() if values.layout.dropped_bits and values.graph.waits else None
         try:
             if not is_first_order:
                 found, used = self._differentiated(call, stage, context, arrived, wanted)
@@ -180,6 +181,8 @@ class Backward:
             found, used = self._failure.progress.found, self._failure.used
         finally:
             self._failure = None
+        if earlier_work is not None:  # a checkpoint's recomputation may have waited for it
+            earlier_work.synchronize()
         if used & values.layout.reseeding_bits:
             random_state.reseed([self._context.card.device])
         if not _C._autograd._get_current_graph_task_keep_graph():

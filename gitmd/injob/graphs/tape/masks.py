@@ -122,5 +122,5 @@ class Masks:
             tape.steps[found.steps.start :] = [
                 Step(_copy_where, slots, {}, slots, slots[:1], True, step.outside_writes)
             ]
-            tape.mismatch, self._selection = found.mismatch, None
+            tape.mismatch, tape.has_waited, self._selection = found.mismatch, True, None
         return is_copy

@@ -57,6 +57,7 @@ class Tape:
     constants: list[Any] = field(default_factory=list)  # the tensors on the GPU that steps hold themselves
     on_host: set[Slot] = field(default_factory=set)
     mismatch: Slot | None = None  # a flag: some value was not as the call had read it
+    has_waited: bool = False  # the call waited for the GPU somewhere, and the tape has no step for that
     size: int = 0
 
     def new_slot(self) -> Slot:

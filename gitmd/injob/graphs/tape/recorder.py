@@ -297,6 +297,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def _stage(self, step: Step) -> Slot:
         self.tape.host_steps.append(step._replace(results=[slot := self.tape.new_slot()]))
         self.tape.staged.append(slot)
+        self.tape.has_waited |= not step.kwargs.get("non_blocking")  # a replay does not copy a constant again
         return slot
 
     def _from_host(self, step: Step, name: str, args: Any) -> None:
@@ -360,6 +361,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             return tensor
         slot, is_here = self._add(tensor), tensor.device == self.device
         self.tape.constants.append(constant := tensor.clone())
+        self.tape.has_waited |= is_here
         (self.tape.steps if is_here else self.tape.host_steps).append(op_tape.step(torch.clone, [constant], slot))
         self.tape.on_host.update([] if is_here else [slot])
         self.outside.update({slot: tensor} if wraps else {})

@@ -53,6 +53,7 @@ class Path:
         self.layouts: set[Any] = set()  # of the inputs with which it was seen to have no effect
         self.cached_casts: dict[Any, list[Any]] = {}  # by layouts, for a reentrant checkpoint
         self.needs_rehearsal = True  # for each new layout
+        self.has_waited = False  # for the GPU, which the program may rely on without knowing it
         hidden_writes.find_older_aliases()  # now, while the gate is not timing
         if any(map(hidden_writes.is_shared, self.tensors)):
             raise Unfit("holds a tensor that has no version, or shares its memory with another library")
@@ -81,6 +82,7 @@ class Path:
         if not self.storages.issuperset(map(key, run.statistics)):
             raise Unfit("is given batch norm's statistics")
         self.statistics = list({key(each): each for each in (*self.statistics, *run.statistics)}.values())
+        self.has_waited |= run.has_waited
         return run.saved_bytes
 
     def accept(self, call: Call) -> None:

@@ -32,6 +32,7 @@ class Rehearsal(TorchDispatchMode):  # type: ignore[misc]
         self.cast: list[Any] = []  # leaves that require a gradient, once for each cast
         self.saved_bytes = 0
         self.has_batch_norm = False
+        self.has_waited = False  # for the GPU, in a copy from the host
         self.statistics: list[Any] = []  # those of batch norm that are older than the call
         self._device = device
         self._obstacle: str | None = None
@@ -96,6 +97,7 @@ class Rehearsal(TorchDispatchMode):  # type: ignore[misc]
         for each in inputs:
             if each.device != self._device and (each.device.type != "cpu" or each.requires_grad):
                 self._refuse("uses several devices")
+        self.has_waited |= name == "lift_fresh" or any(each.device != self._device and each.ndim for each in inputs)
         written = op_tape.traits(operator).written
         if "running_mean" in written and named.get("running_mean") is not None:
             self.has_batch_norm = True

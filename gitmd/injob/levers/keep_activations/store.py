@@ -138,6 +138,8 @@ class Store:
             return False
         if stamps(self._held()) != self._stamps or not watch.allows(self._storages):
             return False
+        if watch.path.has_waited:
+            process_state.wait()
         if arena_copy:
             if (storages := arena_copy.fetch()) is None:
                 return False
