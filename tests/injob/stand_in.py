@@ -179,9 +179,9 @@ def count_replays():
             counts.regions[self.name] = counts.regions.get(self.name, 0) + 1
         return result
 
-    def noted(self, reason, *args):
+    def noted(self, reason, *args, **options):
         counts.reasons.setdefault(case(), []).append(f"{self.name} {reason}")
-        refuse(self, reason, *args)
+        refuse(self, reason, *args, **options)
 
     def counted_backward(self, *args):
         counts.backward_graphs += 1

@@ -35,6 +35,25 @@ class Criterion:
 def make(name):
     return globals()[name.title()]()
 """
+NAMESAKE = """
+def slope_penalty(output, x):
+    return output.abs().sum()
+
+def mild(output, x):
+    return slope_penalty(output, x) / 2
+"""
+ALIAS = """
+from {0} import slope_penalty as penalty
+
+def steep(output, x):
+    return penalty(output, x)
+"""
+BY_ATTRIBUTE = """
+import {0} as other
+
+def steep(output, x):
+    return other.slope_penalty(output, x)
+"""
 SCRIPT = """
 import importlib
 import torch
@@ -72,6 +91,10 @@ CASES = {
     "installed_instance": (CLASS, "import {0}; it = {0}.make('criterion')", "pass", "loss += it.compute(output, x)"),
     "own_imported_late": (CALLER, "", "pass", "import {0}; loss += {0}.regularized(output, x)"),
     "installed_imported_late": (MODULE, "", "pass", "from {0} import slope_penalty as f; loss += f(output, x)"),
+    "installed_namesake": (MODULE, "import {0}, {0}_user", "pass", "loss += {0}_user.mild(output, x)"),
+    "installed_alias": (MODULE, "import {0}_user", "pass", "loss += {0}_user.steep(output, x)"),
+    "installed_attribute": (MODULE, "import {0}_user", "pass", "loss += {0}_user.steep(output, x)"),
+    "own_alias": (MODULE, "import {0}_user", "pass", "loss += {0}_user.steep(output, x)"),
     "imported_by_a_computed_name": (
         CALLER,
         "",
@@ -79,17 +102,20 @@ CASES = {
         "loss += it.regularized(output, x)",
     ),
 }
+USERS = {"namesake": NAMESAKE, "alias": ALIAS, "attribute": BY_ATTRIBUTE}  # the text of a second module
 
 
 def run(name, folder):
     module, *lines = CASES[name]
     (home := folder / ("site-packages" if name.startswith("installed") else "own")).mkdir(parents=True)
     (home / f"{name}_module.py").write_text(module)
+    (home / f"{name}_module_user.py").write_text(USERS.get(name.split("_")[-1], "").format(f"{name}_module"))
     first, before, between = (each.format(f"{name}_module") for each in lines)
     (script := folder / "script.py").write_text(SCRIPT.format(first=first, before=before, between=between))
     sys.path.append(str(home))
     gradients = runpy.run_path(str(script), {"DEVICE": sys.argv[1]}, name)["gradients"]
-    sys.modules[f"{name}_module"] = type(sys)("gone")  # so that it does not count against the next program
+    for each in (f"{name}_module", f"{name}_module_user"):
+        sys.modules[each] = type(sys)("gone")  # so that it does not count against the next program
     gc.collect()
     return hash(tuple(gradients))
 

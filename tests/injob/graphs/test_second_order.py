@@ -18,4 +18,4 @@ def test_only_programs_that_can_get_to_second_derivatives_lose_their_replays(use
     assert under.returncode == plain.returncode == 0, err + plain_err
     ours, theirs = json.loads(out), json.loads(expected)
     assert ours["gradients"] == theirs["gradients"]
-    assert ours["replayed"] == ["own_unused", "installed_unused", "imported_by_a_computed_name"]
+    assert ours["replayed"] == ["own_unused", "installed_unused", "installed_namesake", "imported_by_a_computed_name"]

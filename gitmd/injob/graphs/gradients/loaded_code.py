@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from ...torchutil.value_kinds import code_of
 
 _IMPORT = dis.opmap["IMPORT_NAME"]
+Origin = tuple[str, "str | None"]  # a package, and the name of a function or class in it; None for one of its modules
 
 
 class Function(NamedTuple):
@@ -23,6 +24,26 @@ class Function(NamedTuple):
 def table_of(module: Any) -> dict[str, Any]:
     """Its globals. Asking a lazy module in the usual way would load it."""
     return object.__getattribute__(module, "__dict__") if issubclass(type(module), types.ModuleType) else {}
+
+
+def package_of(module_name: object) -> str:
+    return module_name.partition(".")[0] if type(module_name) is str else ""
+
+
+def origins(table: dict[str, Any]) -> dict[str, Origin]:
+    """Of a module's globals. Any other object, such as a decorated function, is taken to be the module's own."""
+    found, own = dict[str, Origin](), package_of(table.get("__name__"))
+    for name, value in list(table.items()):
+        if (cls := type(value)) is types.FunctionType:
+            found[name] = package_of(value.__module__), value.__name__
+        elif issubclass(cls, type):
+            members = type.__getattribute__(value, "__dict__")
+            found[name] = package_of(members.get("__module__")), type.__getattribute__(value, "__name__")
+        elif issubclass(cls, types.ModuleType):
+            found[name] = package_of(table_of(value).get("__name__")), None
+        else:
+            found[name] = own, name
+    return found
 
 
 def with_inner(codes: Iterable[types.CodeType]) -> list[types.CodeType]:
@@ -58,9 +79,13 @@ def functions_of_source(code: types.CodeType) -> Iterator[Function]:
             yield from [Function(each, None)] if each.co_flags & inspect.CO_OPTIMIZED else functions_of_source(each)
 
 
+def has_imports(code: types.CodeType) -> bool:
+    return _IMPORT in code.co_code[::2]
+
+
 def imports_of(code: types.CodeType, package: str) -> Iterator[str]:
     """The full names of the modules that its import statements may mean."""
-    if _IMPORT not in code.co_code[::2]:
+    if not has_imports(code):
         return
     steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     for level, members, step in zip(steps, steps[1:], steps[2:]):

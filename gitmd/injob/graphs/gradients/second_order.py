@@ -7,8 +7,10 @@ has made, and a replay makes fewer than the program's code.
 
 from __future__ import annotations
 
+import collections
 import functools
 import gc
+import itertools
 import sys
 import traceback
 import types
@@ -18,7 +20,7 @@ from typing import Any, NamedTuple
 from ...torchutil.process_state import is_gitm, is_installed, unheard
 from ...torchutil.value_kinds import is_library
 from . import loaded_code
-from .loaded_code import Function, with_inner
+from .loaded_code import Function, Origin, with_inner
 
 MAX_UNIMPORTED_FILES = 50
 _FUNCTIONS = {"hessian", "hvp", "vhp"}
@@ -84,10 +86,12 @@ def _means_pytorchs(code: types.CodeType, table: dict[str, Any]) -> bool:
 class _Code:
     """One module, or the code on the stack."""
 
-    def __init__(self, functions: Callable[[], list[Function]], package: str, table: dict[str, Any] | None) -> None:
-        """`table` has the globals of an installed module."""
-        self._functions, self._package, self.table = functions, package, table
-        self.takers = [each for each in functions() if _takes_them(each, table)]
+    def __init__(self, functions: Callable[[], list[Function]], package: str, table: dict[str, Any]) -> None:
+        """`table` has the globals of a loaded module, and is otherwise empty."""
+        self._functions, self._package, self._table = functions, package, table
+        self.is_installed = is_installed(table.get("__file__", ""))
+        self.top = loaded_code.package_of(table.get("__name__"))
+        self.takers = [each for each in functions() if _takes_them(each, table if self.is_installed else None)]
 
     @functools.cached_property
     def spellings(self) -> list[tuple[Function, set[str]]]:
@@ -95,7 +99,27 @@ class _Code:
 
     @functools.cached_property
     def names(self) -> set[str]:
-        return set().union(*(names for _, names in self.spellings))
+        """With the first names of what it has imported under another."""
+        spelt, origins = set[str]().union(*(names for _, names in self.spellings)), loaded_code.origins(self._table)
+        return spelt | {origins[name][1] or name for name in spelt & origins.keys()}
+
+    @functools.cached_property
+    def packages(self) -> set[str]:
+        """Its own, and those from which it has imported something."""
+        return {self.top, *(package for package, _ in loaded_code.origins(self._table).values())}
+
+    @functools.cached_property
+    def references(self) -> list[tuple[Function, Origin]]:
+        """What each function may get at: its module's globals, and any name in a module that it spells or imports."""
+        origins, found = loaded_code.origins(self._table), list[tuple[Function, Origin]]()
+        for function, names in self.spellings:
+            spelt = {origins[name] for name in names if name in origins}
+            packages = {package for package, name in spelt if name is None}
+            if any(map(loaded_code.has_imports, with_inner([function.code]))):
+                packages |= self.packages
+            spelt.update(itertools.product(itertools.filterfalse(is_library, packages), names))
+            found += [(function, origin) for origin in spelt if not is_library(origin[0])]
+        return found
 
     @functools.cached_property
     def imports(self) -> list[str]:
@@ -115,7 +139,7 @@ def _loaded_modules() -> Iterator[_Code]:
             file, found = table.get("__file__"), None
             if type(file) is str and not (is_gitm(table) or is_library(table.get("__name__"))):
                 functions = functools.partial(loaded_code.functions_in, table)
-                found = _Code(functions, str(table.get("__package__") or ""), table if is_installed(file) else None)
+                found = _Code(functions, str(table.get("__package__") or ""), table)
             _modules[id(table)] = len(table), found
         if code := _modules[id(table)][1]:
             yield code
@@ -123,18 +147,18 @@ def _loaded_modules() -> Iterator[_Code]:
 
 @functools.lru_cache(256)
 def _body(code: types.CodeType, package: str) -> _Code:
-    return _Code(lambda: [Function(code, None)], package, None)
+    return _Code(lambda: [Function(code, None)], package, {})
 
 
 @functools.lru_cache(8)
 def _search(_module_count: int, running: tuple[_Code, ...]) -> _Findings:
     """`running` is the program's own code on the stack."""
     modules = list(_loaded_modules())
-    own = [each for each in modules if each.table is None]
+    own = [each for each in modules if not each.is_installed]
     own += _not_yet_imported([*running, *own])
     takers = {function.code.co_name for each in own for function in each.takers}
     used = {name for name in takers if name == "forward" or name.startswith("__")}  # which are called unnamed
-    installed = _installed_takers([each for each in modules if each.table is not None])
+    installed = _installed_takers([each for each in modules if each.is_installed])
     takers.update(map(_name, installed))
     used.update(*(takers & each.names for each in own if takers))
     return _Findings(takers, bool(used), [each.owner for each in installed if each.owner])
@@ -146,20 +170,23 @@ def _name(function: Function) -> str:
 
 
 def _installed_takers(modules: list[_Code]) -> list[Function]:
-    """With the installed functions that lead to them: those that spell one's name, and belong to its package or have
-    imported from that."""
-    pending = [(function, module) for module in modules for function in module.takers]
-    known = {_name(function) for function, _ in pending}
-    packages = [str((each.table or {}).get("__name__")).partition(".")[0] for each in modules] if pending else []
-    for taker, home in pending:  # which grows meanwhile
-        name, package = _name(taker), packages[modules.index(home)]
-        for module, its_package in zip(modules, packages):
-            is_near = its_package == package or not {name, package}.isdisjoint(module.table or ())
-            for caller, names in module.spellings if is_near and name in module.names else ():
-                if name in names and _name(caller) not in known:
-                    known.add(_name(caller))
-                    pending.append((caller, module))
-    return [function for function, _ in pending]
+    """With the installed functions that lead to them. A name counts only where it can mean the taker, since many
+    packages have a `select` or a `Residual` of their own."""
+    found = {(module.top, _name(function)): function for module in modules for function in module.takers}
+    pending, callers = list(found), collections.defaultdict[Origin, list[tuple[_Code, Function]]](list)
+    unread, packages = modules, set[str]()
+    for taker in pending:  # which grows meanwhile
+        if taker[0] not in packages:
+            packages.add(taker[0])
+            for module in (each for each in unread if taker[0] in each.packages):
+                for function, origin in module.references:
+                    callers[origin].append((module, function))
+            unread = [each for each in unread if taker[0] not in each.packages]
+        for module, caller in callers[taker]:
+            if (origin := (module.top, _name(caller))) not in found:
+                found[origin] = caller
+                pending.append(origin)
+    return list(found.values())
 
 
 def _not_yet_imported(importers: list[_Code]) -> list[_Code]:
@@ -190,8 +217,8 @@ def _read(name: str, _folder_count: int) -> list[_Code]:
     functions = list(loaded_code.functions_of_source(body))
     package = name if path.endswith("/__init__.py") else name.rpartition(".")[0]
     if is_installed(path):
-        return [_Code(list(filter(_is_a_plain_taker, functions)).copy, package, None)]
-    return [_Code(functions.copy, package, None), _body(body, package)]
+        return [_Code(list(filter(_is_a_plain_taker, functions)).copy, package, {})]
+    return [_Code(functions.copy, package, {}), _body(body, package)]
 
 
 def _is_a_plain_taker(function: Function) -> bool:
