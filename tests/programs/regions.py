@@ -14,7 +14,9 @@ import gc
 import hashlib
 import importlib
 import io
+import operator
 import os
+import random
 import sys
 import threading
 import types
@@ -571,6 +573,101 @@ def replays_a_checked_value():
         return torch.distributions.Normal(work(x), 1.0).log_prob(x)
 
     repeat(module(forward))
+
+
+@case
+def replays_a_draw_that_is_switched_off():
+    for draw in (random.random, np.random.rand, functools.partial(random.uniform, 0, 1)):
+
+        def forward(self, x):
+            return work(x) * 2 if self.rate and self.draw() < self.rate else work(x)
+
+        random.seed(0), np.random.seed(0)
+        model = module(forward, rate=0, draw=draw)
+        repeat(model, functools.partial(setattr, model, "rate", 0.5), steps=20)
+        see(random.random(), np.random.rand())
+
+
+@case
+def draws_on_a_known_line_and_raises():
+    def forward(self, x, rate):
+        return work(x) * self.gains[rate and 2 + int(np.random.rand())]
+
+    np.random.seed(0)
+    model = module(forward, gains=(1, 2))
+    for step in range(STEPS):
+        with torch.no_grad(), contextlib.suppress(IndexError):
+            see(model(fresh_batch(), step >= LATE))
+    see(np.random.rand())
+
+
+@case
+def seeds_a_library_that_it_holds():
+    def forward(self, x):
+        self.library.seed(0)
+        return work(x) + self.library.rand()
+
+    repeat(module(forward, library=np.random), np.random.rand)
+    see(np.random.rand())
+
+
+@case
+def replays_constants_from_numpy():
+    def forward(self, x):
+        grid = np.stack(np.meshgrid(np.linspace(0, self.end, 8), np.arange(4))).mean(0)
+        return work(x + torch.tensor(grid.tolist(), device=DEVICE)) / np.sqrt(self.end).item()
+
+    model = module(forward, end=2)
+    repeat(model, lambda: setattr(model, "end", 3))
+
+
+@case
+def replays_a_list_of_sizes():
+    def replays_a_list_of_sizes(x, sizes):
+        axes = torch.arange(1, x.dim()).tolist()
+        return torch.cat([work(each).sum(axes) for each in x.split(sizes.tolist()[0], 1)])
+
+    for device in ("cpu", DEVICE):
+        sizes = torch.tensor([[2, 6]], device=device)
+        repeat(
+            functools.partial(replays_a_list_of_sizes, sizes=sizes), functools.partial(sizes.data.copy_, sizes.flip(1))
+        )
+
+
+@case
+def reads_a_list_past_the_method():
+    sizes, stock = torch.tensor([2]), torch._C.TensorBase
+    held, caller = torch.Tensor.numpy, operator.methodcaller("numpy")
+    for read in (
+        lambda: stock.tolist(sizes)[0],
+        lambda: sum(*map(torch.Tensor.tolist, [sizes])),
+        lambda: sum(*map(stock.tolist, [sizes])),
+        lambda: sum(*map(torch.Tensor.numpy, [sizes])).item(),
+        lambda: sum(*map(held, [sizes])).item(),
+        lambda: caller(sizes).item(),
+        lambda: operator.methodcaller("numpy")(sizes).item(),
+    ):
+        getattr(sys.modules.get("gitm_counts"), "next_program", int)()
+        reads(read, lambda: sizes.data.add_(1))
+
+
+@case
+def replays_weights_that_get_new_memory():
+    def replays_weights_that_get_new_memory(model, x):
+        return model(x).softmax(-1)
+
+    student, teacher, counts = layers(), layers(), getattr(sys.modules.get("gitm_counts"), "regions", {})
+
+    @no_region
+    def loss():
+        for theirs, ours in zip(student.parameters(), teacher.parameters(), strict=True):
+            ours.data = 0.5 * ours.data + 0.5 * theirs.data
+        with torch.no_grad():
+            target = replays_weights_that_get_new_memory(teacher, fresh_batch())
+        return (student(fresh_batch()) * target).sum()
+
+    train(student, loss, steps=20)
+    assert not counts or max(count for name, count in counts.items() if "new_memory" in name) > 10
 
 
 @case

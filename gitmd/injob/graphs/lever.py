@@ -233,7 +233,10 @@ class Lever(LeverProtocol):
         if _thread.get_ident() != role.thread:
             return self._enter_without_role(site, original, args, kwargs)
         if self._entered and time.perf_counter() - self._entered[1] > MAX_CALL_S:
-            self._leave_loop(self._entered[0])
+            try:
+                self._leave_loop(self._entered[0])
+            except Exception:
+                self._end_if_ours()
         outer, was_nested, entered, result = self._outer, self._is_nested, self._entered, MISSED
         try:
             if outer is not None:

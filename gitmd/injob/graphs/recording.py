@@ -23,6 +23,7 @@ from .capture import unseen_casts
 from .capture.capture_pool import Card
 from .gradients.recorded_checkpoints import RecordedCheckpoints
 from .gradients.saved_values import Saver
+from .tape import short_lists
 from .tape.recorder import Recorder
 
 _OPERATORS, _RULES = vars(torch._ops), vars(torch._library.simple_registry)
@@ -51,6 +52,12 @@ class Reads(call_tracer.Reads):
 
     def _give_up(self, obstacle: str) -> None:
         super()._give_up(program_lines.placed(obstacle))
+
+    def _on_impure(self, function: Any) -> None:
+        """A recorder replaces `tolist`, so a call of PyTorch's own has then gone past it."""
+        is_listing = function.__name__ == "tolist" and not torch._C._len_torch_dispatch_stack()
+        if not (is_listing and short_lists.is_short(function.__self__)):
+            super()._on_impure(function)
 
     def _ignores(self, frame: Any) -> bool:
         if frame.f_globals is _OPERATORS and frame.f_code.co_name == "__getattr__":
@@ -88,7 +95,7 @@ class KnownReads(Reads):
         self._opening = known.opening_lines()  # a known line may meet an object of a new class
 
     @contextlib.contextmanager
-    def following(self) -> Iterator[None]:
+    def _watching(self) -> Iterator[None]:
         with self._undo, self._path.checking(self._leave, self._opening, self._open_variables):
             self._note_computed_names()
             yield

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..purity import global_streams
 from ..purity.arguments import ATOMS, Arguments
 from ..purity.snapshot import Change, Snapshot, Variables
 from ..torchutil.process_state import Unfit
@@ -20,10 +21,16 @@ from .recording import Reads
 MAX_STATES = 4  # of one set of models
 MAX_MODEL_SETS = 64
 IDLE_SWEEPS = 20  # after which a state may no longer keep a model alive
+MAX_MOVING_BYTES = 256 << 20  # of weights that keep getting other memory, and are then copied for each replay
+SETTLED_REPLAYS = 8  # after which a move is an event, such as an epoch's end, and not part of each step
 
 
 class _Snapshot(Snapshot):
     is_for_a_tape = True
+
+    def _visit(self, kind: str, value: Any) -> None:
+        if not global_streams.is_draw(value):
+            super()._visit(kind, value)
 
 
 class State:
@@ -52,6 +59,10 @@ class State:
         self.holds_models = (
             self.snapshot.is_cyclic or root is None or any(isinstance(m, torch.nn.Module) for m in others)
         )
+
+    def changes(self) -> list[Change]:
+        is_settled = sum(plan.hits for plan in self.plans.values() if plan) >= SETTLED_REPLAYS
+        return self.snapshot.changes() + ([] if is_settled else self.snapshot.moves(MAX_MOVING_BYTES))
 
     def inherit(self, earlier: State) -> None:
         """Takes over the plans of a state that still holds, but watches fewer names."""
@@ -123,7 +134,7 @@ class States:
         Returns whether the variables have changed."""
         states = self._all.get(self._key(arguments))
         found = []
-        for change in states[0].snapshot.changes() if states else ():
+        for change in states[0].changes() if states else ():
             value = change.container if change.key is None else change.container.get(change.key)
             is_flag = type(value) in ATOMS or type(value) is float
             if (type(change.key) is str and change.key in counters) or (not is_flag and self._is_again(change)):

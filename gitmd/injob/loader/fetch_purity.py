@@ -178,6 +178,8 @@ def _first_row(value: Any) -> Packed | None:
 class Snapshot(snapshot.Snapshot):
     """Leaves `large` containers to be compared by rows, and `generators` by their states."""
 
+    unseen_methods = snapshot.Snapshot.unseen_methods - _CONVERSIONS
+
     def __init__(self, root: Any, seen: Reads) -> None:
         self.held = Held(libraries.watch)
         self.reads, self._libraries = seen, sorted(seen.libraries, key=lambda each: each.package)

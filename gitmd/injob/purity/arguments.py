@@ -66,13 +66,16 @@ class Arguments:
         self._visit(values)
 
     def add_variables(self, variables: snapshot.Variables) -> None:
+        taken = {*map(id, self.tables), *map(id, self.containers)} if variables.entries else set()
         for table, keys in variables.entries.values():
-            if not any(table is each for each in (*self.tables, *self.containers)):
+            if id(table) not in taken:
+                known = len(self.tables), len(self.containers)
                 counters = self._counters
                 if id(table) in variables.whole:
                     self.outline.append(hash(tuple(dict.keys(table))))  # their order can be seen
                     counters = set()
                 self._entries(table, [key for key in keys if dict.__contains__(table, key)], counters)
+                taken.update(map(id, self.tables[known[0] :] + self.containers[known[1] :]))
         if variables.lists:
             self._visit(variables.lists.values())
 

@@ -8,8 +8,6 @@ import contextlib
 import ctypes
 import functools
 import gc
-import pickle
-import random
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -19,7 +17,7 @@ import torch
 
 from ..torchutil import process_state, releases
 from ..torchutil.value_kinds import TRAMPOLINES, has_hidden_parts, is_library, kind_of
-from . import spelling
+from . import global_streams, numpy_calls, spelling
 
 MAX_CALLS = 300_000
 TOO_LONG = "runs too much Python to follow"
@@ -31,11 +29,17 @@ _PURE_OWNERS = (
     *(str, bytes, int, float, complex, tuple, list, dict, set, frozenset, range, slice, collections.deque),
     *(types.MappingProxyType, types.GeneratorType, property, torch.Size, torch.dtype),
 )
-_PURE_OWNER_NAMES = {"Pattern", "Match", "ContextVar", "dict_keys", "_SetGradMode", "_InferenceMode"}
-_PURE_OWNER_NAMES |= {"ndarray", "ufunc", "_DisableAutocast"}
+_PURE_OWNER_NAMES = {
+    "Pattern",
+    "Match",
+    "ContextVar",
+    "dict_keys",
+    "_SetGradMode",
+    "_InferenceMode",
+    "_DisableAutocast",
+}
 _PURE_OTHERS = {"sys.exc_info", "sys.getrecursionlimit", "sys.intern", "torch.from_numpy"}
 _PURE_OTHERS |= {"torch._C._functorch.unwrap_if_dead", "torch._C._disabled_torch_function_impl"}
-_PURE_OTHERS |= {f"numpy.{name}" for name in ("array", "asarray", "asanyarray", "arange", "zeros", "empty")}
 _IMPURE_BUILTINS = {"print", "input", "open", "exec", "eval", "breakpoint", "globals", "__build_class__"}
 _OPERATOR_MODULES = (*(f"torch._C._{each}" for each in ("nn", "linalg", "fft", "special", "sparse")), "torch._ops.aten")
 # Questions about PyTorch's own settings, and switches that the caller sees to be back where they were.
@@ -44,10 +48,6 @@ _TORCH_SETTINGS = (
     *("set_autocast", "clear_autocast", "autocast_", "_set_sdp", "_cuda_getDevice", "_cuda_isCurrentStreamCapturing"),
     *("_cuda_isInBadFork", "_accelerator_getAccelerator", "_can_use_", "_autocast_supported", "_dispatch_tls_is"),
 )
-# Methods that read or change what no operator shows.
-_UNSEEN_METHODS = {"tolist", "numpy", "data_ptr", "storage_offset", "untyped_storage", "_is_view", "_use_count"}
-_UNSEEN_METHODS |= {"register_hook", "retain_grad", "record_stream", "detach_", "apply_", "map_", "frombuffer"}
-_UNSEEN_METHODS |= {"tofile", "dump", "from_file", "is_pinned", "pin_memory", "is_shared", "_get_sequence_nr"}
 # These choose another algorithm while their operators are recorded.
 _UNRECORDABLE = (
     *("linalg_svdvals", "linalg_eigvals", "linalg_cond", "linalg_matrix_rank", "linalg_matrix_norm", "nuclear_norm"),
@@ -82,7 +82,9 @@ def is_pure(function: Any) -> bool:
     """Of a function written in C: whether all that it reads and changes is in a snapshot, or on a tape."""
     owner, name, module = function.__self__, function.__name__, function.__module__ or ""
     is_operator = getattr(torch._C._VariableFunctions, name, None) is function
-    if name in _UNSEEN_METHODS or name.startswith(_UNRECORDABLE):
+    if numpy_calls.is_pure(function):
+        return True
+    if name in spelling.UNSEEN_METHODS or name.startswith(_UNRECORDABLE):
         return False
     if isinstance(owner, (torch.Tensor, *_PURE_OWNERS)) or type(owner).__name__ in _PURE_OWNER_NAMES:
         return True
@@ -134,12 +136,6 @@ def _may_show_address(pending: list[Any], names: set[str]) -> bool:
     return bool(pending)
 
 
-def _streams() -> object:
-    """Python's and NumPy's global random numbers. No call to NumPy's is seen, and a module may come as an argument."""
-    numpys = getattr(sys.modules.get("numpy.random"), "get_state", None)
-    return random.getstate(), numpys and pickle.dumps(numpys(legacy=False))
-
-
 def pauses() -> tuple[Callable[[], object], Callable[[], object]]:
     """Functions that suspend and resume following on this thread, so that gitm's own code runs at full speed."""
     if sys.version_info < (3, 11):
@@ -178,7 +174,17 @@ class Reads:
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        streams, profiler = self.may_draw or _streams(), sys.getprofile()
+        streams = self.may_draw or global_streams.states()
+        try:
+            with self._watching():
+                yield
+        finally:
+            if not self.may_draw and global_streams.states() != streams:
+                self.obstacle = self.obstacle or "draws from Python's or NumPy's global random numbers"
+
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        profiler = sys.getprofile()
         self._undo.enter_context(process_state.spare_frames(_SPARE_FRAMES))
         if not self.reads_any_name:
             self._note_computed_names()
@@ -194,8 +200,6 @@ class Reads:
             self._undo.close()
             self._tracers.clear()
             self._formats.clear()
-        if not self.may_draw and _streams() != streams:
-            self.obstacle = self.obstacle or "draws from Python's or NumPy's global random numbers"
 
     def _note_computed_names(self) -> None:
         def by_name(original: Any, owner: Any, name: Any, /, *more: Any) -> Any:
@@ -253,7 +257,7 @@ class Reads:
         if (key := (type(function.__self__), function.__name__, function.__module__)) in self._pure:
             return
         if not is_pure(function):
-            self._give_up(f"calls {title(function)}")
+            self._on_impure(function)
         elif key[2] == "builtins" and key[1] in ("id", "hash"):
             is_own = not is_library(frame.f_globals.get("__name__")) and frame.f_code.co_name != f"__{key[1]}__"
             if is_own or frame.f_code.co_name in ("__repr__", "__str__"):
@@ -267,6 +271,9 @@ class Reads:
         elif not isinstance(function.__self__, type):
             self.reads_any_name |= key[2] == "builtins" and key[1] in SEARCHING_BUILTINS
             self._pure.add(key)
+
+    def _on_impure(self, function: Any) -> None:
+        self._give_up(f"calls {title(function)}")
 
     def _on_call(self, frame: Any, event: str, _: object) -> Any:
         code = frame.f_code

@@ -32,7 +32,7 @@ from ..torchutil.value_kinds import (
     kind_of,
     original_code,
 )
-from . import call_tracer
+from . import call_tracer, global_streams, spelling
 from .watched import MISSING, Table, Tables, are_same, have_same_pointers
 
 MAX_ITEMS = 200_000
@@ -111,6 +111,7 @@ class Snapshot:
     """
 
     is_for_a_tape = False  # which compares the elements of sparse tensors, and reads those on the host anew
+    unseen_methods = spelling.UNSEEN_METHODS
 
     def __init__(
         self, root: Any, seen: call_tracer.Reads, others: Sequence[Any] = (), variables: Variables | None = None
@@ -148,6 +149,8 @@ class Snapshot:
                 self._visit(kind, value)
                 if len(self._visited) + len(self._pending) > MAX_ITEMS:
                     raise Unfit("reaches too much state to watch")
+            elif type(value) is types.MethodDescriptorType:
+                self._unbound_method(value.__name__)
         if any(each is not root and id(each) not in self._visited for each in self._referents):
             raise Unfit("follows a weak reference to an object that it would keep alive")
         self._variables.whole.update(k for k in self._variables.entries if self._watched.get(k, (0, 0))[1] is None)
@@ -258,6 +261,18 @@ class Snapshot:
             found += [Change(each, None, True)] if type(each) is list else []
         return found
 
+    def moves(self, max_bytes: int) -> list[Change]:
+        """Places of the tensors that have got other memory, as by `weight.data = ...`, if they are small enough."""
+        moved = {id(each): each for each, was in zip(self.tensors, self._addresses) if each.data_ptr() != was}
+        if not moved or sum(each.nbytes for each in moved.values()) > max_bytes:
+            return []
+        tables = (each for each in self._tables if id(each.table) not in self._classes)
+        found = [
+            Change(each.table, key) for each in tables for key, value in each.entries.items() if id(value) in moved
+        ]
+        lists = (view for view in self._views if type(view) is list)
+        return found + [Change(each) for each in lists if not moved.keys().isdisjoint(map(id, each))]
+
     def _watch(self, table: dict[Any, Any], names: set[str] | None) -> list[Any]:
         """Watches these entries, or all, and that the missing ones stay so. Returns their values."""
         known = self._watched.get(id(table), (table, names))[1]
@@ -305,6 +320,7 @@ class Snapshot:
             values = self._watch(table, self._names)
             self._pending += [each for each in values if type(each) in CONTAINERS or kind_of(type(each)) == "module"]
             self._pending += [each for each in values if each is os.environ]
+            self._pending += () if self._seen.may_draw else filter(global_streams.is_unseen, values)
         elif self._seen.is_open(type(module)):
             self._watch(table, None)
             self._pending += [v for k, v in table.items() if _is_data(k, v) or k in self._names or self._was_run(v)]
@@ -388,7 +404,15 @@ class Snapshot:
         if not self._seen.reads_any_name:
             self._seen.reads_any_name = True
             raise Unfit("reads attributes through a stored function")
-        self._pending += gc.get_referents(searcher) if kind_of(type(searcher)) == "searcher" else []
+        parts = gc.get_referents(searcher) if kind_of(type(searcher)) == "searcher" else []
+        for name in (each for each in parts if type(each) is str):
+            self._unbound_method(name)
+        self._pending += parts
+
+    def _unbound_method(self, name: str) -> None:
+        """Code in C can call it where no tracer sees that."""
+        if name in self.unseen_methods:
+            raise Unfit(f"holds Tensor.{name}")
 
     def _reference(self, reference: Any) -> None:
         self._probes.append(reference)

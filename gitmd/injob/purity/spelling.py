@@ -18,10 +18,17 @@ _FILLERS = {"CACHE", "PRECALL", "EXTENDED_ARG", "NOP", "PUSH_NULL", "NOT_TAKEN"}
 _SEARCHING = {"attrgetter", "methodcaller", "getattr_static", "__reduce_ex__", "__reduce__", "f_locals", "f_globals"}
 _SEARCHING |= {"__getstate__"}
 _WITH_EFFECTS = ("print", "open", "exec", "eval", "id", "hash")
+# Methods of tensors that read or change what no operator shows.
+UNSEEN_METHODS = {"tolist", "numpy", "data_ptr", "storage_offset", "untyped_storage", "_is_view", "_use_count"}
+UNSEEN_METHODS |= {"register_hook", "retain_grad", "record_stream", "detach_", "apply_", "map_", "frombuffer"}
+UNSEEN_METHODS |= {"from_file", "is_pinned", "pin_memory", "is_shared", "_get_sequence_nr"}
+_ALSO_FLAGS = {"is_shared", "is_pinned", "pin_memory", "retain_grad", "from_file"}  # in programs' own objects
 ADDRESS_METHODS = {name: f"{name}()" for name in ("__hash__", "__repr__")}  # those of `object` show no call
-UNFOLLOWABLE = frozenset({"modules[]", *(f"{name} as a value" for name in _WITH_EFFECTS), *ADDRESS_METHODS.values()})
-"""Stand among a line's names where it finds a module by a computed name, lets code in C call such a built-in, or calls
-a method that may give an address."""
+UNFOLLOWABLE = frozenset(
+    {"modules[]", *(f"{name} as a value" for name in (*_WITH_EFFECTS, *UNSEEN_METHODS)), *ADDRESS_METHODS.values()}
+)
+"""Stand among a line's names where it finds a module by a computed name, lets code in C call such a built-in or method,
+or calls a method that may give an address."""
 _FORMATTERS = {"str", "repr", "ascii", "format", "format_map", "__str__", "__format__"}
 _ATTRIBUTE_METHODS = {"__getattribute__", "__getattr__", "__setattr__", "__delattr__"}
 _SUPER_HAS_ARGUMENTS = 2  # a bit in the argument of LOAD_SUPER_ATTR
@@ -79,6 +86,16 @@ def _is_called(run: Sequence[dis.Instruction]) -> bool:
     return False
 
 
+def _is_a_method_as_a_value(before: dis.Instruction, instruction: dis.Instruction) -> bool:
+    """As in `map(torch.Tensor.numpy, ...)` and `methodcaller("numpy")`. No tracer sees the calls that follow."""
+    if instruction.opname == "LOAD_CONST":
+        return bool(before.argval == "methodcaller")
+    if instruction.argval in _ALSO_FLAGS and before.argval not in ("Tensor", "TensorBase", "Parameter"):
+        return False
+    is_called = sys.version_info >= (3, 12) and (instruction.arg or 0) & 1  # earlier ones have LOAD_METHOD for that
+    return instruction.opname == "LOAD_ATTR" and not is_called
+
+
 def fields(template: str) -> list[str]:
     """The attributes that formatting reads, as in "{0.name}"."""
     return [name for each in re.findall(r"\{([^{}:!]*)", template) for name in re.findall(r"\.(\w+)", each)]
@@ -129,6 +146,8 @@ def lines(code: types.CodeType) -> dict[int | None, Line]:
         (line.imports if kind == "IMPORT_NAME" else line.names).add(name)
         line.names.update(fields(name) if "{" in name else ())
         if kind == "LOAD_GLOBAL" and name in _WITH_EFFECTS and not _is_called(instructions[index:]):
+            line.names.add(f"{name} as a value")
+        if name in UNSEEN_METHODS and _is_a_method_as_a_value(instructions[index - 1], instruction):
             line.names.add(f"{name} as a value")
         is_modules = name == "modules" and instructions[index - 1].argval in ("sys", "_sys")
         if is_modules and _is_computed_key(instructions[index - 2], instructions[index + 1 : index + 3]):

@@ -14,7 +14,7 @@ from ...purity import call_tracer, program_lines
 from ...torchutil import process_state, releases, shared_storages, tensor_compare
 from ...torchutil.process_state import PASS, Unfit
 from ...torchutil.value_kinds import MISSING, STAND_INS
-from . import assumed_reads, inner_operators, masks, op_tape, sparse_tensors
+from . import assumed_reads, inner_operators, masks, op_tape, short_lists, sparse_tensors
 from .op_tape import Placement, Slot, Slots, Step, Tape
 from .sparse_tensors import is_sparse
 
@@ -75,9 +75,10 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        own = {name: vars(_Tensor).get(name, MISSING) for name in _CONVERSIONS}
-        for name in _CONVERSIONS:
-            setattr(_Tensor, name, watched := self._watching(getattr(_Tensor, name)))
+        wrappers = {**dict.fromkeys(_CONVERSIONS, self._watching), "tolist": self._listing}
+        own = {name: vars(_Tensor).get(name, MISSING) for name in wrappers}
+        for name, wrap in wrappers.items():
+            setattr(_Tensor, name, watched := wrap(getattr(_Tensor, name)))
             STAND_INS[id(watched)] = watched, own[name]  # a snapshot may be compared meanwhile
         _C._push_on_torch_dispatch_stack(self)
         self._is_active = True
@@ -104,6 +105,15 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             return convert(tensor)
 
         return watched
+
+    def _listing(self, to_list: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def listed(tensor: Any) -> Any:
+            if to_list is _C.TensorBase.tolist and short_lists.is_short(tensor):
+                return short_lists.read(tensor)
+            self.refuse("calls Tensor.tolist")
+            return to_list(tensor)
+
+        return listed
 
     def refuse(self, obstacle: str) -> None:
         self.obstacle = self.obstacle or program_lines.placed(obstacle)
