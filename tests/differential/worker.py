@@ -7,6 +7,7 @@ import json
 import runpy
 import sys
 import traceback
+import warnings
 from pathlib import Path
 
 import torch
@@ -29,7 +30,7 @@ def hire_workers_at_once():
 def run(path):
     getattr(sys.modules.get("gitm_counts"), "next_program", int)()
     before, output, failure = replay_counts(), io.StringIO(), ""
-    with contextlib.redirect_stdout(output):
+    with contextlib.redirect_stdout(output), warnings.catch_warnings():
         try:
             runpy.run_path(path, run_name=Path(path).stem)
         except Exception:

@@ -1,5 +1,7 @@
 """As `regions.py`, for operators that a tape must treat specially: sparse ones, masks and views."""
 
+import sys
+
 import torch
 import torch.utils.checkpoint
 from no_region import no_region
@@ -54,6 +56,48 @@ def replays_sparse_gradients():
         replays_sparse_gradients(tables, torch.randint(20, (4, 3), device=DEVICE)).sum().backward()
         for gradient in (each.grad for each in tables.parameters()):
             see(gradient._indices(), gradient._values(), gradient.is_coalesced())
+
+
+@case
+def replays_complex_numbers():
+    def rotation(x, weight):
+        return torch.view_as_real(torch.view_as_complex(x.sin().view(4, 4, 2)) * weight[0, :4]).sum(-1)
+
+    def spectrum(x, weight):
+        return torch.fft.irfft(torch.einsum("bi,io->bo", torch.fft.rfft(x.tanh()), weight))
+
+    def saved_conjugates(x, weight):
+        waves = torch.fft.rfft(x)
+        return (waves @ (2 * weight).mH * waves.conj()).abs() * waves.conj().imag
+
+    counts = sys.modules.get("gitm_counts")
+    for function in (rotation, spectrum, saved_conjugates):
+        function.__qualname__, before = "replays_complex_numbers", counts and counts.backward_graphs
+        weight = torch.randn(5, 5, dtype=torch.cfloat, device=DEVICE, requires_grad=True)
+        for _ in range(STEPS):
+            (result := function(x := fresh_batch().requires_grad_(), weight)).square().sum().backward()
+            see(result, x.grad, weight.grad.resolve_conj())
+        assert not counts or counts.backward_graphs > before + 3, function.__name__
+
+
+@case
+def conjugates_leave_the_call():
+    def gives_one(x, weight):
+        return (work(x) * weight).conj()
+
+    def passes_one_back(x, weight):
+        return work(x) * weight.conj()
+
+    def writes_through_one(x, weight):
+        weight.detach().conj().add_(1j)
+        return work(x) * weight
+
+    for function in (gives_one, passes_one_back, writes_through_one):
+        source = torch.randn(4, 8, dtype=torch.cfloat, device=DEVICE, requires_grad=True)
+        for _ in range(STEPS):
+            (weight := source.clone()).register_hook(lambda gradient: see(gradient.is_conj()))
+            (result := function(fresh_batch(), weight)).abs().sum().backward()
+            see(result.is_conj(), result.resolve_conj(), source.grad.resolve_conj(), weight)
 
 
 @case

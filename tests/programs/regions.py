@@ -870,6 +870,34 @@ def warnings_become_errors():
 
 
 @case
+def replays_a_warning_that_was_shown():
+    def forward(self, x):
+        return nn.functional.softmax(work(x))
+
+    def forget():
+        with warnings.catch_warnings():
+            pass
+
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("default")
+        repeat(module(forward), forget, steps=16)
+    see([(each.category, str(each.message), each.lineno) for each in shown])
+
+
+@case
+def warns_at_every_call_or_about_its_caller():
+    def forward(self, x):
+        warnings.warn("careful", stacklevel=self.level)
+        return work(x)
+
+    for action, level in (("always", 1), ("default", 2)):
+        with warnings.catch_warnings(record=True) as shown:
+            warnings.simplefilter(action)
+            repeat(module(forward, level=level))
+        see(len(shown) if level == 1 else bool(shown))
+
+
+@case
 def asks_for_a_rare_setting():
     reads(lambda: 1 + torch.is_warn_always_enabled(), lambda: torch.set_warn_always(True))
     torch.set_warn_always(False)

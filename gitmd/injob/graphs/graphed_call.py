@@ -86,6 +86,7 @@ class Plan:
         casts = autocast_casts.find(context.card, recorder, reachable.values(), mirrors.values())
         if recorder.obstacle or recorder.unguarded:
             raise Unfit(recorder.obstacle or "uses a tensor from a place that cannot be watched")
+        self._warnings = recording.seen.warnings
         self._needs_one_thread = thread_rules.check(recording, effects)
         self._thread = thread_rules.bound_thread(recorder.tape)
         sources = _host_sources(recorder, reachable)
@@ -140,7 +141,7 @@ class Plan:
         outputs = list(self._outputs.roots)
         bound, resident = self._mirror_casts(), self._keep_saved(recording, outputs) if self.autograd else []
         tape, outputs[: len(self._outputs.copied)] = recording.recorder.tape, self._outputs.copied
-        has_effects = self.autograd or self._casts or self.writes.is_any or tape.host_steps
+        has_effects = self.autograd or self._casts or self.writes.is_any or tape.host_steps or self._warnings
         if self._is_slow_to_guard and not has_effects:
             self.can_run_ahead = assumed_reads.make_harmless(tape, recording.recorder.integers)
         with variants.switches(self.names):
@@ -219,6 +220,8 @@ class Plan:
         `can_run_ahead` may be given the rest of its guards to `confirm` while the GPU is busy."""
         if self._needs_one_thread and arguments.is_shared:
             raise Lost
+        for warning, table in self._warnings:
+            warning.repeat(table)
         inputs, backward = arguments.tensors, self.backward
         if backward is None or self.autograd is None:
             position = self._context.card.random_position() if confirm and self.graph.is_random else None

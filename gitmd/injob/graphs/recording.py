@@ -18,7 +18,7 @@ from ..torchutil import process_state, releases, torch_settings
 from ..torchutil.process_state import Unfit
 from ..torchutil.random_state import RandomState
 from ..torchutil.tensor_compare import Tensor
-from . import known_path, variants
+from . import call_warnings, known_path, variants
 from .capture import unseen_casts
 from .capture.capture_pool import Card
 from .gradients.recorded_checkpoints import RecordedCheckpoints
@@ -37,6 +37,19 @@ class Reads(call_tracer.Reads):
 
     skipped: Any = None  # a frame that is not followed, nor are those below it
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.warnings: call_warnings.Raised = []
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        self._undo.enter_context(call_warnings.noting(self.warnings, self._on_warning))
+        with super().following():
+            yield
+
+    def _on_warning(self, obstacle: str) -> None:
+        self._give_up(obstacle)
+
     def _on_call(self, frame: Any, event: str, detail: object) -> Any:
         """What a checkpoint itself calls only prepares its recomputation, and the dispatcher looks up operators and
         their rules."""
@@ -44,6 +57,8 @@ class Reads(call_tracer.Reads):
             if _is_below(frame, self.skipped):
                 return None
             self.skipped = None
+        if frame.f_code.co_name == "_showwarnmsg":
+            return self._give_up("shows a warning")
         is_preparing = self.entered and frame.f_back.f_code.co_name.startswith(releases.CHECKPOINT_GENERATOR)
         if is_preparing or frame.f_globals is _RULES:
             self.skipped = frame
@@ -99,6 +114,10 @@ class KnownReads(Reads):
         with self._undo, self._path.checking(self._leave, self._opening, self._open_variables):
             self._note_computed_names()
             yield
+
+    def _on_warning(self, obstacle: str) -> None:
+        self.obstacle = self.obstacle or obstacle
+        self.on_obstacle()
 
     def _leave(self, frame: Any) -> None:
         """The dispatcher's own look-ups do not count as leaving the path."""

@@ -13,6 +13,7 @@ from ..purity import global_streams
 from ..purity.arguments import ATOMS, Arguments
 from ..purity.snapshot import Change, Snapshot, Variables
 from ..torchutil.process_state import Unfit
+from . import call_warnings
 from .capture.autocast_casts import Mirrors
 from .graphed_call import Plan
 from .known_path import Path
@@ -29,7 +30,7 @@ class _Snapshot(Snapshot):
     is_for_a_tape = True
 
     def _visit(self, kind: str, value: Any) -> None:
-        if not global_streams.is_draw(value):
+        if not (global_streams.is_draw(value) or value is call_warnings.STOCK):
             super()._visit(kind, value)
 
 

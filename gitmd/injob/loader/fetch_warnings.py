@@ -6,17 +6,10 @@ from __future__ import annotations
 import sys
 import traceback
 import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
+from ..torchutil.warned import Warned
 from .libraries.library import Guard, Replacement
-
-
-class Warned(NamedTuple):
-    text: str
-    category: type[Warning]
-    file: str
-    line: int
-    module: str
 
 
 def _forget_those_shown() -> None:
@@ -50,6 +43,6 @@ class Listener:
 
 def repeat(raised: list[Warned], changes_filters: bool) -> None:
     for each in raised:
-        warnings.warn_explicit(*each, vars(sys.modules[each.module]).setdefault("__warningregistry__", {}))
+        each.repeat(vars(sys.modules[each.module]))
     if changes_filters:
         _forget_those_shown()

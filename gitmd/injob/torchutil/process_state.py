@@ -220,6 +220,11 @@ def is_ordinary(tensor: Any) -> bool:
     )
 
 
+def is_lazy_view(tensor: Any) -> bool:
+    """As `conj` makes: its memory holds other values than it shows."""
+    return type(tensor) is torch.Tensor and tensor.layout is torch.strided and (tensor.is_conj() or tensor.is_neg())
+
+
 def describe(error: BaseException) -> str:
     """A reason for the ledger. It leaves out the error's text, which may quote the user's data."""
     trace, place = error.__traceback__, ""

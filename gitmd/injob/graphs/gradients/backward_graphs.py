@@ -53,6 +53,8 @@ class BackwardGraph:
         self._count, outputs = len(found), list[Slot]()
         self._sparse: list[tuple[int, Callable[[Tensor, Tensor], Tensor]]] = []  # places, and what makes them
         for index, gradient in enumerate(found[place] for place in self._places):
+            if process_state.is_lazy_view(gradient):
+                recorder.refuse("gives a conjugate that is not yet computed")
             if gradient.is_sparse:
                 slots, make = sparse_tensors.take_apart(recorder.tape, recorder.slot(gradient), gradient)
                 self._sparse.append((index, make))

@@ -49,6 +49,7 @@ class Saved:
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self.dtype = tensor, tensor.dtype
+        self.is_conj, self.is_neg = tensor.is_conj(), tensor.is_neg()
         self.version = 0 if tensor.is_inference() else tensor._version
         # A node keeps a copy of its own result, and any other tensor itself. It is the newest node as it does so.
         is_own_result = tensor.grad_fn and tensor.grad_fn._sequence_nr() + 1 == _C._autograd._get_sequence_nr()
@@ -454,7 +455,9 @@ class Values:
         if saved.kind == CONSTANT:
             return saved.tensor
         base = self._base(saved)
-        return base if saved.geometry is None else op_tape.relative_view(base, *saved.geometry)
+        view = base if saved.geometry is None else op_tape.relative_view(base, *saved.geometry)
+        view = view.conj() if saved.is_conj else view
+        return torch._neg_view(view) if saved.is_neg else view
 
     def _checked(self, saved: Saved) -> Tensor:
         tensor = self._tensor(saved)

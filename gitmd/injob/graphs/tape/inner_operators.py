@@ -34,6 +34,6 @@ def as_dispatched(operator: Any) -> Iterator[None]:
         yield
 
 
-def run_fused(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def run_whole(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     with as_dispatched(operator), _C._DisableTorchDispatch():
         return operator._op(*args, **kwargs)

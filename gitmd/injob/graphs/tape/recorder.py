@@ -61,6 +61,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self._anchors: list[Any] = []  # weak references, which keep addresses from being used again, and no memory
         self._arrays = {each.data_ptr(): each for each in inputs if not each.untyped_storage().resizable()}
         self._matrices = sparse_tensors.Matrices(self.tape, reachable.values(), device)
+        self._has_lazy_views = False
         self._takes_sparse = bool(self._matrices)
         self._masks = masks.Masks(self.tape, self.placements, self.integers, device)
         self._suspend, self._resume = call_tracer.pauses()
@@ -203,8 +204,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     def _run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         try:
-            if id(operator) in inner_operators.FUSED_LAYERS:
-                return inner_operators.run_fused(operator, args, kwargs)
+            if id(operator) in inner_operators.FUSED_LAYERS or (self._has_lazy_views and not operator.is_view):
+                return inner_operators.run_whole(operator, args, kwargs)
             return operator._op(*args, **kwargs)
         except Exception:
             self.refuse("catches an operator's error")  # which the next call may not get
@@ -259,6 +260,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if (root := self.placements[slot].root) not in self.outside:
             return None
         owner = self.outside[root]
+        if process_state.is_lazy_view(tensor):
+            self.can_undo = False
+            raise Unfit("changes a tensor through its conjugate")
         if not owner.is_inference():
             self.versions.setdefault(root, owner._version)
         if slot not in self.written:
@@ -289,7 +293,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 raise Unfit(f"runs {name}, which is not one of PyTorch's own operators")
             if _is_sized_by_values(operator, given, self.device):
                 raise Unfit(f"runs {name}, which gives a size that depends on values")
-        if first is not None and not (process_state.is_ordinary(first) or name in _MAKE_SPARSE_GRADIENTS):
+        if first is not None and process_state.is_lazy_view(first) and operator.is_view:
+            self._has_lazy_views = True
+        elif first is not None and not (process_state.is_ordinary(first) or name in _MAKE_SPARSE_GRADIENTS):
             raise Unfit(f"runs {name}, which makes a tensor that is not plain")
         slots = [self._add(each, step.reads) if isinstance(each, _Tensor) else None for each in results]
         step = Step(*step[:4], slots, step.has_effects or first is None, step.outside_writes, _grad_mode())
