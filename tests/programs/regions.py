@@ -14,6 +14,8 @@ import gc
 import hashlib
 import importlib
 import io
+import itertools
+import logging
 import operator
 import os
 import random
@@ -691,6 +693,26 @@ def replays_an_array():
 
 
 @case
+def writes_to_a_view_of_an_array():
+    def act(x):
+        x = torch.from_numpy(x)
+        x[0].add_(1)
+        return work(x.to(DEVICE))
+
+    for step in range(STEPS):
+        see(act(array := np.full((4, 8), step, np.float32)), array.tolist())
+
+
+@case
+def replays_a_saved_view_of_an_array():
+    def replays_a_saved_view_of_an_array(x):
+        return work(model(torch.from_numpy(x).to(DEVICE)))
+
+    model = layers()
+    train(model, lambda: replays_a_saved_view_of_an_array(fresh_batch().cpu().numpy()[0].copy()).sum(), steps=20)
+
+
+@case
 def replays_many_lengths():
     def forward(self, x):
         return work(x).cumsum(0)
@@ -895,6 +917,42 @@ def warns_at_every_call_or_about_its_caller():
             warnings.simplefilter(action)
             repeat(module(forward, level=level))
         see(len(shown) if level == 1 else bool(shown))
+
+
+@case
+def replays_a_message_below_the_level():
+    def forward(self, x):
+        self.log.debug("rows: %d", len(x))
+        return work(x)
+
+    (parent := logging.getLogger("regions")).addHandler(logging.StreamHandler(text := io.StringIO()))
+    repeat(module(forward, log=logging.getLogger("regions.model")), lambda: parent.setLevel(logging.DEBUG), steps=12)
+    see(text.getvalue())
+
+
+@case
+def replays_questions_about_the_installation():
+    def forward(self, x):
+        is_shared = torch.distributed.is_available() and torch.distributed.is_initialized()
+        sizes = list(itertools.chain.from_iterable([x.shape, [is_shared, torch.__version__ >= "2.0"]]))
+        return work(x) * sum(sizes) * (threading.get_ident() == self.owner)
+
+    model = module(forward, owner=threading.get_ident())
+    repeat(model)
+    (other := threading.Thread(target=repeat, args=(model,))).start()
+    other.join()
+
+
+@case
+def reads_a_version_in_a_method():
+    class Reader:
+        def read(self, tensor):
+            return self._version + tensor._version
+
+        _version = 1
+
+    counted = torch.zeros((), device=DEVICE)
+    reads(lambda: Reader().read(counted), lambda: counted.add_(0))
 
 
 @case

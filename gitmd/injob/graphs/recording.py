@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import functools
 import traceback
@@ -34,6 +35,7 @@ _MODE_STACK = {"_len_torch_dispatch_stack", "_get_dispatch_stack_at", "_pop_torc
 class Reads(call_tracer.Reads):
     max_calls = 30_000
     trusted = frozenset({"torch.utils.checkpoint", "torch._compile", "torch._dynamo.eval_frame"})
+    quiet_logging = frozenset({"debug", "info", "warning", "log", "isEnabledFor"})  # below the level, they do nothing
 
     skipped: Any = None  # a frame that is not followed, nor are those below it
 
@@ -71,7 +73,9 @@ class Reads(call_tracer.Reads):
     def _on_impure(self, function: Any) -> None:
         """A recorder replaces `tolist`, so a call of PyTorch's own has then gone past it."""
         is_listing = function.__name__ == "tolist" and not torch._C._len_torch_dispatch_stack()
-        if not (is_listing and short_lists.is_short(function.__self__)):
+        if function is _thread.get_ident:
+            self.computed.add("get_ident()")
+        elif not (is_listing and short_lists.is_short(function.__self__)):
             super()._on_impure(function)
 
     def _ignores(self, frame: Any) -> bool:
@@ -82,7 +86,7 @@ class Reads(call_tracer.Reads):
 
     def check(self) -> None:
         """After following: notes the obstacles that no single line shows."""
-        if unseen := self.names & call_tracer.UNSEEN_ATTRIBUTES:
+        if unseen := self.unseen_names():
             self.obstacle = (
                 self.obstacle or f"uses .{min(unseen)}{program_lines.naming(self, [min(unseen).split()[0]])}"
             )

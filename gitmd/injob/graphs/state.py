@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import _thread
 import functools
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ import torch
 from ..purity import global_streams
 from ..purity.arguments import ATOMS, Arguments
 from ..purity.snapshot import Change, Snapshot, Variables
+from ..torchutil import process_state
 from ..torchutil.process_state import Unfit
 from . import call_warnings
 from .capture.autocast_casts import Mirrors
@@ -29,9 +31,20 @@ SETTLED_REPLAYS = 8  # after which a move is an event, such as an epoch's end, a
 class _Snapshot(Snapshot):
     is_for_a_tape = True
 
+    def __init__(self, root: Any, seen: Reads, others: Sequence[Any], variables: Variables) -> None:
+        super().__init__(root, seen, others, variables)
+        if "get_ident" in seen.names or seen.has_called(["get_ident"]):
+            self._thread = process_state.thread_token()
+
     def _visit(self, kind: str, value: Any) -> None:
-        if not (global_streams.is_draw(value) or value is call_warnings.STOCK):
+        if not (global_streams.is_draw(value) or value is call_warnings.STOCK or value is _thread.get_ident):
             super()._visit(kind, value)
+
+    def _logger(self, logger: Any) -> None:
+        """It remembers which levels are off, and forgets that whenever a level is set on any logger."""
+        super()._logger(logger)
+        self._pending += [type(logger), vars(logger).get("_cache")]
+        self._views.append(logger.handlers)
 
 
 class State:

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import functools
 import gc
+import itertools
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -27,7 +28,7 @@ TAKES_A_LOCK = "taking a lock"  # and so does this
 _PURE_MODULES = {"math", "cmath", "_operator", "_functools", "_abc", "_collections", "_bisect", "_sre", "_weakref"}
 _PURE_OWNERS = (
     *(str, bytes, int, float, complex, tuple, list, dict, set, frozenset, range, slice, collections.deque),
-    *(types.MappingProxyType, types.GeneratorType, property, torch.Size, torch.dtype),
+    *(types.MappingProxyType, types.GeneratorType, property, itertools.chain, torch.Size, torch.dtype),
 )
 _PURE_OWNER_NAMES = {
     "Pattern",
@@ -40,6 +41,7 @@ _PURE_OWNER_NAMES = {
 }
 _PURE_OTHERS = {"sys.exc_info", "sys.getrecursionlimit", "sys.intern", "torch.from_numpy"}
 _PURE_OTHERS |= {"torch._C._functorch.unwrap_if_dead", "torch._C._disabled_torch_function_impl"}
+_PURE_OTHERS |= {"torch._C._c10d_init"}  # which `distributed.is_available` only looks for
 _IMPURE_BUILTINS = {"print", "input", "open", "exec", "eval", "breakpoint", "globals", "__build_class__"}
 _OPERATOR_MODULES = (*(f"torch._C._{each}" for each in ("nn", "linalg", "fft", "special", "sparse")), "torch._ops.aten")
 # Questions about PyTorch's own settings, and switches that the caller sees to be back where they were.
@@ -56,15 +58,17 @@ _UNRECORDABLE = (
 # These read lengths or places from a tensor on the host, with no operator to show it. RNNs do for packed sequences.
 HOST_READERS = frozenset({"_pack_padded_sequence", "_pad_packed_sequence", "tensor_split"})
 RNNS = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
-UNSEEN_ATTRIBUTES = frozenset(
-    {"grad", "grad_fn", "is_leaf", "_version", "_base", "retains_grad", "__cuda_array_interface__", "data ="}
+_OF_TENSORS = {"grad", "grad_fn", "is_leaf", "_version", "_base", "retains_grad"}
+_UNSEEN_NAMES = frozenset(
+    {"__cuda_array_interface__", "data ="}
     | {"set_materialize_grads", "output_nr", "__subclasses__", "exc_info", "import_module", "__import__"}
-    | {"FileIO", "mmap", "Decimal"}  # classes in C whose instances read outside state without a call
+    | {"FileIO", "mmap"}  # classes in C whose instances read outside state without a call
     | spelling.UNFOLLOWABLE
 )
 SEARCHING_BUILTINS = frozenset({"getattr", "hasattr", "setattr", "delattr", "vars", "dir"})
 _MODULE = vars(torch.nn.modules.module)  # its attribute methods look up only the name that they are given
 _MACHINERY = ("contextlib", "torch._library.simple_registry")  # the second runs only while operators are recorded
+_TENSOR_HOMES = ("torch._tensor", "torch.nn.parameter")
 _UNFOLLOWED: dict[int, types.CodeType] = {}
 _pauses: list[None] = []  # under way, on a Python that cannot suspend following
 _LOCKS = ("RLock", "lock")
@@ -152,6 +156,7 @@ class Reads:
     max_calls = MAX_CALLS
     may_draw = False  # from Python's and NumPy's global random numbers
     trusted: frozenset[str] = frozenset()  # modules whose own lines are not followed
+    quiet_logging: frozenset[str] = frozenset()  # the functions of `logging` that may run
 
     def __init__(self) -> None:
         self.codes: dict[types.CodeType, tuple[dict[str, Any], set[int]]] = {}
@@ -288,7 +293,8 @@ class Reads:
             return None
         if table.get("__name__") in self.trusted:
             return self.entered.add(code.co_name)
-        if table.get("__name__") == "logging" or self._calls >= self.max_calls:
+        logs = table.get("__name__") == "logging" and code.co_name not in self.quiet_logging
+        if logs or self._calls >= self.max_calls:
             return self._give_up("logs" if self._calls < self.max_calls else TOO_LONG)
         namespace, lines = self.codes.setdefault(code, (table, set()))
         if namespace is not table:
@@ -337,6 +343,12 @@ class Reads:
         """`dict(x)` and `**x` look for `keys` unasked."""
         return self._spelt("names", self.codes) | self._spelt("counters", self.codes) | self.computed | {"keys"}
 
+    def unseen_names(self) -> set[str]:
+        """Those that read or change what no guard sees. `self._version` does only in the methods of a tensor."""
+        theirs = [code for code, (table, _) in self.codes.items() if table.get("__name__") in _TENSOR_HOMES]
+        on_tensors = self._spelt("names", theirs) | self._spelt("on_others", self.codes) | self.computed
+        return (self.names & _UNSEEN_NAMES) | (on_tensors & _OF_TENSORS)
+
     @functools.cached_property
     def counters(self) -> set[str]:
         """Attributes that are counted up, and that nothing else in the call looks at."""
@@ -345,7 +357,7 @@ class Reads:
         return set() if any(code.co_name in found | {"__setattr__"} for code in own) else found
 
     def has_called(self, names: Iterable[str]) -> bool:
-        """Whether one of these was called. Only calls of `HOST_READERS` and `RNNS` are noted."""
+        """Whether one of these was called. Only calls of a few functions, such as `RNNS`, are noted."""
         return any(f"{name}()" in self.names for name in names)
 
     def is_open(self, cls: type) -> bool:

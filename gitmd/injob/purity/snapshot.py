@@ -91,6 +91,12 @@ def _registrations() -> object:
     return _TOKENS.setdefault(token := abc.get_cache_token(), token)
 
 
+def _decimal_context() -> object:
+    """The same object for as long as this thread's settings and flags for `Decimal` are the same."""
+    decimal = sys.modules.get("decimal")
+    return decimal and sys.intern(repr(decimal.getcontext()))
+
+
 def contents(array: Any) -> object:
     """Of a sparse tensor, only where they lie: the tape compares them."""
     if isinstance(array, torch.Tensor) and array.is_sparse:
@@ -138,6 +144,8 @@ class Snapshot:
             self._root(root)
         if "_abc_instancecheck" in self._names or "_abc_subclasscheck" in self._names:
             self._probes.append(_registrations)
+        if "Decimal" in self._names:
+            self._probes.append(_decimal_context)
         self._pending += filter(self._was_run, self._watch(_TENSOR_METHODS, self._names | _OPERATORS))
         self._classes.add(id(_TENSOR_METHODS))
         for table, names in seen.globals():

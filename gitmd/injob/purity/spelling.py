@@ -38,6 +38,7 @@ _CONVERTERS = {"from_numpy", "as_tensor", "tensor", "Tensor", "FloatTensor", "Lo
 @dataclass
 class Line:
     names: set[str] = field(default_factory=set)  # all of its names and strings, but for counters
+    on_others: set[str] = field(default_factory=set)  # its names, but for a method's own attributes
     counters: set[str] = field(default_factory=set)  # attributes that it only adds a whole number to
     globals: set[str] = field(default_factory=set)
     imports: set[str] = field(default_factory=set)
@@ -112,6 +113,18 @@ def _is_from_super(run: Sequence[dis.Instruction]) -> bool:
     return is_called and is_super and run[-1].opname in ("LOAD_ATTR", "LOAD_METHOD")
 
 
+def _is_own_object(code: types.CodeType, before: dis.Instruction, instruction: dis.Instruction) -> bool:
+    """Whether the instruction acts on the `self` of a function that was defined in a class."""
+    scope = getattr(code, "co_qualname", "").rpartition(".")[0]  # from Python 3.11
+    is_method = bool(scope) and not scope.endswith(">") and code.co_varnames[: code.co_argcount][:1] == ("self",)
+    return (
+        is_method
+        and before.opname.startswith("LOAD_FAST")
+        and before.argval == "self"
+        and not instruction.is_jump_target
+    )
+
+
 def _opened(code: types.CodeType, run: Sequence[dis.Instruction]) -> str | None:
     """The variable whose attributes the last of these instructions may read under any name."""
     instruction, before = run[-1], run[max(-2, -len(run))]
@@ -144,7 +157,9 @@ def lines(code: types.CodeType) -> dict[int | None, Line]:
             counted = index + 4
             continue
         (line.imports if kind == "IMPORT_NAME" else line.names).add(name)
-        line.names.update(fields(name) if "{" in name else ())
+        line.names.update(formatted := fields(name) if "{" in name else ())
+        if not (kind.endswith("_ATTR") and _is_own_object(code, instructions[index - 1], instruction)):
+            line.on_others.update([name, *formatted])
         if kind == "LOAD_GLOBAL" and name in _WITH_EFFECTS and not _is_called(instructions[index:]):
             line.names.add(f"{name} as a value")
         if name in UNSEEN_METHODS and _is_a_method_as_a_value(instructions[index - 1], instruction):

@@ -146,7 +146,7 @@ class BackwardGraphs:
 
     def _is_pure(self, stage: Stage, seen: call_tracer.Reads, was_held: bool) -> bool:
         """True once a pass has run no new line and changed nothing."""
-        if seen.obstacle or not seen.names.isdisjoint(call_tracer.UNSEEN_ATTRIBUTES - {"grad"}):
+        if seen.obstacle or seen.unseen_names() - {"grad"}:
             raise Unfit(f"has a backward pass that {seen.obstacle or 'looks at autograd'}")
         if was_held and self._seen and self._snapshot and self._seen.covers(seen) and self._snapshot.holds():
             return True

@@ -373,7 +373,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if wraps and (array := self._arrays.get(tensor.data_ptr())) is not None:
             if tensor_compare.layout(array) != tensor_compare.layout(tensor):
                 raise Unfit("takes arrays that overlap")
-            self.equate(tensor, array)
+            self.equate(tensor := array.detach(), array)  # its views must be seen to lie in the input
             return tensor
         slot, is_here = self._add(tensor), tensor.device == self.device
         self.tape.constants.append(constant := tensor.clone())
