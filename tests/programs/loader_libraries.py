@@ -1,5 +1,8 @@
 """Datasets as each library's users write them."""
 
+import csv
+import glob
+import gzip
 import json
 import os
 import pickle
@@ -7,8 +10,10 @@ import sys
 import threading
 import time
 import typing
+import warnings
 from pathlib import Path
 from unittest import mock
+from xml.etree import ElementTree
 
 import numpy as np
 import torch
@@ -110,6 +115,93 @@ def memory_map_written_just_after_a_worker_fetched():
 
     with mock.patch.object(tracking or mock.Mock(), "gather", gather):
         yield from changing(Of(lambda self, n: self.rows[n].sum(), rows=rows), write, shuffle=False)
+
+
+@case
+def folder_gets_another_file():
+    def get(self, index):
+        return len(os.listdir("frames")), sorted(glob.glob("frames/*.png"))[-1]
+
+    os.mkdir("frames")
+    Path("frames/0.png").touch()
+    yield from changing(Of(get), Path("frames/1.png").touch)
+
+
+@case
+def file_grows():
+    Path("growing").touch()
+    yield from changing(Of(lambda self, n: os.path.getsize("growing")), lambda: Path("growing").write_text("more"))
+
+
+@case
+def link_gets_another_target():
+    def relink():
+        os.remove("latest")
+        os.symlink("second", "latest")
+
+    os.symlink("first", "latest")
+    yield from changing(Of(lambda self, n: os.path.basename(os.path.realpath("latest"))), relink)
+
+
+@case
+def working_folder_changes():
+    os.mkdir("elsewhere")
+    yield from changing(Of(lambda self, n: "elsewhere" in os.path.abspath("x")), lambda: os.chdir("elsewhere"))
+    os.chdir("..")
+
+
+@case
+def stat_by_a_bound_name():
+    ask = os.stat
+    Path("bound").touch()
+    yield from changing(Of(lambda self, n: ask("bound").st_size), lambda: Path("bound").write_text("more"))
+
+
+@case
+def annotations_and_tables_as_text():
+    def get(self, index):
+        with gzip.open(self.tables[index], "rt") as file:
+            rows = list(csv.reader(file))
+        return (
+            rows,
+            np.loadtxt(self.numbers[index]),
+            [each.text for each in ElementTree.parse(self.trees[index]).iter("x")],
+        )
+
+    trees = files("xml", lambda path: Path(path).write_text(f"<box><x>{source.random()}</x></box>"))
+    tables = files("gz", lambda path: Path(path).write_bytes(gzip.compress(b"%f,2" % source.random())))
+    numbers = files("txt", lambda path: np.savetxt(path, source.random(3)))
+    dataset = Of(get, trees=trees, tables=tables, numbers=numbers)
+    yield from changing(dataset, lambda: [Path(path).write_text("<box><x>0</x></box>") for path in trees])
+
+
+@case
+def neighbours_and_rotations():
+    from scipy import ndimage
+    from scipy.spatial import distance, transform
+
+    def get(self, index):
+        cloud = transform.Rotation.from_euler("z", index).apply(self.clouds[index])
+        return ndimage.rotate(distance.cdist(cloud, cloud), index, reshape=False)
+
+    yield from load(Of(get, clouds=source.random((SIZE, 20, 3))))
+
+
+@case
+def filter_bank_used_whole():
+    bank = source.random((200, 80))
+    yield from changing(Of(lambda self, n: np.full(200, n) @ bank), lambda: bank.fill(1))
+
+
+@case
+def warns_from_python():
+    def get(self, index):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            warnings.warn("unheard", stacklevel=1)
+        return index
+
+    yield from load(Of(get))
 
 
 @case

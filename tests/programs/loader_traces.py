@@ -136,7 +136,7 @@ def type_of_a_large_array_under_another_name():
 
 @case
 def dates_as_keys():
-    days = np.arange(SIZE).astype("datetime64[ns]")
+    days = np.arange(20 * SIZE).astype("datetime64[ns]")
     prices = dict.fromkeys(days, 1.0)
     yield from changing(Of(lambda self, n: prices[days[n]]), lambda: prices.update(dict.fromkeys(days, 2.0)))
 

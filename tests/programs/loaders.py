@@ -581,7 +581,7 @@ def aliased_rows():
 
 @case
 def whole_container():
-    values = list(range(SIZE))
+    values = list(range(20 * SIZE))
     yield from changing(Of(lambda self, n: n + sum(values)), lambda: values.__setitem__(0, 5))
 
 

@@ -21,6 +21,7 @@ from .batch_codec import Compared, Packed
 from .fence import NEW
 from .fetch_purity import Reads, Snapshot
 from .index_prediction import UNFORESEEN, Forecast
+from .row_tracking import MISUSE
 from .snapshot_summary import Summary
 from .worker import Lesson, check_ownership
 from .worker_pool import CHANGED, Pool, start_pool
@@ -141,6 +142,8 @@ class Feed:
         is_same, self._reason = not self._served and str(reason) == self._reason != NEW, str(reason)
         self._failures = 0 if self._served >= REPAID_BATCHES and not least else self._failures + 1 + is_same
         is_lesson = str(reason) == NEW and self._failures < MAX_LESSONS
+        if reason == MISUSE and self._seen and not self._seen.uses_whole:
+            self._seen.uses_whole = is_lesson = True
         self._pause = 0 if is_lesson else max(least, 1) * 2**self._failures // 2
         self.pool = self.snapshot = self._summary = None
         self._failed.add(str(reason))

@@ -59,7 +59,7 @@ class _Entered(NamedTuple):
 class Fence(Reads):
     """It must be made on the thread that fetches."""
 
-    def __init__(self, seen: Reads, give_up: Callable[[str], Any], note_path: Callable[[Any], None]) -> None:
+    def __init__(self, seen: Reads, give_up: Callable[[str], Any], note_path: Callable[[Any, str], None]) -> None:
         super().__init__()
         self.codes, self._stop, self._note_path = seen.codes, give_up, note_path
         self.libraries = seen.libraries
@@ -114,7 +114,7 @@ class Fence(Reads):
         if self.codes[code][0] is not table:
             self._stop(NEW)
         if argument := fetch_purity.path_argument(frame):
-            self._note_path(frame.f_locals[argument])
+            self._note_path(frame.f_locals[argument], "realpath" if code.co_name == "realpath" else "")
         if self.on_entry:
             self.on_entry(code)
         return True

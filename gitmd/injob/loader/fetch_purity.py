@@ -33,30 +33,34 @@ from .snapshot_summary import Summary
 MIN_ROWS = 256
 MIN_ARRAY_BYTES = 1 << 16
 MAX_WHOLE_BYTES = 4 << 20
+WHOLE_FACTOR = 16  # by which the first two grow for a fetch that uses a container as a whole
 
 _MODULES = {"numpy", "PIL", "_struct", "zlib", "binascii", "_json", "_codecs", "unicodedata", "itertools", "_heapq"}
-_MODULES |= {"_stat"}
+_MODULES |= {"_stat", "_csv"}
 _CLASSES = {*_MODULES, "builtins", "collections", "_collections", "functools", "operator", "re", "_random", "types"}
 _CLASSES |= {"array", "typing", "weakref", "_ast", "ast", "_abc"}
 _OTHER_CLASSES = {torch._C.TensorBase, torch.Generator, torch._C.DisableTorchFunctionSubclass, io.IOBase.__base__}
 _OTHER_CLASSES |= {io.BufferedIOBase.__mro__[1], *torch._C.PyTorchFileReader.__mro__, torch._C.StorageBase}
-_OTHER_CLASSES |= {*torch.TensorType.__mro__, *io.TextIOBase.__mro__}
+_OTHER_CLASSES |= {*io.RawIOBase.__mro__, *torch.TensorType.__mro__, *io.TextIOBase.__mro__}
 _FUNCTIONS = {"io.open", "_io.open", "_io.text_encoding", "io.text_encoding", "posix.fspath", "posix._path_normpath"}
 _FUNCTIONS |= {"posix._path_splitroot_ex", "sys.getfilesystemencoding", "torch._C._get_tracing_state"}
 _FUNCTIONS |= {f"torch._C._dynamo.eval_frame.{name}" for name in ("set_eval_frame", "set_skip_guard_eval_unsafe")}
-_FUNCTIONS |= {"torch._C._check_sparse_tensor_invariants"}
+_FUNCTIONS |= {"torch._C._check_sparse_tensor_invariants", "sys.getdefaultencoding", "sys.audit"}
+_FUNCTIONS |= {"_warnings.warn", "_warnings._filters_mutated", "_warnings._filters_mutated_lock_held"}
 _CONVERSIONS = {"item", "tolist", "numpy", "from_numpy", "frombuffer", "requires_grad_"}
 # A line such as `file.read()` seems to name `os.read` too, if it also uses `os`. A real call is still refused.
 _SAME_NAMED = {f"posix.{name}" for name in ("open", "read", "readinto", "close", "stat", "fstat", "replace")}
-_SAME_NAMED |= {"_warnings._filters_mutated", "_warnings._filters_mutated_lock_held", "randn"}
+_SAME_NAMED |= {"posix.lstat", "posix.readlink", "randn"}
 _FORBIDDEN = {"from_file", "tofile", "dump", "pin_memory", "cuda", "set_printoptions", "__import__"}
 # The tracer does not see a call that code in C makes, as in `map(print, items)`. An audit hook sees `open`.
 _CALLED_UNSEEN = {f"{name} as a value" for name in ("print", "exec", "eval", "id", "hash")}
+_READ_TIMES = {"st_atime", "st_atime_ns"}  # which a worker's own reading moves
 _BEYOND_THE_STATE = {"spawn", "seed_seq", "_seed_seq"}  # these use a count that a NumPy generator's state leaves out
-_READING = {"read", "readinto", "readline", "readlines", "peek", "seek", "tell", "close", "fileno", "seekable"}
+_READING = {"read", "read1", "readinto", "readline", "readlines", "peek", "seek", "tell", "close", "fileno", "seekable"}
 _QUIET = {"debug", "info", "isEnabledFor", "getEffectiveLevel", "disable", "_acquireLock", "_releaseLock"}
 _PATH_READERS = {("genericpath", name): "path" for name in ("exists", "isfile", "isdir")}
 _PATH_READERS |= {("pathlib", "stat"): "self", ("torchvision.io.image", "read_file"): "path"}
+_PATH_READERS |= {("posixpath", "realpath"): "filename"}
 
 
 def path_argument(frame: Any) -> str | None:
@@ -99,6 +103,7 @@ class Reads(call_tracer.Reads):
         super().__init__()
         self._allowed: set[object] = set()
         self.libraries: set[Library] = set(earlier.libraries if earlier else ())  # whose code has run
+        self.uses_whole: bool = bool(earlier and earlier.uses_whole)  # a container, and not only its rows
         self.resets_warnings = False  # as `catch_warnings` does: those shown only once are shown again
         self.reads_any_name = True  # libraries written in C read attributes too
         self.codes = {code: (table, set(lines)) for code, (table, lines) in (earlier.codes if earlier else {}).items()}
@@ -115,7 +120,7 @@ class Reads(call_tracer.Reads):
             self._uses(libraries.owning(function))
         elif self._is_vetted(frame) and not libraries.is_own_call(frame, function):
             caller = frame.f_back if frame.f_globals is vars(torch._ops) else frame
-            if not path_argument(caller):
+            if not (path_argument(caller) or caller.f_code.co_name == "_joinrealpath"):
                 self._give_up(f"calls {call_tracer.title(function)}")
 
     def _is_vetted(self, frame: Any) -> bool:
@@ -167,9 +172,9 @@ def _is_global_draw(value: Any) -> bool:
     return type(value) is types.MethodType and value.__self__ is stream and value.__name__ != "get_state"
 
 
-def _first_row(value: Any) -> Packed | None:
+def _first_row(value: Any, min_rows: int) -> Packed | None:
     """None unless the value is a large container whose rows can be compared."""
-    if type(value) in (list, tuple, dict) and len(value) >= MIN_ROWS and value is not sys.modules:
+    if type(value) in (list, tuple, dict) and len(value) >= min_rows and value is not sys.modules:
         with contextlib.suppress(Unfit):
             return Packed(next(iter(value.values() if type(value) is dict else value)), is_row=True)
     return None
@@ -178,11 +183,12 @@ def _first_row(value: Any) -> Packed | None:
 class Snapshot(snapshot.Snapshot):
     """Leaves `large` containers to be compared by rows, and `generators` by their states."""
 
-    unseen_methods = snapshot.Snapshot.unseen_methods - _CONVERSIONS
+    unseen_methods = snapshot.Snapshot.unseen_methods - _CONVERSIONS - {"pin_memory"}  # torchvision lists that one
 
     def __init__(self, root: Any, seen: Reads) -> None:
         self.held = Held(libraries.watch)
         self.reads, self._libraries = seen, sorted(seen.libraries, key=lambda each: each.package)
+        self._factor = WHOLE_FACTOR if seen.uses_whole else 1
         self._named: dict[int, str] = {}  # by address, the name under which a line may have reached a value
         self._holder: dict[int, int] = {}  # by address, that of the value through which it was found
         self.large: dict[int, Any] = {}
@@ -190,7 +196,7 @@ class Snapshot(snapshot.Snapshot):
         self._locals: list[Any] = []
         self._library_objects: list[Any] = []
         self.loggers: list[logging.Logger] = [logging.root]
-        if unseen := _CALLED_UNSEEN & seen.names:
+        if unseen := (_CALLED_UNSEEN | _READ_TIMES) & seen.names:
             raise Unfit(f"uses {min(unseen)}{program_lines.naming(seen, min(unseen).split()[:1])}")
         super().__init__(root, seen)
         if sum(each.nbytes for each in self._arrays) > MAX_WHOLE_BYTES:
@@ -299,7 +305,7 @@ class Snapshot(snapshot.Snapshot):
             return self._note_library_object(array)
         if not isinstance(array, torch.Tensor) and not value_kinds.is_only_bytes(array):
             raise Unfit(f"holds a NumPy array that is not plain, such as a masked one ({type(array).__name__})")
-        if array.nbytes > MIN_ARRAY_BYTES and len(array) > 4:
+        if array.nbytes > self._factor * MIN_ARRAY_BYTES and len(array) > 4:
             self.large[id(array)] = array
         else:
             self._arrays.append(array)
@@ -320,7 +326,7 @@ class Snapshot(snapshot.Snapshot):
             if not pytorch.is_at_rest(value):
                 raise Unfit("holds thread-local state")
             self._locals.append(value)
-        elif (row := _first_row(value)) is not None:
+        elif (row := _first_row(value, self._factor * MIN_ROWS)) is not None:
             self.large[id(value)] = value
             self._pending += row.classes
         elif issubclass(type(value), pathlib.PurePath):  # immutable, but for its caches
@@ -332,9 +338,10 @@ class Snapshot(snapshot.Snapshot):
         owner = function.__self__
         if not is_allowed(function) and call_tracer.title(function) not in _SAME_NAMED:
             raise Unfit(f"uses {call_tracer.title(function)}")
-        if type(owner) in (list, tuple, dict) and len(owner) >= MIN_ROWS:
+        if type(owner) in (list, tuple, dict) and len(owner) >= self._factor * MIN_ROWS:
             raise Unfit("holds a method of a large container")
-        if not isinstance(owner, types.ModuleType) and not str(function.__module__).startswith("torch"):
+        is_unbound = isinstance(owner, types.ModuleType) or type(owner).__name__.startswith("pybind11_")
+        if not is_unbound and not str(function.__module__).startswith("torch"):
             self._pending.append(owner)
 
     def _class(self, cls: type) -> None:

@@ -8,6 +8,7 @@ import traceback
 import warnings
 from typing import Any
 
+from ..torchutil.process_state import is_gitm
 from ..torchutil.warned import Warned
 from .libraries.library import Guard, Replacement
 
@@ -36,7 +37,7 @@ class Listener:
         frames = (each for each, at in traceback.walk_stack(None) if (each.f_code.co_filename, at) == (file, line))
         table = next((each.f_globals for each in frames), {})
         module = sys.modules.get(table.get("__name__", ""))
-        if warnings.filters is not self._filters or not module or vars(module) is not table:
+        if warnings.filters is not self._filters or not module or vars(module) is not table or is_gitm(table):
             self._guard.stop("warns")
         self.raised.append(Warned(str(message), category, file, line, table["__name__"]))
 

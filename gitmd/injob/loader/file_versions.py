@@ -2,7 +2,7 @@
 
 A file's times show most writes. They miss a second write within one tick of the clock, and one through a memory map to
 a page that is already dirty: until the kernel writes it back, or for good in a memory file system. Such files are
-compared by content.
+compared by content. A folder's listing and a path's real name are asked for again.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import re
 import stat
 import time
 import zlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..torchutil.process_state import Unfit
@@ -21,6 +22,8 @@ from .resource_limits import read
 MAX_COMPARED_BYTES = 4 << 20
 
 _LOCAL = "ext4", "xfs"
+_stat = os.stat  # a worker replaces it with one that calls `take`
+_QUESTIONS: dict[str, Callable[[Any], object]] = {"listdir": os.listdir, "realpath": os.path.realpath}
 
 
 class Version(NamedTuple):
@@ -44,7 +47,7 @@ def _look(path: Any, is_compared: bool) -> tuple[os.stat_result | None, int | No
     """Opening makes NFS ask its server, as the program's own read would. A local disk needs no such request."""
     found = None
     try:
-        found = os.stat(path)
+        found = _stat(path)
         if stat.S_ISREG(found.st_mode) and (is_compared or found.st_dev not in _devices(*_LOCAL)):
             descriptor = os.open(path, os.O_RDONLY)
             try:
@@ -62,8 +65,18 @@ def _version(found: os.stat_result | None, checksum: int | None) -> Version:
     return Version(stamp, checksum)
 
 
-def take(path: Any) -> Version:
-    """Call it before the file is read. Raises Unfit if a change could go unnoticed."""
+def _answer(path: Any, question: str) -> Version:
+    try:
+        answer = _QUESTIONS[question](path)
+    except OSError as error:
+        answer = error.errno
+    return Version(None, zlib.crc32(ascii(answer).encode()))
+
+
+def take(path: Any, question: str) -> Version:
+    """Call it before the file is read, or the question is asked. Raises Unfit if a change could go unnoticed."""
+    if question:
+        return _answer(path, question)
     if not (found := _look(path, False)[0]):
         return Version(None)
     is_file = stat.S_ISREG(found.st_mode)
@@ -77,5 +90,5 @@ def take(path: Any) -> Version:
     return _version(*_look(path, True))
 
 
-def holds(path: Any, before: Version) -> bool:
-    return _version(*_look(path, before.checksum is not None)) == before
+def holds(path: Any, question: str, before: Version) -> bool:
+    return (_answer(path, question) if question else _version(*_look(path, before.checksum is not None))) == before

@@ -38,7 +38,7 @@ def _blank_pillow() -> None:
 class Scout(Worker):
     _watched = 0
 
-    def _note(self, path: Any) -> None:
+    def _note(self, path: Any, question: str = "") -> None:
         """A scout need not note its files, since its answers are only guesses."""
 
     def _accept_new_seed(self) -> None:

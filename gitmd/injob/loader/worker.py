@@ -113,16 +113,19 @@ class Worker:
             found = vars(sys.modules.get(args[0], sys)).get(args[1], self)
             if not (pytorch.is_rebuilder(*args) or id(found) in self._snapshot.containers):
                 self._give_up(f"unpickles a {args[1][:80]}, which its own lines do not name")
+        elif event in ("os.listdir", "os.scandir"):
+            self._note("." if args[0] is None else args[0], "listdir")
         elif event.startswith(("os.", "socket.", "subprocess.", "mmap.")):
             self._give_up(f"calls {event}")
 
-    def _note(self, path: Any) -> None:
+    def _note(self, path: Any, question: str = "") -> None:
+        """Without a `question` about the path, the file's content is about to be read."""
         if isinstance(path, int):
             self._give_up("reads from a descriptor")
         self._is_fetching = False  # or the audit hook would see this check open the file
         try:
-            if (path := os.fspath(path)) not in self._files:
-                self._files[path] = file_versions.take(path)
+            if (key := (os.fspath(path), question)) not in self._files:
+                self._files[key] = file_versions.take(*key)
         except Unfit as reason:
             self._give_up(str(reason))
         finally:

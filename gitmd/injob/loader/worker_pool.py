@@ -221,7 +221,7 @@ class Pool:
             present = row_tracking.gather(snapshot.large, keys)
             if present.text != rows or not present.is_at(address + length):
                 raise Unfit("reads rows that the program keeps changing")
-        if not all(file_versions.holds(*each) for each in files.items()):
+        if not all(file_versions.holds(path, question, version) for (path, question), version in files.items()):
             return None
         try:
             return Taken(batch_codec.unpack(batch, address + length + rows_length), start, end, raised)

@@ -15,6 +15,7 @@ def test_json_pickles_arrays_and_opencv(user, spool, ordered):
     compare(user, spool, ordered("use.loader"), "loader_libraries.py", "cpu")
     stands_back = {
         "opencv_by_a_bound_name": "calls imread",
+        "stat_by_a_bound_name": "calls posix.stat",
         "memory_map_written_just_after_a_worker_fetched": "changes state",
         "decoder_warns": "prints from a library",
         "pickle_calls_a_function": "unpickles a getpid",

@@ -10,13 +10,13 @@ from typing import Any
 
 from ...torchutil.value_kinds import is_standard
 from ..held_state import Held
-from . import hdf5, opencv, others, pytorch, tables, text
+from . import files, hdf5, opencv, others, pytorch, tables, text
 from .library import Guard, Library
 
 _ALL = (
     *(pytorch.PyTorch(), opencv.OpenCv(), hdf5.Hdf5(), tables.Pandas(), tables.Arrow(), tables.Datasets()),
     *(text.Tokenizers(), text.Transformers(), others.Pillow(), others.SciPy(), others.SoundFile(), others.Geometric()),
-    others.Patterns(),
+    *(others.Patterns(), others.Hub(), files.Files(), files.Xml()),
 )
 _BY_PACKAGE = {each.package: each for each in _ALL}
 _MISSING = object()

@@ -8,6 +8,8 @@ from typing import Any
 
 from .library import Guard, Library, Replacement
 
+_SCIPY_PARTS = tuple(f"scipy.{name}." for name in ("ndimage", "signal", "fft", "spatial", "special", "interpolate"))
+
 
 class Pillow(Library):
     package = "PIL"
@@ -25,13 +27,22 @@ class Patterns(Library):
         return True
 
 
+class Hub(Library):
+    """transformers checks its processors' options with classes that this memoizes."""
+
+    package = "huggingface_hub"
+    has_fixed_caches = True
+
+
 class SciPy(Library):
     """A large CSR matrix is compared by rows, like a dense one."""
 
     package = "scipy"
+    has_fixed_caches = True
 
     def is_harmless(self, thing: Any) -> bool:
-        return str(thing.__module__).rpartition(".")[2] in ("_sparsetools", "_csparsetools", "_nd_image")
+        module = str(thing.__module__)
+        return module.startswith(_SCIPY_PARTS) or module.endswith(("._sparsetools", "._csparsetools"))
 
 
 class SoundFile(Library):

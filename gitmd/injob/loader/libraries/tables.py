@@ -37,7 +37,7 @@ class Pandas(Library):
             *("set_option", "_set_option", "reset_option", "_reset_option"),
         }
     )
-    own_calls = frozenset({"_filters_mutated", "cpu_count", "sched_getaffinity", "getrefcount", "_getframe", "stat"})
+    own_calls = frozenset({"cpu_count", "sched_getaffinity", "getrefcount", "_getframe"})
 
     def is_harmless(self, thing: Any) -> bool:
         return str(getattr(thing, "__name__", "")) not in ("Timestamp", "Period", "now", "today", "utcnow")
@@ -132,7 +132,7 @@ class Datasets(Library):
             "_memory_mapped_record_batch_reader_from_file",
         }
     )
-    own_calls = frozenset({"acquire", "release", "stat"})
+    own_calls = frozenset({"acquire", "release"})
 
     def watch(self, value: Any, held: Held) -> bool:
         """Its list of an Arrow table's batches is made once, and holds nothing more."""
