@@ -35,6 +35,19 @@ class Criterion:
 def make(name):
     return globals()[name.title()]()
 """
+FLAG = """
+import torch
+
+def slope_penalty(output, x, training):
+    return torch.autograd.grad(output.sum(), x, create_graph=training)[0].square().sum()
+"""
+DEFAULT = FLAG.replace("x, training", "x, create_graph=True").replace("=training", "=create_graph")
+PARTIAL = f"{MODULE}\nimport functools\nsteep = functools.partial(slope_penalty)"
+INNER_IMPORT = """
+def steep(output, x):
+    from {0} import slope_penalty
+    return slope_penalty(output, x)
+"""
 NAMESAKE = """
 def slope_penalty(output, x):
     return output.abs().sum()
@@ -94,6 +107,10 @@ CASES = {
     "installed_namesake": (MODULE, "import {0}, {0}_user", "pass", "loss += {0}_user.mild(output, x)"),
     "installed_alias": (MODULE, "import {0}_user", "pass", "loss += {0}_user.steep(output, x)"),
     "installed_attribute": (MODULE, "import {0}_user", "pass", "loss += {0}_user.steep(output, x)"),
+    "installed_inner": (MODULE, "import {0}_user; __import__('{0}')", "pass", "loss += {0}_user.steep(output, x)"),
+    "installed_partial": (PARTIAL, "import {0}", "pass", "loss += {0}.steep(output, x)"),
+    "own_flag": (FLAG, "import {0}", "pass", "loss += {0}.slope_penalty(output, x, model.training)"),
+    "own_default": (DEFAULT, "import {0}", "pass", "loss += {0}.slope_penalty(output, x)"),
     "own_alias": (MODULE, "import {0}_user", "pass", "loss += {0}_user.steep(output, x)"),
     "imported_by_a_computed_name": (
         CALLER,
@@ -102,7 +119,12 @@ CASES = {
         "loss += it.regularized(output, x)",
     ),
 }
-USERS = {"namesake": NAMESAKE, "alias": ALIAS, "attribute": BY_ATTRIBUTE}  # the text of a second module
+USERS = {
+    "namesake": NAMESAKE,
+    "alias": ALIAS,
+    "attribute": BY_ATTRIBUTE,
+    "inner": INNER_IMPORT,
+}  # the text of a second module
 
 
 def run(name, folder):

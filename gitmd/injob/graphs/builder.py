@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from ..purity.arguments import Arguments
 from ..purity.effects import Before, Effects
 from ..torchutil import process_state, releases, tensor_compare
+from ..torchutil.memory_spans import is_on_the_host, overlap, span
 from ..torchutil.process_state import Unfit
 from ..torchutil.random_state import RandomState
 from ..torchutil.tensor_compare import Tensor
@@ -36,8 +38,19 @@ def effects_of(state: State, before: Before, result: Any) -> Effects:
     return Effects(before, result, state.snapshot.containers, state.seen.counters)
 
 
+def _may_mistake_an_array(state: State, recording: Recording) -> bool:
+    """The recorder knows an input's array by its address, so nothing else may lead to that memory."""
+    if not (wrapped := recording.recorder.wrapped_inputs):
+        return False
+    found = recording.before.arguments.objects, state.snapshot.arrays
+    spans = [span(each) for each in itertools.chain(*found) if is_on_the_host(each)]
+    return any(sum(overlap([span(each)], [other]) for other in spans) > 1 for each in wrapped)
+
+
 def plan_of(context: Context, state: State, recording: Recording, names: frozenset[str] = frozenset()) -> Plan:
     effects = effects_of(state, recording.before, recording.result)
+    if _may_mistake_an_array(state, recording):
+        raise Unfit("takes an array that it can also reach in another way")
     return Plan(context, recording, effects, state.reachable, state.mirrors, names, state.snapshot.size)
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -23,7 +21,7 @@ from .capture import autocast_casts, copies, unseen_casts
 from .capture.autocast_casts import Mirrors
 from .capture.graphed_tape import GraphedTape, Lost
 from .context import Context
-from .gradients import second_order
+from .gradients import second_order, tensor_hooks
 from .gradients.backward import Backward, Call
 from .gradients.call_autograd import Autograd
 from .gradients.recomputation import HAS_EFFECTS, Recomputation
@@ -38,7 +36,6 @@ MAX_PACKED_BYTES = 16 << 20  # of saved values that are copied out at once; more
 MIN_OPERATORS = 10  # guards and copies cost a replay about as much as so many operators, and each stage as much again
 SLOW_SNAPSHOT = 1500  # objects, from which on a graph may start before they have all been compared
 _COSTLY = {"rnn": 30, "convolution": 3, "batch_norm": 2, "attention": 3}
-_HOOKS = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 ON_THE_HOST = "computes with values on the host"
 
 
@@ -123,7 +120,8 @@ class Plan:
         inputs, casts = recording.before.arguments.tensors, [cast for _, cast in self._casts.values()]
         autograd = Autograd(self.effects.tensors, inputs, casts, reachable, recording.saver.first_node)
         self._hookable = [*autograd.weights, *(weight for weight, _ in self._casts.values())]
-        self._refuse_hooks()
+        self._weight_inputs = [place for place, each in enumerate(inputs) if type(each) is torch.nn.Parameter]
+        self._refuse_hooks(inputs)
         return autograd
 
     def _refuse_second_derivatives(self) -> None:
@@ -132,16 +130,19 @@ class Plan:
         if self._context.differentiates_twice or second_order.is_foreseen():
             raise LastingUnfit("is part of a program that differentiates twice")
 
-    def _refuse_hooks(self) -> None:
+    def _weights(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return self._hookable + [inputs[place] for place in self._weight_inputs]
+
+    def _refuse_hooks(self, inputs: Sequence[Tensor]) -> None:
         """A stage delivers its gradients at once, so the program's hooks would run in another order."""
-        if any(itertools.chain.from_iterable(map(_HOOKS, self._hookable))):
-            raise LastingUnfit("has hooks on its weights")
+        if tensor_hooks.are_on_any(self._weights(inputs)):
+            raise LastingUnfit(tensor_hooks.OBSTACLE)
 
     def capture(self, recording: Recording) -> None:
         outputs = list(self._outputs.roots)
         bound, resident = self._mirror_casts(), self._keep_saved(recording, outputs) if self.autograd else []
         tape, outputs[: len(self._outputs.copied)] = recording.recorder.tape, self._outputs.copied
-        has_effects = self.autograd or self._casts or self.writes.is_any or tape.host_steps or self._warnings
+        has_effects = self.autograd or self._casts or self.writes.is_any or tape.host_steps
         if self._is_slow_to_guard and not has_effects:
             self.can_run_ahead = assumed_reads.make_harmless(tape, recording.recorder.integers)
         with variants.switches(self.names):
@@ -220,8 +221,6 @@ class Plan:
         `can_run_ahead` may be given the rest of its guards to `confirm` while the GPU is busy."""
         if self._needs_one_thread and arguments.is_shared:
             raise Lost
-        for warning, table in self._warnings:
-            warning.repeat(table)
         inputs, backward = arguments.tensors, self.backward
         if backward is None or self.autograd is None:
             position = self._context.card.random_position() if confirm and self.graph.is_random else None
@@ -231,8 +230,8 @@ class Plan:
                 if position is not None:
                     self._context.card.rewind(position)
                 return None
-            return (self.effects.repeat(arguments, computed[0]),)
-        self._refuse_hooks()
+            return self._finish(arguments, computed[0])
+        self._refuse_hooks(inputs)
         if len(sys.modules) != self._module_count:
             self._refuse_second_derivatives()
         if backward.obstacle or self._context.differentiates_twice:
@@ -255,5 +254,12 @@ class Plan:
             self._context.recomputations.add(recomputation)
         if values.is_resident:
             backward.occupy(values)
-        self.autograd.attach(backward, Call(backward, values, first_node), [*inputs, *casts], outputs)
-        return (self.effects.repeat(arguments, outputs),)
+        call = Call(backward, values, first_node, self._weights(inputs))
+        self.autograd.attach(backward, call, [*inputs, *casts], outputs)
+        return self._finish(arguments, outputs)
+
+    def _finish(self, arguments: Arguments, outputs: list[Tensor]) -> tuple[Any]:
+        result = self.effects.repeat(arguments, outputs)
+        for warning, table in self._warnings:
+            process_state.as_program(warning.repeat, table)
+        return (result,)

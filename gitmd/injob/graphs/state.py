@@ -43,8 +43,7 @@ class _Snapshot(Snapshot):
     def _logger(self, logger: Any) -> None:
         """It remembers which levels are off, and forgets that whenever a level is set on any logger."""
         super()._logger(logger)
-        self._pending += [type(logger), vars(logger).get("_cache")]
-        self._views.append(logger.handlers)
+        self._pending += [type(logger), *(value for name, value in vars(logger).items() if name in self._names)]
 
 
 class State:

@@ -20,9 +20,8 @@ from typing import Any
 import torch
 
 from ..torchutil import process_state, value_kinds
+from ..torchutil.memory_spans import Span, span
 from ..torchutil.process_state import Unfit
-
-Span = tuple[int, int]  # address and length
 
 SMALL_BYTES = 4 << 20  # of a batch whose copy takes less time than handing over shared memory
 
@@ -31,20 +30,6 @@ memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 _UNCOPIED = (type, enum.Enum, types.FunctionType, types.BuiltinFunctionType)
 _IMMUTABLE = (str, bytes, tuple, frozenset, pathlib.PurePath, *_UNCOPIED)
 _classes: dict[int, type] = {}  # a forked worker has them at the same addresses
-
-
-def span(array: Any) -> Span:
-    """All the memory that a tensor or a NumPy array may reach."""
-    if isinstance(array, torch.Tensor):
-        storage = array.untyped_storage()
-        return storage.data_ptr(), storage.nbytes()
-    steps = [stride * (size - 1) for stride, size in zip(array.strides, array.shape)]
-    start = array.__array_interface__["data"][0] + sum(step for step in steps if step < 0)
-    return start, sum(map(abs, steps)) + array.itemsize if array.size else 0
-
-
-def overlap(ours: list[Span], theirs: list[Span]) -> bool:
-    return any(a < b + m and b < a + n for a, n in ours for b, m in theirs if n and m)
 
 
 def _class(address: int) -> type:

@@ -206,10 +206,6 @@ class Snapshot(snapshot.Snapshot):
         self._before = self._outside()
 
     @property
-    def arrays(self) -> Iterator[Any]:
-        return iter(self._arrays)
-
-    @property
     def functions(self) -> Iterator[Any]:
         """The functions that a lesson has run."""
         return iter(self._functions)

@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from .batch_codec import Packed, span
+from ..torchutil.memory_spans import span
+from .batch_codec import Packed
 
 Keys = dict[int, list[Any]]  # by the container's address
 

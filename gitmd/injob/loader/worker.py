@@ -20,9 +20,9 @@ import torch
 
 from ..purity import program_lines
 from ..torchutil import process_state
+from ..torchutil.memory_spans import overlap, span
 from ..torchutil.process_state import Unfit
 from . import (
-    batch_codec,
     fetch_purity,
     fetch_warnings,
     file_versions,
@@ -48,15 +48,11 @@ def check_ownership(batch: Packed, snapshot: Snapshot, rows: row_tracking.Watch 
     """Refuses a batch that shares memory with the dataset or within itself. If the program changed it in place, a
     worker's copy would not pass the change on."""
     dense = (each for each in snapshot.large.values() if hasattr(each, "shape") and not row_tracking.is_sparse(each))
-    spans = [*map(batch_codec.span, (*snapshot.arrays, *dense)), *snapshot.held.spans, *(rows.spans() if rows else ())]
+    spans = [*map(span, (*snapshot.arrays, *dense)), *snapshot.held.spans, *(rows.spans() if rows else ())]
     objects = snapshot.containers.union(*(row[2].mutables() for row in (rows.rows if rows else ())))
     batch.check_round_trip()
     ours = sorted(batch.spans)
-    if (
-        batch_codec.overlap(ours, spans)
-        or any(batch_codec.overlap([a], [b]) for a, b in zip(ours, ours[1:]))
-        or batch.mutables() & objects
-    ):
+    if overlap(ours, spans) or any(overlap([a], [b]) for a, b in zip(ours, ours[1:])) or batch.mutables() & objects:
         raise Unfit("gives batches that share memory with the dataset")
 
 
@@ -134,10 +130,10 @@ class Worker:
     def _serve(self) -> None:
         try:
             shared = [each[:2] for each in resource_limits.shared_mappings()]
-            if batch_codec.overlap([*map(batch_codec.span, self._snapshot.arrays), *self._snapshot.held.spans], shared):
+            if overlap([*map(span, self._snapshot.arrays), *self._snapshot.held.spans], shared):
                 raise Unfit("holds a small array in shared memory")
             for each in filter(row_tracking.is_sparse, self._snapshot.large.values()):
-                if batch_codec.overlap([*map(batch_codec.span, (each.data, each.indices, each.indptr))], shared):
+                if overlap([*map(span, (each.data, each.indices, each.indptr))], shared):
                     raise Unfit("holds a sparse matrix in shared memory")  # `is_intact` does not cover its rows
             self._snapshot.holds()  # creates this thread's thread-local objects now, outside the fence
             random_streams.scramble(self._undrawn)

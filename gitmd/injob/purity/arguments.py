@@ -120,7 +120,7 @@ class Arguments:
 
     def _constant(self, value: Any) -> None:
         is_scalar = type(value).__module__ == "numpy" and hasattr(value, "tobytes")
-        self.outline.append(value.tobytes()) if is_scalar else self._pin(value)
+        self.outline.append((value.dtype, value.tobytes())) if is_scalar else self._pin(value)
 
     def _items(self, items: Collection[Any]) -> None:
         if len(items) > MAX_ITEMS:

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from ..torchutil import process_state, releases
-from ..torchutil.value_kinds import TRAMPOLINES, has_hidden_parts, is_library, kind_of
+from ..torchutil.value_kinds import TRAMPOLINES, code_of, has_hidden_parts, is_library, kind_of
 from . import global_streams, numpy_calls, spelling
 
 MAX_CALLS = 300_000
@@ -58,7 +58,7 @@ _UNRECORDABLE = (
 # These read lengths or places from a tensor on the host, with no operator to show it. RNNs do for packed sequences.
 HOST_READERS = frozenset({"_pack_padded_sequence", "_pad_packed_sequence", "tensor_split"})
 RNNS = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
-_OF_TENSORS = {"grad", "grad_fn", "is_leaf", "_version", "_base", "retains_grad"}
+OF_TENSORS = {"grad", "grad_fn", "is_leaf", "_version", "_base", "retains_grad"}
 _UNSEEN_NAMES = frozenset(
     {"__cuda_array_interface__", "data ="}
     | {"set_materialize_grads", "output_nr", "__subclasses__", "exc_info", "import_module", "__import__"}
@@ -68,7 +68,7 @@ _UNSEEN_NAMES = frozenset(
 SEARCHING_BUILTINS = frozenset({"getattr", "hasattr", "setattr", "delattr", "vars", "dir"})
 _MODULE = vars(torch.nn.modules.module)  # its attribute methods look up only the name that they are given
 _MACHINERY = ("contextlib", "torch._library.simple_registry")  # the second runs only while operators are recorded
-_TENSOR_HOMES = ("torch._tensor", "torch.nn.parameter")
+_TENSOR_CLASSES = torch.Tensor, torch.nn.Parameter
 _UNFOLLOWED: dict[int, types.CodeType] = {}
 _pauses: list[None] = []  # under way, on a Python that cannot suspend following
 _LOCKS = ("RLock", "lock")
@@ -345,9 +345,11 @@ class Reads:
 
     def unseen_names(self) -> set[str]:
         """Those that read or change what no guard sees. `self._version` does only in the methods of a tensor."""
-        theirs = [code for code, (table, _) in self.codes.items() if table.get("__name__") in _TENSOR_HOMES]
+        members = (getattr(each, "fget", each) for cls in _TENSOR_CLASSES for each in vars(cls).values())
+        theirs = self.codes.keys() & {code_of(each) for each in members if type(each) is types.FunctionType}
         on_tensors = self._spelt("names", theirs) | self._spelt("on_others", self.codes) | self.computed
-        return (self.names & _UNSEEN_NAMES) | (on_tensors & _OF_TENSORS)
+        clocks = {"now", "today"} if "datetime64" in self.names else set()  # NumPy's
+        return (self.names & (_UNSEEN_NAMES | clocks)) | (on_tensors & OF_TENSORS)
 
     @functools.cached_property
     def counters(self) -> set[str]:

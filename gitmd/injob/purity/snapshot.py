@@ -11,6 +11,7 @@ import gc
 import itertools
 import operator
 import os
+import re
 import sys
 import types
 import weakref
@@ -95,6 +96,11 @@ def _decimal_context() -> object:
     """The same object for as long as this thread's settings and flags for `Decimal` are the same."""
     decimal = sys.modules.get("decimal")
     return decimal and sys.intern(repr(decimal.getcontext()))
+
+
+def _numpy_errors() -> object:
+    """The same object for as long as NumPy treats overflows and the like in the same way."""
+    return _TOKENS.setdefault(token := tuple(sys.modules["numpy"].geterr().values()), token)
 
 
 def contents(array: Any) -> object:
@@ -220,6 +226,11 @@ class Snapshot:
         return list(map(torch.Tensor.data_ptr, self.tensors)) == self._addresses
 
     @property
+    def arrays(self) -> Iterator[Any]:
+        """Those that are compared by content."""
+        return iter(self._arrays)
+
+    @property
     def size(self) -> int:
         """A measure of how long `holds` takes."""
         return len(self._kept)
@@ -324,6 +335,8 @@ class Snapshot:
     def _module(self, module: Any) -> None:
         """Any line may have been handed it. Of a library, the functions that were called have been checked already."""
         table = vars(module)
+        if module is sys.modules.get("numpy"):
+            self._probes.append(_numpy_errors)
         if is_library(table.get("__name__")):
             values = self._watch(table, self._names)
             self._pending += [each for each in values if type(each) in CONTAINERS or kind_of(type(each)) == "module"]
@@ -338,6 +351,8 @@ class Snapshot:
     def _class(self, cls: type) -> None:
         if cls is operator.attrgetter or cls is operator.methodcaller:
             self._searcher(cls)
+        if cls is getattr(sys.modules.get("decimal"), "Decimal", None):
+            self._probes.append(_decimal_context)
         if not is_native(cls):
             [table] = gc.get_referents(vars(cls))
             is_open = self._seen.is_open_class(cls) and not is_library(cls.__module__)
@@ -413,8 +428,10 @@ class Snapshot:
             self._seen.reads_any_name = True
             raise Unfit("reads attributes through a stored function")
         parts = gc.get_referents(searcher) if kind_of(type(searcher)) == "searcher" else []
-        for name in (each for each in parts if type(each) is str):
+        for name in re.findall(r"\w+", repr(searcher)) if parts else ():
             self._unbound_method(name)
+            if name in call_tracer.OF_TENSORS:
+                raise Unfit(f"uses .{name}")
         self._pending += parts
 
     def _unbound_method(self, name: str) -> None:

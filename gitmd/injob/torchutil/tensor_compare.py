@@ -104,7 +104,7 @@ def whereabouts(tensors: Sequence[Tensor]) -> list[object]:
     return [
         (each.shape, each.is_coalesced(), each._nnz(), whereabouts([each._indices(), each._values()]))
         if each.is_sparse
-        else (each.data_ptr(), each.stride())
+        else (each.data_ptr(), each.stride(), each.is_conj())
         for each in tensors
     ]
 

@@ -9,7 +9,7 @@ from tests.support import ROOT
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("program", ["regions.py", "region_operators.py"])
+@pytest.mark.parametrize("program", ["regions.py", "region_operators.py", "region_hosts.py"])
 def test_replay_changes_nothing_and_covers_each_kind_of_region(user, device, program):
     command = PROGRAMS / program, device
     env = {"OMP_NUM_THREADS": "1"} | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})

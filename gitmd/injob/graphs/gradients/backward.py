@@ -30,9 +30,9 @@ _C = torch._C
 class Call:
     """One replay whose backward pass may still come."""
 
-    def __init__(self, owner: Backward, values: Values, first_node: int) -> None:
+    def __init__(self, owner: Backward, values: Values, first_node: int, weights: list[Tensor]) -> None:
         """`first_node` is autograd's number for the first node that the replay has made."""
-        self.owner, self.values, self.first_node = owner, values, first_node
+        self.owner, self.values, self.first_node, self.weights = owner, values, first_node, weights
         self.numbers: dict[Stage, int] = {}  # for each stage, a place in autograd's order just after it
         self.task = -1  # the latest backward pass
         self.failing: FailingPass | None = None
@@ -187,6 +187,9 @@ class Backward:
             random_state.reseed([self._context.card.device])
         if not _C._autograd._get_current_graph_task_keep_graph():
             values.free(used)
+        if tensor_hooks.are_on_any(call.weights):  # they have come since the forward pass
+            self.obstacle = self.obstacle or tensor_hooks.OBSTACLE
+            tensor_hooks.order_leaves(context)
         if any(seed is None for seed in seeds):
             tensor_hooks.shield_leaves(context, found)
         if failing:

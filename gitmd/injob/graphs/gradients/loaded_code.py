@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import functools
 import inspect
 import os
 import sys
@@ -13,12 +14,21 @@ from typing import Any, NamedTuple
 from ...torchutil.value_kinds import code_of
 
 _IMPORT = dis.opmap["IMPORT_NAME"]
+_WRAPPERS = {staticmethod: "__func__", classmethod: "__func__", functools.partial: "func"}
+_WRAPPERS[functools._lru_cache_wrapper] = "__wrapped__"
 Origin = tuple[str, "str | None"]  # a package, and the name of a function or class in it; None for one of its modules
 
 
 class Function(NamedTuple):
     code: types.CodeType
     owner: type | None  # the class whose method it is, if that exists yet
+    defaults: tuple[Any, Any] = None, None  # its `__defaults__` and `__kwdefaults__`, if it exists yet
+
+    def default(self, parameter: str) -> Any:
+        if parameter not in self.code.co_varnames:
+            return None
+        positional = zip(self.code.co_varnames[: self.code.co_argcount][::-1], (self.defaults[0] or ())[::-1])
+        return dict(positional, **(self.defaults[1] or {})).get(parameter)
 
 
 def table_of(module: Any) -> dict[str, Any]:
@@ -30,11 +40,17 @@ def package_of(module_name: object) -> str:
     return module_name.partition(".")[0] if type(module_name) is str else ""
 
 
+def _bare(value: Any) -> Any:
+    """The function inside one of Python's own wrappers."""
+    inner = _WRAPPERS.get(type(value)) if type(type(value)) is type else None  # or hashing may run its code
+    return getattr(value, inner, None) if inner else value
+
+
 def origins(table: dict[str, Any]) -> dict[str, Origin]:
     """Of a module's globals. Any other object, such as a decorated function, is taken to be the module's own."""
     found, own = dict[str, Origin](), package_of(table.get("__name__"))
     for name, value in list(table.items()):
-        if (cls := type(value)) is types.FunctionType:
+        if (cls := type(value := _bare(value))) is types.FunctionType:
             found[name] = package_of(value.__module__), value.__name__
         elif issubclass(cls, type):
             members = type.__getattribute__(value, "__dict__")
@@ -59,15 +75,14 @@ def functions_in(table: dict[str, Any]) -> list[Function]:
     pending: list[tuple[Iterable[Any], type | None]] = [(list(table.values()), None)]
     for values, owner in pending:  # which grows meanwhile
         for value in values:
-            if (cls := type(value)) is staticmethod or cls is classmethod:
-                cls = type(value := value.__func__)
+            cls = type(value := _bare(value))
             if (cls is types.FunctionType or issubclass(cls, type)) and id(value) not in visited:
                 visited.add(id(value))
                 if cls is not types.FunctionType:
                     members = type.__getattribute__(value, "__dict__")
                     pending += [(list(members.values()), value)] if members.get("__module__") == module else []
                 elif value.__module__ == module:
-                    found.append(Function(code_of(value), owner))
+                    found.append(Function(code_of(value), owner, (value.__defaults__, value.__kwdefaults__)))
                     pending += [([inner], owner)] if (inner := getattr(value, "__wrapped__", None)) else []
     return found
 

@@ -61,15 +61,19 @@ def _mentions_it(code: types.CodeType) -> bool:
 
 
 def _asks_for_them(code: types.CodeType) -> bool:
-    """Not one that only passes its caller's `create_graph` on, as the loss scalers of many programs do."""
+    """Not one that only passes its caller's `create_graph` on, as the loss scalers of many programs do, nor one that
+    seems to give False."""
     for constant in code.co_consts:
         if type(constant) is tuple and _KEYWORD in constant:
-            return _KEYWORD not in code.co_varnames and any(each is True for each in code.co_consts)
+            flags = {each for each in code.co_consts if type(each) is bool}
+            return _KEYWORD not in code.co_varnames and flags != {False}
     return False
 
 
 def _takes_them(function: Function, table: dict[str, Any] | None = None) -> bool:
     """With an installed module's globals, `hessian` and its kin count only if they are PyTorch's."""
+    if function.default(_KEYWORD) is True:
+        return True
     for code in with_inner([function.code]):
         if _asks_for_them(code):
             return True
@@ -88,7 +92,7 @@ class _Code:
 
     def __init__(self, functions: Callable[[], list[Function]], package: str, table: dict[str, Any]) -> None:
         """`table` has the globals of a loaded module, and is otherwise empty."""
-        self._functions, self._package, self._table = functions, package, table
+        self._functions, self._package, self.table = functions, package, table
         self.is_installed = is_installed(table.get("__file__", ""))
         self.top = loaded_code.package_of(table.get("__name__"))
         self.takers = [each for each in functions() if _takes_them(each, table if self.is_installed else None)]
@@ -100,18 +104,20 @@ class _Code:
     @functools.cached_property
     def names(self) -> set[str]:
         """With the first names of what it has imported under another."""
-        spelt, origins = set[str]().union(*(names for _, names in self.spellings)), loaded_code.origins(self._table)
+        spelt, origins = set[str]().union(*(names for _, names in self.spellings)), loaded_code.origins(self.table)
         return spelt | {origins[name][1] or name for name in spelt & origins.keys()}
 
     @functools.cached_property
     def packages(self) -> set[str]:
-        """Its own, and those from which it has imported something."""
-        return {self.top, *(package for package, _ in loaded_code.origins(self._table).values())}
+        """Its own, those from which it has imported something, and those that its functions may import."""
+        importers = filter(loaded_code.has_imports, with_inner(each.code for each in self._functions()))
+        late = {loaded_code.package_of(name) for code in importers for name in code.co_names} & sys.modules.keys()
+        return {self.top, *late, *(package for package, _ in loaded_code.origins(self.table).values())}
 
     @functools.cached_property
     def references(self) -> list[tuple[Function, Origin]]:
         """What each function may get at: its module's globals, and any name in a module that it spells or imports."""
-        origins, found = loaded_code.origins(self._table), list[tuple[Function, Origin]]()
+        origins, found = loaded_code.origins(self.table), list[tuple[Function, Origin]]()
         for function, names in self.spellings:
             spelt = {origins[name] for name in names if name in origins}
             packages = {package for package, name in spelt if name is None}
@@ -159,9 +165,9 @@ def _search(_module_count: int, running: tuple[_Code, ...]) -> _Findings:
     takers = {function.code.co_name for each in own for function in each.takers}
     used = {name for name in takers if name == "forward" or name.startswith("__")}  # which are called unnamed
     installed = _installed_takers([each for each in modules if each.is_installed])
-    takers.update(map(_name, installed))
+    takers.update(str(name) for _, name in installed)
     used.update(*(takers & each.names for each in own if takers))
-    return _Findings(takers, bool(used), [each.owner for each in installed if each.owner])
+    return _Findings(takers, bool(used), [each.owner for each in installed.values() if each.owner])
 
 
 def _name(function: Function) -> str:
@@ -169,24 +175,26 @@ def _name(function: Function) -> str:
     return str(type.__getattribute__(function.owner, "__name__")) if function.owner else function.code.co_name
 
 
-def _installed_takers(modules: list[_Code]) -> list[Function]:
+def _installed_takers(modules: list[_Code]) -> dict[Origin, Function]:
     """With the installed functions that lead to them. A name counts only where it can mean the taker, since many
     packages have a `select` or a `Residual` of their own."""
-    found = {(module.top, _name(function)): function for module in modules for function in module.takers}
-    pending, callers = list(found), collections.defaultdict[Origin, list[tuple[_Code, Function]]](list)
+    found: dict[Origin, Function] = {(each.top, _name(taker)): taker for each in modules for taker in each.takers}
+    pending, callers = list(found), collections.defaultdict[Origin, list["tuple[Origin, Function | None]"]](list)
     unread, packages = modules, set[str]()
     for taker in pending:  # which grows meanwhile
         if taker[0] not in packages:
             packages.add(taker[0])
             for module in (each for each in unread if taker[0] in each.packages):
                 for function, origin in module.references:
-                    callers[origin].append((module, function))
+                    callers[origin].append(((module.top, _name(function)), function))
+                for name, origin in loaded_code.origins(module.table).items():
+                    callers[origin].append(((module.top, name), None))  # another name for it
             unread = [each for each in unread if taker[0] not in each.packages]
-        for module, caller in callers[taker]:
-            if (origin := (module.top, _name(caller))) not in found:
-                found[origin] = caller
+        for origin, caller in callers[taker]:
+            if origin not in found:
+                found[origin] = caller or found[taker]
                 pending.append(origin)
-    return list(found.values())
+    return found
 
 
 def _not_yet_imported(importers: list[_Code]) -> list[_Code]:

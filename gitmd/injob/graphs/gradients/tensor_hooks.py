@@ -1,16 +1,34 @@
 """One node stands for many, so the engine reaches tensors that the program's own pass would not, and calls their hooks
-with None. Such calls are left out."""
+with None. Such calls are left out. It also reaches all weights at once, and must be told their order."""
 
 from __future__ import annotations
 
 import collections
 import functools
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from ...torchutil.tensor_compare import Tensor
+
+OBSTACLE = "has hooks on its weights"
+_HOOKS = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def are_on_any(weights: Sequence[Tensor]) -> bool:
+    return any(itertools.chain.from_iterable(map(_HOOKS, weights)))
+
+
+def order_leaves(context: Any) -> None:
+    """For this pass. The engine runs the highest number first, and all leaves have the highest that there is."""
+    last_uses = {node: use for use, (node, _) in enumerate(context.next_functions) if hasattr(node, "variable")}
+    for node, use in last_uses.items():
+        if (number := node._sequence_nr()) == 2**64 - 1:
+            node._set_sequence_nr(number - use)
+            torch.autograd.Variable._execution_engine.queue_callback(functools.partial(node._set_sequence_nr, number))
 
 
 class _Hooks(collections.OrderedDict[int, Any]):

@@ -61,6 +61,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self._anchors: list[Any] = []  # weak references, which keep addresses from being used again, and no memory
         self._arrays = {each.data_ptr(): each for each in inputs if not each.untyped_storage().resizable()}
         self._matrices = sparse_tensors.Matrices(self.tape, reachable.values(), device)
+        self.wrapped_inputs: list[Any] = []  # those that the call has made from an array itself
+        self._wrapped: dict[Slot, Any] = {}  # other arrays as tensors, each with its values at that time
         self._has_lazy_views = False
         self._takes_sparse = bool(self._matrices)
         self._masks = masks.Masks(self.tape, self.placements, self.integers, device)
@@ -161,7 +163,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         return slot
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_usual = not (self.rewrite or self.tape.on_host or self._takes_sparse)
+        is_usual = not (self.rewrite or self.tape.on_host or self._takes_sparse or self._wrapped)
         if is_usual and id(operator) in _SIMPLE and not self.is_traced:
             return self._do_simple(operator, args, kwargs or {})
         self._suspend()
@@ -252,6 +254,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         writes = [found for each in targets if is_training and (found := self._note_write(each))]
         templates = [self._template(each, reads) for each in args]
         keywords = {name: self._template(each, reads) for name, each in kwargs.items()} if kwargs else kwargs
+        for root in self._wrapped.keys() & {self.placements[slot].root for slot in reads} if self._wrapped else ():
+            if not tensor_compare.are_identical(self.outside[root], self._wrapped[root]):
+                self.refuse("changes an array that a tensor shares")
         step = Step(operator, templates, keywords, reads, (), bool(targets and is_training) or traits.is_random, writes)
         return self._masks.without_masks(step, args) if traits.name in masks.INDEXING and not kwargs else step
 
@@ -373,6 +378,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if wraps and (array := self._arrays.get(tensor.data_ptr())) is not None:
             if tensor_compare.layout(array) != tensor_compare.layout(tensor):
                 raise Unfit("takes arrays that overlap")
+            self.wrapped_inputs.append(array)
             self.equate(tensor := array.detach(), array)  # its views must be seen to lie in the input
             return tensor
         slot, is_here = self._add(tensor), tensor.device == self.device
@@ -380,7 +386,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self.tape.has_waited |= is_here
         (self.tape.steps if is_here else self.tape.host_steps).append(op_tape.step(torch.clone, [constant], slot))
         self.tape.on_host.update([] if is_here else [slot])
-        self.outside.update({slot: tensor} if wraps else {})
+        if wraps:
+            self.outside[slot], self._wrapped[slot] = tensor, constant
         return tensor
 
     def _nonzero(self, step: Step, args: Any, tensor: Any) -> Any:

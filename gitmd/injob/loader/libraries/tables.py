@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
-from ..batch_codec import span
+from ...torchutil.memory_spans import span
 from ..held_state import Held
 from .library import Guard, Library, Replacement
 
