@@ -2,6 +2,7 @@
 
 import contextlib
 import decimal
+import functools
 import logging
 import operator
 import warnings
@@ -33,6 +34,109 @@ def array_is_given_twice_or_also_held():
     for step in range(2 * STEPS):
         given = held if step < LATE else aligned_array(step)
         see(twice(given, held), model(given))
+
+
+@case
+def array_is_only_part_of_what_is_converted():
+    shift, row, host = np.ones(8, np.float32), 1, "cpu"
+    for act in (
+        lambda given: work(torch.as_tensor(given - shift).to(DEVICE)),
+        lambda given: work(torch.from_numpy(given[row]).to(DEVICE)),
+        lambda given: work(torch.tensor(given + shift, device=host).to(DEVICE)),
+        lambda given: work(torch.tensor([given, given]).to(DEVICE)),
+    ):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            see(*(act(aligned_array(step)) for step in range(STEPS)))
+
+
+@case
+def cache_gives_another_result_for_its_key():
+    for size in (1, 2):
+        noise = functools.lru_cache(size)(lambda name: torch.randn(8, device=DEVICE))
+
+        def add(x):
+            return work(x + noise("training"))  # noqa: B023
+
+        for step in range(16):
+            for name in ("probe",) * (size > 1) + ("test",) * (step == 12):
+                noise(name)
+            see(add(fresh_batch()))
+
+
+@case
+def class_of_a_held_library_changes():
+    library = torch.distributions
+
+    def switch(is_on):
+        library.Distribution.set_default_validate_args(is_on)
+
+    switch(False)
+    with contextlib.suppress(ValueError):
+        repeat(lambda x: library.Normal(work(x), -x.abs()).entropy(), lambda: switch(True))
+
+
+@case
+def special_method_has_a_decorator_with_state():
+    class Scaled:
+        gain = 1
+
+        def __get__(self, owner, cls):
+            return self.run
+
+        def run(self):
+            return self.gain
+
+    scaled = Scaled()
+    gain = type("Gain", (), {"__call__": scaled})()
+    reads(lambda: gain(), lambda: setattr(scaled, "gain", 2))
+
+
+@case
+def generator_or_closure_is_held_by_c():
+    advance, options = (1 + (step > LATE) for step in range(99)).send, {"gain": 1}
+    reads(lambda: advance(None), int)
+    gain = np.frompyfunc(lambda _: options["gain"], 1, 1)
+    reads(lambda: gain(0), lambda: options.update(gain=2))
+
+
+@case
+def takes_an_item_from_a_set_and_puts_it_back():
+    free = set(range(4))
+    reads(lambda: (slot := free.pop(), free.add(slot))[0], int)
+
+
+@case
+def branches_on_a_setting_of_the_host():
+    reads(lambda: 1 + torch.backends.mkldnn.enabled, lambda: setattr(torch.backends.mkldnn, "enabled", False))
+    torch.backends.mkldnn.enabled = True
+
+
+@case
+def places_to_split_are_read_unseen():
+    cuts, split = torch.tensor([2]), functools.partial(torch.tensor_split, dim=0)
+
+    class NegatedTail(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x * 1)
+
+        @staticmethod
+        def backward(_, gradient):
+            head, tail = gradient.tensor_split(cuts)
+            return torch.cat([head, -tail])
+
+    for function in (lambda x: work(split(x, cuts)[0]), lambda x: work(NegatedTail.apply(x))):
+        for step in range(20):
+            cuts.fill_(1 + (step < 16))
+            see(*torch.autograd.grad(function(x := fresh_batch().requires_grad_()).sum(), x))
+
+
+@case
+def gradient_formula_depends_on_values():
+    fill = torch.tensor(0.3, device=DEVICE, requires_grad=True)
+    for function in (lambda x: work(x.relu().prod(1) * fill), lambda x: work(x.masked_fill(x > 1, fill) * x)):
+        for step in range(20):
+            x = torch.rand(64, 8, device=DEVICE) + (0.3 if step > 12 else -0.5)
+            see(*torch.autograd.grad(function(x.requires_grad_()).sum(), [x, fill]))
 
 
 @case

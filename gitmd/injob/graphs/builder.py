@@ -34,6 +34,13 @@ def signature(recording: Recording) -> int:
     return hash(tuple([id(step.operator) for step in recording.recorder.tape.steps]))
 
 
+def may_differ_by_size(recording: Recording) -> bool:
+    """Whether a call with an earlier one's signature still needs a check. While it is recorded, `matmul` squeezes a
+    batch of one away, and so runs another kernel, which gives the same bytes for some sizes only."""
+    steps = recording.recorder.tape.steps
+    return any(step.operator is torch.ops.aten.squeeze.dim and step.args[1] == 0 for step in steps)
+
+
 def effects_of(state: State, before: Before, result: Any) -> Effects:
     return Effects(before, result, state.snapshot.containers, state.seen.counters)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..purity.arguments import Arguments
-from ..purity.call_tracer import HOST_READERS, RNNS
+from ..purity.call_tracer import RNNS
 from ..purity.effects import Effects
 from ..torchutil import hidden_writes, process_state
 from ..torchutil.process_state import Unfit
@@ -36,6 +36,8 @@ MAX_PACKED_BYTES = 16 << 20  # of saved values that are copied out at once; more
 MIN_OPERATORS = 10  # guards and copies cost a replay about as much as so many operators, and each stage as much again
 SLOW_SNAPSHOT = 1500  # objects, from which on a graph may start before they have all been compared
 _COSTLY = {"rnn": 30, "convolution": 3, "batch_norm": 2, "attention": 3}
+# These look at values to choose a formula, but take one that rounds differently while they are recorded.
+_CHOOSE_BY_VALUES = {"ProdBackward0", "ProdBackward1", "CumprodBackward0", "MaskedFillBackward1"}
 ON_THE_HOST = "computes with values on the host"
 
 
@@ -89,7 +91,7 @@ class Plan:
         sources = _host_sources(recorder, reachable)
         self._varies_on_host = bool(sources)
         may_be_packed = any(each.dtype is torch.int64 and each.dim() == 1 for each in sources)
-        if sources and recording.seen.has_called(HOST_READERS | RNNS if may_be_packed else HOST_READERS):
+        if sources and (recording.seen.reads_places_on_the_host or (may_be_packed and recording.seen.has_called(RNNS))):
             raise Unfit(ON_THE_HOST)
         self._casts = dict(sorted(casts.items(), key=lambda item: id(item[1][0])))
         self._outputs, self.writes = Outputs(recorder, effects.tensors), Writes(recorder, casts)
@@ -119,6 +121,8 @@ class Plan:
         recording.saver.check_versions()
         inputs, casts = recording.before.arguments.tensors, [cast for _, cast in self._casts.values()]
         autograd = Autograd(self.effects.tensors, inputs, casts, reachable, recording.saver.first_node)
+        if node := next((name for each in autograd.nodes if (name := type(each).__name__) in _CHOOSE_BY_VALUES), None):
+            raise LastingUnfit(f"has a backward pass that chooses its formula by values ({node})")
         self._hookable = [*autograd.weights, *(weight for weight, _ in self._casts.values())]
         self._weight_inputs = [place for place, each in enumerate(inputs) if type(each) is torch.nn.Parameter]
         self._refuse_hooks(inputs)

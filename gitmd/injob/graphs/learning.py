@@ -106,7 +106,7 @@ def _plan(
             raise Unfit("raises an exception")
         plan = builder.plan_of(context, state, first)
         signature = builder.signature(first)
-        if not (names or plan.autograd) and signature in state.signatures:
+        if not (names or plan.autograd) and signature in state.signatures and not builder.may_differ_by_size(first):
             plan.capture(first)
             state.plans[key] = plan
             return True, None, None

@@ -271,7 +271,7 @@ class Reads:
             self.computed.update(spelling.fields(function.__self__))
         elif key[0].__name__ in _LOCKS:
             self.computed.add(TAKES_A_LOCK)
-        elif key[1] in HOST_READERS or key[1] in RNNS:
+        elif key[1] in HOST_READERS or key[1] in RNNS or key[:2] == (set, "pop"):
             self.computed.add(f"{key[1]}()")
         elif not isinstance(function.__self__, type):
             self.reads_any_name |= key[2] == "builtins" and key[1] in SEARCHING_BUILTINS
@@ -361,6 +361,11 @@ class Reads:
     def has_called(self, names: Iterable[str]) -> bool:
         """Whether one of these was called. Only calls of a few functions, such as `RNNS`, are noted."""
         return any(f"{name}()" in self.names for name in names)
+
+    @property
+    def reads_places_on_the_host(self) -> bool:
+        """A line that spells `tensor_split` may have had C call it."""
+        return self.has_called(HOST_READERS) or "tensor_split" in self.names
 
     def is_open(self, cls: type) -> bool:
         """The lines of `contextlib` are not followed, so its objects always are."""

@@ -45,6 +45,7 @@ _BOOKKEEPING = {name for name in vars(torch.nn.Module()) if "hook" in name or "p
 _CODE, _DEFAULTS, _KEYWORDS = map(operator.attrgetter, ("__code__", "__defaults__", "__kwdefaults__"))
 _OPERATORS = {name for name in dir(torch.Tensor) if name.startswith("__")}
 [_TENSOR_METHODS] = gc.get_referents(vars(torch.Tensor))
+_CHANGING: tuple[type, ...] = types.GeneratorType, type({}.keys())  # opaque, yet their methods count as pure
 _TOKENS: dict[object, object] = {}
 
 
@@ -165,6 +166,8 @@ class Snapshot:
                     raise Unfit("reaches too much state to watch")
             elif type(value) is types.MethodDescriptorType:
                 self._unbound_method(value.__name__)
+            elif type(value).__name__ == "ufunc" and value.__name__.endswith("(vectorized)"):  # around Python code
+                self._opaque(value)
         if any(each is not root and id(each) not in self._visited for each in self._referents):
             raise Unfit("follows a weak reference to an object that it would keep alive")
         self._variables.whole.update(k for k in self._variables.entries if self._watched.get(k, (0, 0))[1] is None)
@@ -340,6 +343,7 @@ class Snapshot:
         if is_library(table.get("__name__")):
             values = self._watch(table, self._names)
             self._pending += [each for each in values if type(each) in CONTAINERS or kind_of(type(each)) == "module"]
+            self._pending += [each for each in values if kind_of(type(each)) == "class" and not is_native(each)]
             self._pending += [each for each in values if each is os.environ]
             self._pending += () if self._seen.may_draw else filter(global_streams.is_unseen, values)
         elif self._seen.is_open(type(module)):
@@ -371,7 +375,8 @@ class Snapshot:
         if cls.__bases__ != (object,):  # Python refuses to replace that one
             self._probes.append(functools.partial(vars(type)["__mro__"].__get__, cls))
         for name, value in table.items():
-            if str(name).startswith("__") and callable(value) and type(value) not in (*_FUNCTIONS, type):
+            is_method = callable(value) or hasattr(type(value), "__get__")
+            if str(name).startswith("__") and is_method and type(value) not in (*_FUNCTIONS, type):
                 self._pending += [value] if name != "__new__" else []
 
     def _adorned(self, constant: Any) -> None:
@@ -393,6 +398,10 @@ class Snapshot:
         if is_library(cached.__module__):
             held = [each for table in held if type(table) is dict for each in table.values()] + held
             held = [each for each in held if type(each) in (list, set) or not is_library(type(each).__module__)]
+        elif limit := (counts := cached.cache_info()).maxsize:  # a full one uses its entries again for other results
+            if 1 < limit < 2 * counts.currsize:  # skipped hits would change which entry goes first
+                raise Unfit("uses a cache that is nearly full")
+            self._probes.append(lambda: sys.intern(str(cached.cache_info().misses)))
         self._pending += held
 
     def _was_run(self, member: Any) -> bool:
@@ -419,8 +428,9 @@ class Snapshot:
             raise Unfit(f"uses {call_tracer.title(function)}")
         if function.__module__ == "builtins" and function.__name__ in call_tracer.SEARCHING_BUILTINS:
             self._searcher(function)
-        if not isinstance(function.__self__, types.ModuleType) and kind_of(type(function.__self__)) != "opaque":
-            self._pending.append(function.__self__)
+        owner = function.__self__
+        if not isinstance(owner, types.ModuleType) and (kind_of(type(owner)) != "opaque" or type(owner) in _CHANGING):
+            self._pending.append(owner)
 
     def _searcher(self, searcher: Any) -> None:
         """Such as an `attrgetter`, which reads attributes under names that no line spells."""
@@ -469,6 +479,8 @@ class Snapshot:
         self._pending += self._attributes(tensor)
 
     def _contents(self, container: Any) -> None:
+        if type(container) is set and len(container) > 1 and self._seen.has_called(["pop"]):
+            raise Unfit("may pop from a set, whose next item cannot be watched")
         if isinstance(container, collections.defaultdict):
             self._probes.append(functools.partial(operator.attrgetter("default_factory"), container))
             self._pending.append(container.default_factory)
@@ -489,6 +501,8 @@ class Snapshot:
             return
         self._contents(value)
         cls: type = type(value)
+        if cls is functools.partial and getattr(value.func, "__name__", "") in call_tracer.HOST_READERS:
+            raise Unfit(f"calls {value.func.__name__} unseen")
         if cls not in CONTAINERS:
             self._pending += [cls, *self._attributes(value)]
             if has_hidden_parts(cls):

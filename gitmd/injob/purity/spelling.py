@@ -198,6 +198,24 @@ def formatting_lines(code: types.CodeType) -> dict[int | None, set[str]]:
     return {number: spelt[number] for number in found}
 
 
+def _is_whole_first_argument(name: str, run: Sequence[dis.Instruction]) -> bool:
+    """Whether the variable that the first instruction loads goes unchanged to the function loaded just before.
+    It follows the variable on the stack, where only further arguments may come above it."""
+    loaded = run[0].argval if type(run[0].argval) is tuple else (run[0].argval,)
+    if loaded[0] != name or name in loaded[1:] or not run[0].opname.startswith("LOAD_FAST"):
+        return False
+    above = len(loaded) - 1
+    for each in run[1:]:
+        is_call = each.opname in ("CALL", "CALL_KW", "CALL_METHOD", "CALL_FUNCTION", "CALL_FUNCTION_KW")
+        is_load = each.opname.startswith("LOAD_") and (above or not each.opname.endswith(("_ATTR", "_METHOD")))
+        if not (is_call or is_load or each.opname == "KW_NAMES"):
+            return False
+        above += -1 - (each.arg or 0) if each.opname == "CALL" else dis.stack_effect(each.opcode, each.arg)
+        if is_call and above <= 0:
+            return above == (-1 if each.opname.startswith("CALL_FUNCTION") else -2)
+    return False
+
+
 def converted_parameters(code: types.CodeType) -> set[int]:
     """The places of the parameters whose only use is to be made into tensors, as by `torch.as_tensor(x)`."""
     instructions = [instruction for _, instruction in _instructions(code)]
@@ -209,12 +227,10 @@ def converted_parameters(code: types.CodeType) -> set[int]:
             if each.opcode in dis.haslocal and name in (each.argval if type(each.argval) is tuple else (each.argval,)):
                 if is_rebound := is_rebound or (each.opname == "STORE_FAST" and is_straight):
                     break
-                owner, function, after = instructions[index - 2], instructions[index - 1], instructions[index + 1]
+                owner, function = instructions[index - 2], instructions[index - 1]
                 is_converted = owner.argval == "torch" and function.opcode in dis.hasname
-                is_whole = after.opname.startswith(("CALL", "KW_NAMES")) or (
-                    after.opname.startswith(("LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF"))
-                )
-                uses.append(is_converted and function.argval in _CONVERTERS and is_whole)
+                is_converted = is_converted and function.argval in _CONVERTERS
+                uses.append(is_converted and _is_whole_first_argument(name, instructions[index:]))
         if uses and all(uses) and name not in code.co_cellvars and "locals" not in code.co_names:
             found.add(place)
     return found

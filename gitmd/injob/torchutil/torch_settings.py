@@ -28,7 +28,8 @@ _CALLS = (
     *_KERNELS,
     *(torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.is_autocast_cache_enabled),
     *(functools.partial(each, DEVICE) for each in (torch.is_autocast_enabled, torch.get_autocast_dtype)),
-    *(torch.get_num_threads, _C._get_warnAlways),
+    *(torch.get_num_threads, _C._get_warnAlways, _C._get_mkldnn_enabled),
+    functools.partial(torch.is_autocast_enabled, "cpu"),
 )
 _FLASH, _CUDNN = 1, 3  # of SDPBackend
 _last_filters: list[Any] = [None, None]

@@ -148,6 +148,8 @@ class BackwardGraphs:
         """True once a pass has run no new line and changed nothing."""
         if seen.obstacle or seen.unseen_names() - {"grad"}:
             raise Unfit(f"has a backward pass that {seen.obstacle or 'looks at autograd'}")
+        if seen.reads_places_on_the_host:
+            raise Unfit("has a backward pass that computes with values on the host")
         if was_held and self._seen and self._snapshot and self._seen.covers(seen) and self._snapshot.holds():
             return True
         self._snapshots_taken += 1
