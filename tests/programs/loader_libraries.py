@@ -128,6 +128,54 @@ def folder_gets_another_file():
 
 
 @case
+def file_comes_and_goes_between_batches():
+    def get(self, index):
+        np.sort(np.sin(np.arange(60000.0)))
+        return len(os.listdir("busy"))
+
+    os.mkdir("busy")
+    for step, batch in enumerate(load(Of(get))):
+        yield batch
+        if step > 13:
+            time.sleep(0.004)
+            Path("busy/lock").touch()
+            time.sleep(0.004)
+            os.remove("busy/lock")
+
+
+@case
+def resolved_file_is_removed():
+    def get(self, index):
+        try:
+            return Path("brief").resolve(strict=True).name
+        except FileNotFoundError:
+            return "gone"
+
+    Path("brief").touch()
+    yield from changing(Of(get), Path("brief").unlink)
+
+
+@case
+def dialect_is_registered_again():
+    csv.register_dialect("ours", delimiter=",")
+    dataset = Of(lambda self, n: next(csv.reader(["a,b;c"], "ours"))[0])
+    yield from changing(dataset, lambda: csv.register_dialect("ours", delimiter=";"))
+
+
+@case
+def warnings_are_forgotten_between_items():
+    def get(self, index):
+        with warnings.catch_warnings():
+            pass
+        return np.float64(1) / (index < 200 or index % 4)
+
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("default")
+        yield from load(Of(get), shuffle=False)
+    yield len(shown)
+
+
+@case
 def file_grows():
     Path("growing").touch()
     yield from changing(Of(lambda self, n: os.path.getsize("growing")), lambda: Path("growing").write_text("more"))

@@ -174,7 +174,7 @@ class Feed:
         if taken:
             self._served += 1
             gate.applied()
-            fetch_warnings.repeat(taken.warnings, snapshot.reads.resets_warnings)
+            process_state.as_program(fetch_warnings.repeat, taken.warnings)
         if self._saved_s < -MAX_LOSS_S - 10 * self._fetch_s:  # the gate's verdict may be about another loader
             self._stand_back("is fetched no faster by workers", SLOW_PAUSE)
         return taken.batch if taken else PASS

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import io
+import locale
 import logging
 import pathlib
 import random
@@ -23,7 +24,7 @@ from ..purity import call_tracer, program_lines, snapshot
 from ..purity.watched import Table
 from ..torchutil import process_state, releases, value_kinds
 from ..torchutil.process_state import Unfit
-from . import libraries, openmp, random_streams, row_tracking
+from . import fetch_warnings, libraries, openmp, random_streams, row_tracking
 from .batch_codec import Packed
 from .held_state import Held
 from .libraries import pytorch, tables
@@ -36,7 +37,7 @@ MAX_WHOLE_BYTES = 4 << 20
 WHOLE_FACTOR = 16  # by which the first two grow for a fetch that uses a container as a whole
 
 _MODULES = {"numpy", "PIL", "_struct", "zlib", "binascii", "_json", "_codecs", "unicodedata", "itertools", "_heapq"}
-_MODULES |= {"_stat", "_csv"}
+_MODULES |= {"_stat"}
 _CLASSES = {*_MODULES, "builtins", "collections", "_collections", "functools", "operator", "re", "_random", "types"}
 _CLASSES |= {"array", "typing", "weakref", "_ast", "ast", "_abc"}
 _OTHER_CLASSES = {torch._C.TensorBase, torch.Generator, torch._C.DisableTorchFunctionSubclass, io.IOBase.__base__}
@@ -46,7 +47,7 @@ _FUNCTIONS = {"io.open", "_io.open", "_io.text_encoding", "io.text_encoding", "p
 _FUNCTIONS |= {"posix._path_splitroot_ex", "sys.getfilesystemencoding", "torch._C._get_tracing_state"}
 _FUNCTIONS |= {f"torch._C._dynamo.eval_frame.{name}" for name in ("set_eval_frame", "set_skip_guard_eval_unsafe")}
 _FUNCTIONS |= {"torch._C._check_sparse_tensor_invariants", "sys.getdefaultencoding", "sys.audit"}
-_FUNCTIONS |= {"_warnings.warn", "_warnings._filters_mutated", "_warnings._filters_mutated_lock_held"}
+_FUNCTIONS |= {f"_warnings.{name}" for name in ("warn", *fetch_warnings.RESETS)}
 _CONVERSIONS = {"item", "tolist", "numpy", "from_numpy", "frombuffer", "requires_grad_"}
 # A line such as `file.read()` seems to name `os.read` too, if it also uses `os`. A real call is still refused.
 _SAME_NAMED = {f"posix.{name}" for name in ("open", "read", "readinto", "close", "stat", "fstat", "replace")}
@@ -104,7 +105,6 @@ class Reads(call_tracer.Reads):
         self._allowed: set[object] = set()
         self.libraries: set[Library] = set(earlier.libraries if earlier else ())  # whose code has run
         self.uses_whole: bool = bool(earlier and earlier.uses_whole)  # a container, and not only its rows
-        self.resets_warnings = False  # as `catch_warnings` does: those shown only once are shown again
         self.reads_any_name = True  # libraries written in C read attributes too
         self.codes = {code: (table, set(lines)) for code, (table, lines) in (earlier.codes if earlier else {}).items()}
 
@@ -114,7 +114,6 @@ class Reads(call_tracer.Reads):
             or (key := (type(function.__self__), function.__module__, function.__qualname__)) in self._allowed
         ):
             return
-        self.resets_warnings |= function.__name__.startswith("_filters_mutated")
         if is_allowed(function):
             self._allowed.add(key)
             self._uses(libraries.owning(function))
@@ -155,13 +154,13 @@ class Reads(call_tracer.Reads):
 
 def settings() -> tuple[Any, ...]:
     """What changes a fetch's results from outside Python's objects. A worker copies the first three to its thread."""
-    numpy = sys.modules.get("numpy")
+    numpy, scipys = sys.modules.get("numpy"), getattr(sys.modules.get("scipy.special"), "geterr", dict)
     return (
         *(torch.get_num_threads(), torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
         *(torch.get_default_dtype(), torch._C._get_deterministic_algorithms(), torch._C._get_mkldnn_enabled()),
         *(read() for read in releases.HOST_PRECISIONS),
-        openmp.flushes_denormals(),
-        numpy and numpy.geterr(),
+        *(openmp.flushes_denormals(), locale.setlocale(locale.LC_ALL)),
+        *(numpy and numpy.geterr(), scipys()),
     )
 
 

@@ -27,8 +27,9 @@ _QUESTIONS: dict[str, Callable[[Any], object]] = {"listdir": os.listdir, "realpa
 
 
 class Version(NamedTuple):
-    stamp: tuple[int, ...] | None  # None if there is no such file
+    stamp: tuple[int, ...] | None
     checksum: int | None = None
+    is_missing: bool = False
 
 
 @functools.lru_cache(maxsize=None)  # noqa: UP033
@@ -66,11 +67,18 @@ def _version(found: os.stat_result | None, checksum: int | None) -> Version:
 
 
 def _answer(path: Any, question: str) -> Version:
+    """A folder's times show a file that came and went while a worker looked."""
+    found = _look(path, False)[0]
     try:
-        answer = _QUESTIONS[question](path)
+        answer = _QUESTIONS[question](path), found is None
     except OSError as error:
-        answer = error.errno
-    return Version(None, zlib.crc32(ascii(answer).encode()))
+        answer = error.errno, True
+    return _version(found if question == "listdir" else None, zlib.crc32(ascii(answer).encode()))
+
+
+def _missing(path: Any) -> Version:
+    """Its folder's times show whether it has been there meanwhile."""
+    return _version(_look(os.path.dirname(path) or ".", False)[0], None)._replace(is_missing=True)
 
 
 def take(path: Any, question: str) -> Version:
@@ -78,7 +86,7 @@ def take(path: Any, question: str) -> Version:
     if question:
         return _answer(path, question)
     if not (found := _look(path, False)[0]):
-        return Version(None)
+        return _missing(path)
     is_file = stat.S_ISREG(found.st_mode)
     if not (is_file or stat.S_ISDIR(found.st_mode)) or found.st_dev in _devices("proc", "sysfs", "cgroup", "cgroup2"):
         raise Unfit("reads a device, a pipe or a file of the kernel's")
@@ -91,4 +99,7 @@ def take(path: Any, question: str) -> Version:
 
 
 def holds(path: Any, question: str, before: Version) -> bool:
-    return (_answer(path, question) if question else _version(*_look(path, before.checksum is not None))) == before
+    if question:
+        return _answer(path, question) == before
+    found, checksum = _look(path, before.checksum is not None)
+    return (_version(found, checksum) if found else _missing(path)) == before

@@ -15,9 +15,9 @@ import time
 from typing import Any, NamedTuple
 
 from ..torchutil.process_state import Unfit
-from ..torchutil.warned import Warned
 from . import batch_codec, file_versions, hidden_fork, index_prediction, resource_limits, row_tracking
 from .fetch_purity import Snapshot
+from .fetch_warnings import Raised
 from .random_streams import SHARED, UNEVEN, UNSCOUTED, Draws, States
 from .scout import Scout
 from .worker import MAX_MESSAGE, Lesson, Worker, worker_seed
@@ -38,7 +38,7 @@ class Taken(NamedTuple):
     batch: Any
     start: States  # of the generators
     end: States
-    warnings: list[Warned]
+    warnings: Raised
 
 
 class _Order(NamedTuple):

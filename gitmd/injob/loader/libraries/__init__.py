@@ -16,7 +16,7 @@ from .library import Guard, Library
 _ALL = (
     *(pytorch.PyTorch(), opencv.OpenCv(), hdf5.Hdf5(), tables.Pandas(), tables.Arrow(), tables.Datasets()),
     *(text.Tokenizers(), text.Transformers(), others.Pillow(), others.SciPy(), others.SoundFile(), others.Geometric()),
-    *(others.Patterns(), others.Hub(), files.Files(), files.Xml()),
+    *(others.Patterns(), others.Hub(), files.Files(), files.Csv(), files.Xml()),
 )
 _BY_PACKAGE = {each.package: each for each in _ALL}
 _MISSING = object()

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import csv
+import operator
 import os
 from collections.abc import Iterable
 from typing import Any
 
 from .library import Guard, Library, Replacement
+
+_OPTIONS = operator.attrgetter(
+    "delimiter", "doublequote", "escapechar", "lineterminator", "quotechar", "quoting", "skipinitialspace", "strict"
+)
 
 
 class Files(Library):
@@ -30,6 +36,17 @@ class Files(Library):
             guard.note(path)
 
         yield guard.before(os, "stat", before_asking)
+
+
+class Csv(Library):
+    package = "_csv"
+
+    def is_harmless(self, thing: Any) -> bool:
+        return True
+
+    def settings(self) -> object:
+        dialects = {name: csv.get_dialect(name) for name in csv.list_dialects()}
+        return csv.field_size_limit(), {name: _OPTIONS(each) for name, each in dialects.items()}
 
 
 class Xml(Library):

@@ -41,7 +41,7 @@ def _saved(seen: Reads) -> bytes:
     codes = [(marshal.dumps(code), module_name(table), lines) for code, (table, lines) in seen.codes.items()]
     tables = [(name, sorted(names)) for table, names in seen.globals() if (name := module_name(table))]
     packages = [each.package for each in seen.libraries]
-    return pickle.dumps((codes, tables, sorted(seen.names), packages, seen.resets_warnings, seen.uses_whole))
+    return pickle.dumps((codes, tables, sorted(seen.names), packages, seen.uses_whole))
 
 
 class _SavedReads(Reads):
@@ -49,7 +49,7 @@ class _SavedReads(Reads):
 
     def __init__(self, saved: bytes) -> None:
         super().__init__()
-        codes, tables, names, packages, self.resets_warnings, self.uses_whole = pickle.loads(saved)
+        codes, tables, names, packages, self.uses_whole = pickle.loads(saved)
         self.codes = {
             marshal.loads(code): (module_table(sys.modules[name]) if name else {}, run) for code, name, run in codes
         }
