@@ -101,6 +101,100 @@ def conjugates_leave_the_call():
 
 
 @case
+def replays_views_that_get_a_gradient_later():
+    def of_an_output(x):
+        return (tokens := work(x)), tokens[0]
+
+    def of_a_hidden_tensor(x):
+        return (tokens := work(x))[:2], tokens[1]
+
+    def of_an_input(x):
+        return x, x[0], work(x)
+
+    prompt = torch.randn(8, device=DEVICE, requires_grad=True)
+    for function in (of_an_output, of_a_hidden_tensor, of_an_input):
+        for _ in range(STEPS):
+            whole, row, *_ = function(fresh_batch())
+            row += prompt
+            see(*torch.autograd.grad(whole.square().sum(), prompt))
+
+
+@case
+def returns_data_beside_its_tensor():
+    def both(x):
+        return (hidden := work(x * weight).tanh()), hidden.data
+
+    weight = torch.randn(8, device=DEVICE, requires_grad=True)
+    for _ in range(STEPS):
+        hidden, raw = both(fresh_batch())
+        raw.clamp_(-0.9, 0.9)
+        see(*torch.autograd.grad(hidden.sum(), weight))
+
+
+@case
+def replays_smoothed_labels_until_some_are_ignored():
+    def replays_smoothed_labels_until_some_are_ignored(logits, targets):
+        return nn.functional.cross_entropy(2 * logits, targets, weights, label_smoothing=0.1)
+
+    weights = torch.rand(12, device=DEVICE) + 0.1
+    for step in range(24):
+        logits, targets = torch.randn(40, 12, device=DEVICE), torch.randint(12, (40,), device=DEVICE)
+        targets[torch.rand(40, device=DEVICE) < 0.3 * (step > LATE)] = -100
+        see(replays_smoothed_labels_until_some_are_ignored(logits, targets))
+
+
+@case
+def fused_layer_gets_other_sizes():
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True, device=DEVICE).eval()
+
+    def encode(x):
+        return work(layer(x))
+
+    for rows, length in ((3, 5), (2, 7), (4, 1), (2, 2), (3, 2), (2, 3), (5, 2)):
+        with torch.no_grad():
+            see(*(encode(torch.randn(length, rows, 16, device=DEVICE).transpose(0, 1)) for _ in range(4)))
+
+
+@case
+def weights_change_under_one_autocast():
+    def clears():
+        weight.data.mul_(0.9).add_(0.01).clamp_(-1, 1).sin_()
+        torch.clear_autocast_cache()
+
+    def casts_by_hand():
+        return work(rows @ weight.to(rows.dtype))
+
+    weight, rows = nn.Parameter(torch.randn(8, 8, device=DEVICE)), fresh_batch().bfloat16()
+    with torch.autocast(DEVICE, torch.bfloat16):
+        see(*((rows @ weight, clears())[0].float() for _ in range(STEPS)))
+    for _ in range(STEPS):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            casts_by_hand()
+            weight.data.mul_(0.9)
+            see((rows @ weight).float())
+
+
+@case
+def indices_are_clamped_after_a_read():
+    def halves(x, words):
+        assert x.isfinite().all()
+        flat = words.t().reshape(-1).clamp_(max=9)
+        return flat[:6], flat[6:], work(x)
+
+    for step in range(STEPS):
+        see(*halves(fresh_batch(), torch.randint(9 if step < LATE else 30, (3, 4), device=DEVICE)))
+
+
+@case
+def offset_counts_from_the_storage():
+    def windows(x):
+        return work(x.as_strided((5, 4), (1, 1), 0))
+
+    series = torch.arange(256.0, device=DEVICE)
+    see(*(windows(series[128 * (step >= LATE) :][:16]) for step in range(STEPS)))
+
+
+@case
 def lengths_on_the_host():
     """Each function meets other lengths late, in tensors of the same shapes."""
     packing, split, recurrent = nn.utils.rnn, torch.tensor_split, nn.GRU(8, 8).to(DEVICE)

@@ -25,6 +25,7 @@ from .gradients import stages
 from .graphed_call import Plan
 from .recording import Reads, Recording
 from .state import State
+from .tape.inner_operators import FUSED_LAYERS
 
 Run = Callable[[], Any]
 
@@ -36,9 +37,12 @@ def signature(recording: Recording) -> int:
 
 def may_differ_by_size(recording: Recording) -> bool:
     """Whether a call with an earlier one's signature still needs a check. While it is recorded, `matmul` squeezes a
-    batch of one away, and so runs another kernel, which gives the same bytes for some sizes only."""
-    steps = recording.recorder.tape.steps
-    return any(step.operator is torch.ops.aten.squeeze.dim and step.args[1] == 0 for step in steps)
+    batch of one away, and so runs another kernel, which gives the same bytes for some sizes only. A fused layer
+    chooses its kernels out of sight."""
+    return any(
+        id(step.operator) in FUSED_LAYERS or (step.operator is torch.ops.aten.squeeze.dim and step.args[1] == 0)
+        for step in recording.recorder.tape.steps
+    )
 
 
 def effects_of(state: State, before: Before, result: Any) -> Effects:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..torchutil import shared_storages, tensor_compare
+from ..torchutil import releases, shared_storages, tensor_compare
 from ..torchutil.process_state import Unfit
 from ..torchutil.tensor_compare import Tensor
 from .tape import op_tape
@@ -21,6 +21,19 @@ def _is_a_part(tensor: Tensor) -> bool:
     nodes. It says the same of the views that an autograd function gives."""
     made_by = tensor._is_view() and torch._C._autograd._get_creation_meta(tensor)
     return bool(made_by == torch._C._autograd.CreationMeta.MULTI_OUTPUT_NODE)
+
+
+def _share_versions(tensors: Sequence[Tensor]) -> bool:
+    """A tensor that `.data` gives has a version of its own."""
+    before = tuple(each._version for each in tensors)
+    torch._C._increment_version(tensors[:1])
+    do_share = all(each._version != was for each, was in zip(tensors, before))
+    releases.set_versions(tuple(tensors[:1]), before[:1])
+    return do_share
+
+
+def _base_of(tensor: Tensor) -> int:
+    return int((tensor if tensor._base is None else tensor._base)._cdata)
 
 
 class Outputs:
@@ -67,10 +80,37 @@ class Outputs:
                     self.roots.append(root)
                     self.owners[root] = tensor
                 self._sources.append((places[root], geometry))
+        self._views = self._find_views(recorder, tensors)
         self._is_plain = self._sources == [(place, None) for place in range(len(self.roots))]
 
+    def _find_views(self, recorder: Recorder, tensors: Sequence[Tensor]) -> list[tuple[Any, list[int]]]:
+        """Outputs without gradients that autograd knows to share memory with another tensor of the program's. If it
+        adds something with a gradient to one of them, the others get that gradient too.
+
+        Each group has the places of its views, after their base: an input's place, a buffer, an output's place in a
+        list, or None if the program has none.
+        """
+        sharing: dict[Slot, list[int]] = {}
+        for place, tensor in enumerate(tensors):
+            sharing.setdefault(recorder.placements[recorder.slot(tensor)].root, []).append(place)
+        groups: list[tuple[Any, list[int]]] = []
+        for root, places in sharing.items():
+            older = [recorder.outside[root]] if root in recorder.outside else []
+            visible = [*older, *(tensors[place] for place in places)]
+            if len(visible) < 2 or any(each.is_inference() for each in visible):
+                continue
+            if not _share_versions(visible):
+                raise Unfit("returns a tensor's `.data` beside it")
+            for base in {_base_of(each) for each in visible if each._is_view() and not each.requires_grad}:
+                members = [place for place in places if _base_of(tensors[place]) == base]
+                owner: Any = [place for place in members if not tensors[place]._is_view()] or None
+                if older and _base_of(older[0]) == base:
+                    owner = recorder.tape.inputs.index(root) if root in recorder.tape.inputs else older[0]
+                groups.append((owner, [place for place in members if tensors[place]._is_view()]))
+        return groups
+
     def make(self, roots: list[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Other views than parts are detached, so that autograd takes them for tensors of their own."""
+        """Other views with gradients than parts are detached, so that autograd takes them for tensors of their own."""
         if self._is_plain:
             return list(roots)
         bases = [*roots, *(inputs[each].detach() if type(each) is int else each for each in reversed(self._older))]
@@ -78,7 +118,14 @@ class Outputs:
             bases[place] if geometry is None else op_tape.relative_view(bases[place], *geometry)
             for place, geometry in self._sources
         ]
-        return [
+        made = [
             each if geometry is None or index in self._parts else each.detach()
             for index, (each, (_, geometry)) in enumerate(zip(made, self._sources))
         ]
+        for owner, places in self._views:
+            if owner is None and places:
+                owner = bases[self._sources[places[0]][0]].detach()
+            base = inputs[owner] if type(owner) is int else made[owner[0]] if type(owner) is list else owner
+            for place in places:
+                made[place] = base.as_strided(made[place].shape, made[place].stride(), made[place].storage_offset())
+        return made

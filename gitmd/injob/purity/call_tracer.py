@@ -349,7 +349,9 @@ class Reads:
         theirs = self.codes.keys() & {code_of(each) for each in members if type(each) is types.FunctionType}
         on_tensors = self._spelt("names", theirs) | self._spelt("on_others", self.codes) | self.computed
         clocks = {"now", "today"} if "datetime64" in self.names else set()  # NumPy's
-        return (self.names & (_UNSEEN_NAMES | clocks)) | (on_tensors & OF_TENSORS)
+        own = [code for code, (table, _) in self.codes.items() if not is_library(table.get("__name__"))]
+        switches = self._spelt("names", own) & {"clear_autocast_cache"}  # which `autocast` itself may call
+        return (self.names & (_UNSEEN_NAMES | clocks)) | (on_tensors & OF_TENSORS) | switches
 
     @functools.cached_property
     def counters(self) -> set[str]:

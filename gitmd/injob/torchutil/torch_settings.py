@@ -19,7 +19,7 @@ _KERNELS = (
     *(_C._get_deterministic_algorithms, _C._get_deterministic_algorithms_warn_only, _C._get_blas_preferred_backend),
     *(_C._get_cudnn_enabled, _C._get_cudnn_benchmark, _C._get_cudnn_deterministic),
     *(_C._get_cublas_allow_fp16_reduced_precision_reduction, _C._get_cublas_allow_bf16_reduced_precision_reduction),
-    *releases.GPU_PRECISIONS,
+    *(*releases.GPU_PRECISIONS, _C._get_linalg_preferred_backend),
     *(_C._get_flash_sdp_enabled, _C._get_mem_efficient_sdp_enabled, _C._get_math_sdp_enabled),
     *(_C._get_cudnn_sdp_enabled, _C._get_math_sdp_allow_fp16_bf16_reduction, torch.get_default_dtype),
     lambda: tuple(_C._get_sdp_priority_order()),

@@ -6,10 +6,13 @@ graph never makes such a cast itself: it reads a mirror of the very tensor that 
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...torchutil import hidden_writes
 from ...torchutil.process_state import Unfit
@@ -31,6 +34,23 @@ def _is_cached(weight: Tensor) -> bool:
     return bool(weight.requires_grad and weight.is_leaf and weight.dtype is torch.float32 and not weight._is_view())
 
 
+class _NoNewCast(TorchDispatchMode):  # type: ignore[misc]
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or it would be imported
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operator is torch.ops.aten._to_copy.default:
+            raise Unfit
+        return operator(*args, **(kwargs or {}))
+
+
+def existing_cast(card: Card, weight: Tensor) -> Tensor:
+    """None if autocast has none. One made only for this question would stay, and the program might get it stale."""
+    with contextlib.suppress(Unfit), _NoNewCast():
+        return card.cached_cast(weight)
+
+
 def casts_of_weights(recorder: Recorder) -> list[tuple[Step, Tensor]]:
     """The steps that cast an older tensor whose casts autocast would keep, each with that tensor."""
     steps = (each for each in recorder.tape.steps if each.operator is torch.ops.aten._to_copy.default)
@@ -49,7 +69,8 @@ def find(
         if step.kwargs.get("dtype") in (torch.float16, torch.bfloat16):
             if step.reads[0] in tape.inputs or not torch.is_autocast_enabled(card.device.type):
                 raise Unfit("casts a weight that it is given, or under nested autocasts")
-            if (slot := step.results[0]) is not None and recorder.known_slot(cast := card.cached_cast(weight)) == slot:
+            slot, cast = step.results[0], existing_cast(card, weight)
+            if slot is not None and cast is not None and recorder.known_slot(cast) == slot:
                 found[slot] = weight, cast
     tape.steps = [
         step for step in tape.steps if not (step.results and step.results[0] in found and not step.has_effects)
@@ -61,7 +82,8 @@ def find(
             found[slot] = known[cast._cdata], recorder.unguarded.pop(slot)
             continue
         alike = (each for each in weights if each.shape == cast.shape and torch.equal(each.detach().to(dtype), cast))
-        if (weight := next((each for each in alike if card.cached_cast(each)._cdata == cast._cdata), None)) is not None:
+        owners = (each for each in alike if getattr(existing_cast(card, each), "_cdata", None) == cast._cdata)
+        if (weight := next(owners, None)) is not None:
             found[slot] = weight, recorder.unguarded.pop(slot)
     if any(cast.dtype is not dtype for _, cast in found.values()):
         raise Unfit("casts a weight under nested autocasts")

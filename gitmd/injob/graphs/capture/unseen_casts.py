@@ -24,7 +24,8 @@ def made_in(card: Card, recorder: Recorder) -> list[Tensor]:
     if not (autocast_casts.is_nested() and torch.is_autocast_cache_enabled() and torch.is_autocast_enabled(device)):
         return []
     casts, dtype = autocast_casts.casts_of_weights(recorder), torch.get_autocast_dtype(device)
-    return [card.cached_cast(weight) for step, weight in casts if step.kwargs.get("dtype") is dtype]
+    found = (autocast_casts.existing_cast(card, weight) for step, weight in casts if step.kwargs.get("dtype") is dtype)
+    return [each for each in found if each is not None]
 
 
 def renumber(casts: Iterable[Tensor], first_node: int) -> None:

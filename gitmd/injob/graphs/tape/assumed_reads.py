@@ -19,6 +19,7 @@ from .op_tape import Slot, Slots, Step, Tape
 MIN_TAIL = 24  # operators after the last read, for a second graph that the host need not wait for
 _CHECK_FLOATS = ("binary_cross_entropy", "multinomial", "bernoulli", "poisson", "normal", "binomial", "_standard_gamma")
 _TAKE_ANY_INTEGER = {"_to_copy", "copy_", "clone", "cat", "stack", "sum", "cumsum", "any", "all", "max", "min", "fill_"}
+_TAKE_ANY_INTEGER |= {"_unsafe_view"}
 _aten = torch.ops.aten
 _RISKS: dict[int, tuple[bool, bool]] = {}
 

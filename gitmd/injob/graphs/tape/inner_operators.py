@@ -35,5 +35,7 @@ def as_dispatched(operator: Any) -> Iterator[None]:
 
 
 def run_whole(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    with as_dispatched(operator), _C._DisableTorchDispatch():
+    """Below autograd's kernel, a weight's view needs no gradient, and `matmul` chooses its kernel by that."""
+    views = _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, not torch.is_inference_mode_enabled())
+    with as_dispatched(operator), views, _C._DisableTorchDispatch():
         return operator._op(*args, **kwargs)

@@ -36,7 +36,8 @@ class _Selection(NamedTuple):
     mismatch: Slot | None  # the tape's, before those
 
 
-def _place() -> tuple[int, types.CodeType, int]:
+def place() -> tuple[int, types.CodeType, int]:
+    """The frame, code and instruction that have asked for the operator which is being recorded."""
     frame: Any = sys._getframe()
     while process_state.is_gitm(frame.f_globals):
         frame = frame.f_back
@@ -91,7 +92,7 @@ class Masks:
             indices += self._columns(slot, index) if self._is_mask(index) else [slot]
         if len(args) == 2 and len(args[1]) == 1 and not args[0].requires_grad:
             steps = range(first, len(tape.steps) + 1)
-            self._selection = _Selection(step.args[0], step.args[1][0], args[0].shape, _place(), steps, mismatch)
+            self._selection = _Selection(step.args[0], step.args[1][0], args[0].shape, place(), steps, mismatch)
         reads = [*step.reads, *(each for each in indices if each is not None)]
         return step._replace(args=[step.args[0], indices, *step.args[2:]], reads=reads)
 
@@ -107,7 +108,7 @@ class Masks:
 
     def _add_masked_copy(self, step: Step, args: Any) -> bool:
         """In place of the last selection, if this puts it under the same mask into a tensor like its source."""
-        found, tape, (frame, code, last) = self._selection, self._tape, _place()
+        found, tape, (frame, code, last) = self._selection, self._tape, place()
         if found is None or (frame, code) != found.place[:2] or len(tape.steps) < found.steps.stop:
             return False
         selecting, *later = tape.steps[found.steps.stop - 1 :]

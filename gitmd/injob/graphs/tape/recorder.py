@@ -27,6 +27,7 @@ _TENSORS, _NUMBERS = {_Tensor, torch.nn.Parameter}, {int, float, bool, type(None
 _new, _dispatch_keys, _grad_mode = tuple.__new__, _C._dispatch_keys, torch.is_grad_enabled
 _SIMPLE: set[int] = set()  # the addresses of the operators for which `_is_simple` has said yes
 _INTEGERS = (torch.int32, torch.int64)
+_CROSS_ENTROPY = torch.nn.functional.cross_entropy.__code__
 
 
 def _may_be_sized_by_values(operator: Any) -> bool:
@@ -396,6 +397,14 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self._masks.add_nonzero(step.reads[0], tensor, self._add(tensor))
         return tensor
 
+    def _masked_fill(self, step: Step, args: Any, tensor: Any) -> Any:
+        """While it is recorded, `cross_entropy` with weights and smoothing sums ignored targets' weights as zeros.
+        Otherwise it leaves them out, which rounds differently. So the tape assumes that there are none."""
+        is_targets = args[0].dtype is torch.int64 and masks.place()[1] is _CROSS_ENTROPY
+        if is_targets and self.do(aten._local_scalar_dense.default, self.do(aten.any.default, args[1])):
+            raise Unfit("smooths weighted labels, and ignores some")
+        return PASS
+
     def _refuse_singular_values(self, step: Step, args: Any, result: Any) -> Any:
         """A norm that needs only singular values has the vectors computed too, while it is recorded."""
         raise Unfit("computes singular values")
@@ -412,7 +421,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         root = self.placements[step.reads[0]].root
         if step.reads[0] in self.tape.on_host or root not in self.tape.inputs:
             return PASS
-        if not tensor_compare.lies_within(tensor, self.outside[root]):
+        is_absolute = len(args) > 3 and "as_strided" in masks.place()[1].co_names
+        if is_absolute or not tensor_compare.lies_within(tensor, self.outside[root]):
             raise Unfit("looks beyond its input")
         geometry = tensor.shape, tensor.stride(), tensor.storage_offset() - args[0].storage_offset()
         self.tape.steps.append(
@@ -435,6 +445,7 @@ _SPECIAL: dict[str, Callable[[Recorder, Step, Any, Any], Any]] = {
     "_linalg_svd": Recorder._refuse_singular_values,
     "set_": Recorder._set,
     "nonzero": Recorder._nonzero,
+    "masked_fill": Recorder._masked_fill,
     "as_strided": Recorder._as_strided,
 }
 
