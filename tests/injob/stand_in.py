@@ -204,7 +204,7 @@ def show_errors():
 
 def forget(lever):
     """What one program has shown of itself does not count against the next in the same process."""
-    lever._context.differentiates_twice = False
+    lever._context.differentiates_twice = lever._context.has_hooks_on_nodes = False
     part("torchutil.hidden_writes").Addresses.have_been_written_to = False
     lever._failures.clear()
     lever._survey.start()

@@ -241,6 +241,46 @@ def replays_weights_that_get_hooks_late():
 
 
 @case
+def replays_a_weight_that_grows():
+    def replays_a_weight_that_grows(x):
+        return work(model(x) @ prototypes.t()).sum()
+
+    model, prototypes = layers(), nn.Parameter(torch.randn(1, 8, device=DEVICE))
+    for step in range(24):
+        prototypes.grad = None
+        if step in (LATE, 2 * LATE):
+            prototypes.data = torch.cat([prototypes.data, fresh_batch()])
+        replays_a_weight_that_grows(fresh_batch()).backward()
+        see(prototypes.grad)
+
+
+@case
+def module_gets_a_backward_hook_of_the_older_kind():
+    model = layers()
+    for step in range(STEPS):
+        if step == LATE:
+            model.register_backward_hook(lambda _, into, out: (into[0].clamp(min=0),))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            see(*torch.autograd.grad(model(x := fresh_batch().requires_grad_()).sum(), x))
+
+
+@case
+def replays_a_call_whose_backward_pass_looks_for_nan():
+    def leak(x):
+        return torch.where((hidden := model(x)) > 0, hidden.sqrt(), 0.0).sum()
+
+    model = layers()
+    for _ in range(STEPS):
+        loss = leak(fresh_batch())
+        try:
+            with torch.autograd.set_detect_anomaly(True):
+                loss.backward()
+        except RuntimeError as error:
+            see(str(error))
+
+
+@case
 def replays_a_weight_that_is_conjugated_between_the_passes():
     def rotate(x):
         return (work(x) * weight).sin().tanh() * weight

@@ -15,6 +15,7 @@ from ..torchutil import process_state
 from ..torchutil.weak_set import WeakSet
 from . import fused_attention
 from .capture import capture_pool
+from .gradients.accumulators import Accumulators
 from .gradients.recomputation import Awaiting
 
 MISSED = object()
@@ -35,7 +36,8 @@ class Context:
         self.on: list[LiveGate] = []  # for the call that is running
         self.pinning: WeakSet[Pinning] = WeakSet()
         self.backward_passes = self.replays = 0
-        self.differentiates_twice = False
+        self.differentiates_twice = self.has_hooks_on_nodes = False
+        self.accumulators = Accumulators()
         self.recomputations = Awaiting()
         self.calls: list[int] | None = None  # of regions and long methods, for as long as a survey wants to know
         self._room, self._room_until = True, 0.0

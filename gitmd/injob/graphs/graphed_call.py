@@ -126,6 +126,7 @@ class Plan:
         self._hookable = [*autograd.weights, *(weight for weight, _ in self._casts.values())]
         self._weight_inputs = [place for place, each in enumerate(inputs) if type(each) is torch.nn.Parameter]
         self._refuse_hooks(inputs)
+        self._shapes = self._context.accumulators.hold([*autograd.sources.values(), *self._hookable])
         return autograd
 
     def _refuse_second_derivatives(self) -> None:
@@ -141,6 +142,8 @@ class Plan:
         """A stage delivers its gradients at once, so the program's hooks would run in another order."""
         if tensor_hooks.are_on_any(self._weights(inputs)):
             raise LastingUnfit(tensor_hooks.OBSTACLE)
+        if self._context.has_hooks_on_nodes:
+            raise LastingUnfit("is part of a program that uses `register_backward_hook`")
 
     def capture(self, recording: Recording) -> None:
         outputs = list(self._outputs.roots)

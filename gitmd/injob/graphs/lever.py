@@ -46,6 +46,8 @@ class Lever(LeverProtocol):
         self._context = Context((graphs, *others))
         gates = list(self._context.gates)
         self.patches = [Patch(torch.autograd, "_engine_run_backward", gates, self._backward)]
+        self.patches.append(Patch(torch.nn.Module, "_get_backward_hooks", gates, self._note_hooks, on_any_thread=True))
+        self._context.accumulators.drop_plans = self._drop_regions
         if hasattr(torch._C, "_cuda_emptyCache"):
             self.patches.append(Patch(torch._C, "_cuda_emptyCache", gates, self._empty_cache, on_any_thread=True))
         self._sites: dict[int, Site] = {}  # by the address of their function
@@ -167,9 +169,12 @@ class Lever(LeverProtocol):
         self._drop_unused_pool()
         self._next_sweep_at = started + (time.monotonic() - started) / MAX_SWEEP_SHARE
 
-    def _drop_graphs(self) -> None:
+    def _drop_regions(self) -> None:
         for site in list(self._sites.values()):
             site.regions.clear()
+
+    def _drop_graphs(self) -> None:
+        self._drop_regions()
         if "card" in vars(self._context):
             self._context.card.drop_shared()
 
@@ -357,6 +362,12 @@ class Lever(LeverProtocol):
             for gate in (*context.gates, *variants.Shared.gates):
                 gate.after_backward()
         return result
+
+    def _note_hooks(self, original: Any, /, module: Any) -> Any:
+        """Before a module's forward. Hooks of the older kind go onto its last node, and must get its gradients."""
+        hooks = original(module)
+        self._context.has_hooks_on_nodes |= bool(hooks[1])
+        return hooks
 
     def _empty_cache(self, original: Any, /) -> Any:
         role.run_if_free(self._give_memory_back)

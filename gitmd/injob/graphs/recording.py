@@ -24,7 +24,7 @@ from .capture import unseen_casts
 from .capture.capture_pool import Card
 from .gradients.recorded_checkpoints import RecordedCheckpoints
 from .gradients.saved_values import Saver
-from .tape import short_lists
+from .tape import unseen_reads
 from .tape.recorder import Recorder
 
 _OPERATORS, _RULES = vars(torch._ops), vars(torch._library.simple_registry)
@@ -75,7 +75,7 @@ class Reads(call_tracer.Reads):
         is_listing = function.__name__ == "tolist" and not torch._C._len_torch_dispatch_stack()
         if function is _thread.get_ident:
             self.computed.add("get_ident()")
-        elif not (is_listing and short_lists.is_short(function.__self__)):
+        elif not (is_listing and unseen_reads.is_a_short_list(function.__self__)):
             super()._on_impure(function)
 
     def _ignores(self, frame: Any) -> bool:

@@ -12,7 +12,8 @@ import torch
 
 from ..purity import global_streams
 from ..purity.arguments import ATOMS, Arguments
-from ..purity.snapshot import Change, Snapshot, Variables
+from ..purity.snapshot import Snapshot
+from ..purity.variables import Change, Variables
 from ..torchutil import process_state
 from ..torchutil.process_state import Unfit
 from . import call_warnings

@@ -15,6 +15,7 @@ import torch
 from ..torchutil.process_state import State, Unfit
 from ..torchutil.value_kinds import code_of, has_hidden_parts, is_library, kind_of
 from . import call_tracer, snapshot
+from .variables import Variables
 from .watched import MISSING
 
 MAX_OBJECTS = 5000
@@ -65,7 +66,7 @@ class Arguments:
                 self.outline += "array", place
         self._visit(values)
 
-    def add_variables(self, variables: snapshot.Variables) -> None:
+    def add_variables(self, variables: Variables) -> None:
         taken = {*map(id, self.tables), *map(id, self.containers)} if variables.entries else set()
         for table, keys in variables.entries.values():
             if id(table) not in taken:

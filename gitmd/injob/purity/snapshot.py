@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import _thread
-import abc
 import collections
 import contextlib
 import functools
@@ -16,7 +15,6 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -33,7 +31,8 @@ from ..torchutil.value_kinds import (
     kind_of,
     original_code,
 )
-from . import call_tracer, global_streams, spelling
+from . import call_tracer, global_streams, probes, spelling
+from .variables import Change, Variables
 from .watched import MISSING, Table, Tables, are_same, have_same_pointers
 
 MAX_ITEMS = 200_000
@@ -46,28 +45,6 @@ _CODE, _DEFAULTS, _KEYWORDS = map(operator.attrgetter, ("__code__", "__defaults_
 _OPERATORS = {name for name in dir(torch.Tensor) if name.startswith("__")}
 [_TENSOR_METHODS] = gc.get_referents(vars(torch.Tensor))
 _CHANGING: tuple[type, ...] = types.GeneratorType, type({}.keys())  # opaque, yet their methods count as pure
-_TOKENS: dict[object, object] = {}
-
-
-@dataclass
-class Variables:
-    """Long-lived places whose values keep changing. A snapshot leaves them out, and they count as arguments."""
-
-    entries: dict[int, tuple[dict[Any, Any], tuple[Any, ...]]] = field(default_factory=dict)  # tables, with keys
-    lists: dict[int, list[Any]] = field(default_factory=dict)
-    whole: set[int] = field(default_factory=set)  # the tables that code may read without spelling their keys
-
-    def keys(self, table: object) -> tuple[Any, ...]:
-        return self.entries[id(table)][1] if id(table) in self.entries else ()
-
-
-@dataclass(frozen=True)
-class Change:
-    """An entry of a dictionary, or a whole list, that is not as a snapshot found it."""
-
-    container: Any
-    key: Any = None
-    is_new: bool = False
 
 
 def _is_data(name: object, value: Any) -> bool:
@@ -86,22 +63,6 @@ def slot_value(slot: Any, owner: Any) -> Any:
         return slot.__get__(owner)
     except AttributeError:
         return MISSING
-
-
-def _registrations() -> object:
-    """The same object until a class is registered with an abstract one."""
-    return _TOKENS.setdefault(token := abc.get_cache_token(), token)
-
-
-def _decimal_context() -> object:
-    """The same object for as long as this thread's settings and flags for `Decimal` are the same."""
-    decimal = sys.modules.get("decimal")
-    return decimal and sys.intern(repr(decimal.getcontext()))
-
-
-def _numpy_errors() -> object:
-    """The same object for as long as NumPy treats overflows and the like in the same way."""
-    return _TOKENS.setdefault(token := tuple(sys.modules["numpy"].geterr().values()), token)
 
 
 def contents(array: Any) -> object:
@@ -150,9 +111,9 @@ class Snapshot:
         if isinstance(root, torch.nn.Module):
             self._root(root)
         if "_abc_instancecheck" in self._names or "_abc_subclasscheck" in self._names:
-            self._probes.append(_registrations)
+            self._probes.append(probes.registrations)
         if "Decimal" in self._names:
-            self._probes.append(_decimal_context)
+            self._probes.append(probes.decimal_context)
         self._pending += filter(self._was_run, self._watch(_TENSOR_METHODS, self._names | _OPERATORS))
         self._classes.add(id(_TENSOR_METHODS))
         for table, names in seen.globals():
@@ -339,7 +300,7 @@ class Snapshot:
         """Any line may have been handed it. Of a library, the functions that were called have been checked already."""
         table = vars(module)
         if module is sys.modules.get("numpy"):
-            self._probes.append(_numpy_errors)
+            self._probes.append(probes.numpy_errors)
         if is_library(table.get("__name__")):
             values = self._watch(table, self._names)
             self._pending += [each for each in values if type(each) in CONTAINERS or kind_of(type(each)) == "module"]
@@ -356,7 +317,7 @@ class Snapshot:
         if cls is operator.attrgetter or cls is operator.methodcaller:
             self._searcher(cls)
         if cls is getattr(sys.modules.get("decimal"), "Decimal", None):
-            self._probes.append(_decimal_context)
+            self._probes.append(probes.decimal_context)
         if not is_native(cls):
             [table] = gc.get_referents(vars(cls))
             is_open = self._seen.is_open_class(cls) and not is_library(cls.__module__)

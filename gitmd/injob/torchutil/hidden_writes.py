@@ -34,6 +34,7 @@ MAY_MISS_ANY = "reads tensors that an extension could change unnoticed before th
 MIN_BETWEEN_PRUNINGS = 16  # new storages
 _STORAGE_WRITERS = "copy_", "fill_", "resize_", "__setitem__", "_byteswap", "_set_from_file"
 _DATA, _Storage = torch._C.TensorBase.data, torch._C.StorageBase
+_WEIGHTS = torch.Tensor, torch.nn.Parameter
 _is_compiling = torch.compiler.is_dynamo_compiling
 
 
@@ -47,6 +48,11 @@ class Follower(Protocol):
         """The program has assigned to this tensor's `.data`."""
 
 
+class ResizeListener(Protocol):
+    def after_resize(self, tensor: Any) -> None:
+        """The program has given this tensor `.data` of another shape."""
+
+
 class Addresses:
     """Of the long-lived storages that checkpoints read."""
 
@@ -58,8 +64,9 @@ class Addresses:
 
 _listeners: WeakSet[Listener] = WeakSet()
 followers: WeakSet[Follower] = WeakSet()
+_resize_listeners: WeakSet[ResizeListener] = WeakSet()
 _users: set[str] = set()
-_for_exports, _for_all, _for_checkpoints = Replacements(), Replacements(), Replacements()
+_for_exports, _for_resizes, _for_all, _for_checkpoints = (Replacements() for _ in range(4))
 # Each key in these stands for a weak reference, which keeps it from being used again.
 _aliased: set[int] = set()  # a tensor with a version of its own has been made over these
 _exported: set[int] = set()
@@ -80,9 +87,16 @@ def watch_exports() -> None:
         _for_exports.look_up(torch.UntypedStorage, name, _note_export)
 
 
+def watch_resizes(listener: ResizeListener) -> None:
+    """For good. Reading `.data` stays as fast as it was."""
+    _resize_listeners.add(listener)
+    if "data" not in vars(torch.Tensor):
+        _for_resizes.replace(torch.Tensor, "data", _assignable_data)
+
+
 def start(user: str) -> bool:
     """Returns whether writes are being noticed. They are not if the program has a `data` property of its own."""
-    if not _users and "data" not in vars(torch.Tensor):
+    if not _users and vars(torch.Tensor).get("data", _assignable_data) is _assignable_data:
         find_older_aliases.cache_clear()
         _for_all.replace(torch.Tensor, "data", _data)
     _users.add(user)
@@ -103,6 +117,8 @@ def stop(user: str) -> None:
     if not _users:
         _for_all.undo()
         _for_checkpoints.undo()
+        for listener in list(_resize_listeners):
+            watch_resizes(listener)
 
 
 def listen(listener: Listener) -> None:
@@ -257,16 +273,24 @@ def _get_data(tensor: Any) -> Any:
     return alias
 
 
+def _assign_data(tensor: Any, value: Any) -> None:
+    shape = tensor.shape if type(tensor) in _WEIGHTS and not (_is_compiling() or tensor.is_nested) else None
+    _DATA.__set__(tensor, value)
+    for listener in _resize_listeners if shape is not None and shape != tensor.shape else ():
+        listener.after_resize(tensor)
+
+
 def _set_data(tensor: Any, value: Any) -> None:
     if not _is_compiling():
         announce_to(tensor)
     _note_alias(value if isinstance(value, torch.Tensor) else None)
-    _DATA.__set__(tensor, value)
+    _assign_data(tensor, value)
     for follower in () if _is_compiling() else followers:
         follower.after_swap(tensor)
 
 
 _data = property(_get_data, _set_data, _DATA.__delete__, _DATA.__doc__)
+_assignable_data = property(_DATA.__get__, _assign_data, _DATA.__delete__, _DATA.__doc__)
 
 
 def _before_step(optimizer: Any, *_: object) -> None:

@@ -68,6 +68,10 @@ def _backward(context: Any, *seeds: Tensor) -> tuple[Tensor, ...]:
 def _register_hook_dict(context: Any, output: Tensor) -> None:
     """PyTorch calls it at a tensor's first hook. The hooks of one operator's several results get None from it too."""
     stage = context.run.args[1] if type(context.run) is functools.partial else None
+    if stage:
+        vars(context)["hooked"] = count = vars(context).get("hooked", 0) + 1
+        owner = context.run.args[0].owner
+        owner.obstacle = owner.obstacle or ("has hooks on outputs that share a node" if count > 1 else "")
     if stage and len(stage.entries[output.output_nr][0]._input_metadata) == 1:
         tensor_hooks.shield_output(output)
     _C._FunctionBase._register_hook_dict(context, output)

@@ -176,13 +176,17 @@ class Stage:
         found, needed = [None] * len(self.uses), self._needed(wanted)
         reached, sums = {node for node, _ in arrived}, dict(arrived)
         progress = progress or Progress()
+        looks_for_nan = torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled()
         progress.found = found
         for index, (node, count, links) in enumerate(self._steps[: progress.limit]):
             progress.nodes_done = index
             if node not in reached or node not in needed:
                 continue
             reached.update(link.edge[0] for link in links if link)
-            for link, gradient in zip(links, self._call(node, [sums.pop((node, i), None) for i in range(count)])):
+            gradients = self._call(node, [sums.pop((node, i), None) for i in range(count)])
+            if looks_for_nan:
+                _raise_on_nan(node, gradients)
+            for link, gradient in zip(links, gradients):
                 if link is None or gradient is None:
                     continue
                 if gradient.shape != link.shape:
@@ -192,6 +196,13 @@ class Stage:
                 else:
                     sums[link.edge] = add(sums.get(link.edge), gradient.to(link.dtype))
         return found
+
+
+def _raise_on_nan(node: Node, gradients: Sequence[Tensor]) -> None:
+    """As the engine does in anomaly mode."""
+    for index, gradient in enumerate(gradients):
+        if gradient is not None and gradient.isnan().any():
+            raise RuntimeError(f"Function '{node.name()}' returned nan values in its {index}th output.")
 
 
 def add(total: Tensor, gradient: Tensor) -> Tensor:

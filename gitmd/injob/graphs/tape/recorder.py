@@ -13,8 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ...purity import call_tracer, program_lines
 from ...torchutil import process_state, releases, shared_storages, tensor_compare
 from ...torchutil.process_state import PASS, Unfit
-from ...torchutil.value_kinds import MISSING, STAND_INS
-from . import assumed_reads, inner_operators, masks, op_tape, short_lists, sparse_tensors
+from . import assumed_reads, inner_operators, masks, op_tape, sparse_tensors, unseen_reads
 from .op_tape import Placement, Slot, Slots, Step, Tape
 from .sparse_tensors import is_sparse
 
@@ -22,7 +21,6 @@ aten, _C = torch.ops.aten, torch._C
 _Tensor, _storage_of, _WeakRef = torch.Tensor, shared_storages.key, _C._WeakTensorRef
 _SHAPE_QUESTIONS = ("_fused_sdp_choice", "is_same_size", "_use_cudnn_ctc_loss", "_has_same_storage_numel")
 _MAKE_SPARSE_GRADIENTS = ("_embedding_bag_backward", "_sparse_coo_tensor_with_dims_and_tensors")
-_CONVERSIONS = ("__float__", "__int__", "__index__", "__bool__", "__complex__")
 _TENSORS, _NUMBERS = {_Tensor, torch.nn.Parameter}, {int, float, bool, type(None)}
 _new, _dispatch_keys, _grad_mode = tuple.__new__, _C._dispatch_keys, torch.is_grad_enabled
 _SIMPLE: set[int] = set()  # the addresses of the operators for which `_is_simple` has said yes
@@ -79,45 +77,19 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        wrappers = {**dict.fromkeys(_CONVERSIONS, self._watching), "tolist": self._listing}
-        own = {name: vars(_Tensor).get(name, MISSING) for name in wrappers}
-        for name, wrap in wrappers.items():
-            setattr(_Tensor, name, watched := wrap(getattr(_Tensor, name)))
-            STAND_INS[id(watched)] = watched, own[name]  # a snapshot may be compared meanwhile
-        _C._push_on_torch_dispatch_stack(self)
-        self._is_active = True
-        try:
-            yield
-        finally:
-            self.stop()
-            for name, method in own.items():
-                STAND_INS.pop(id(vars(_Tensor).get(name)), None)
-                delattr(_Tensor, name) if method is MISSING else setattr(_Tensor, name, method)
+        with unseen_reads.watching(self.refuse):
+            _C._push_on_torch_dispatch_stack(self)
+            self._is_active = True
+            try:
+                yield
+            finally:
+                self.stop()
 
     def stop(self) -> None:
         count = _C._len_torch_dispatch_stack()
         if self._is_active and count and _C._get_dispatch_stack_at(count - 1) is self:
             _C._pop_torch_dispatch_stack(None)
             self._is_active = False
-
-    def _watching(self, convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        """`torch.tensor([x, y])` reads its elements where no mode sees it."""
-
-        def watched(tensor: Any) -> Any:
-            if _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.Python):
-                self.refuse("makes a tensor from the values of others")
-            return convert(tensor)
-
-        return watched
-
-    def _listing(self, to_list: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        def listed(tensor: Any) -> Any:
-            if to_list is _C.TensorBase.tolist and short_lists.is_short(tensor):
-                return short_lists.read(tensor)
-            self.refuse("calls Tensor.tolist")
-            return to_list(tensor)
-
-        return listed
 
     def refuse(self, obstacle: str) -> None:
         self.obstacle = self.obstacle or program_lines.placed(obstacle)
