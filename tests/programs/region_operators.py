@@ -395,5 +395,60 @@ def sets_a_checkpoint_up_in_a_batched_backward_pass():
             see(*torch.autograd.grad(y, layer[0].weight, torch.stack([y, -y]).detach(), is_grads_batched=True))
 
 
+@no_region
+def clips_gradients(loss_of, count):
+    """Clipping scales a buffer once for each weight whose gradient lies in it."""
+    weights = [torch.randn(32, device=DEVICE, requires_grad=True) for _ in range(count)]
+    for _ in range(STEPS):
+        loss_of(fresh_batch().flatten(), *weights).backward()
+        nn.utils.clip_grad_norm_(weights, 0.1, foreach=False)
+        for each in weights:
+            see(each.grad, [each.grad.data_ptr() == other.grad.data_ptr() for other in weights])
+        for each in weights:
+            each.grad = None
+
+
+@case
+def replays_views_of_weights_that_get_one_gradient():
+    def replays_views_of_weights_that_get_one_gradient(x, a, b, c, d):
+        return work(x.sin() + a[None] + b.view(1, -1) + c.reshape(1, 32) + (d + d.cos()))
+
+    clips_gradients(no_region(lambda *given: replays_views_of_weights_that_get_one_gradient(*given).sum()), 4)
+
+
+@case
+def replays_weights_that_get_the_incoming_gradient():
+    def replays_weights_that_get_the_incoming_gradient(x, a, b, c, d):
+        return work(x) + a, work(x.cos()) + b, work(x.sin()) + c[None] + d[None]
+
+    @no_region
+    def loss_of(x, *weights):
+        one, two, three = replays_weights_that_get_the_incoming_gradient(x, *weights[:4])
+        return (one + two).square().sum() + (three + weights[4][None]).square().sum()
+
+    clips_gradients(loss_of, 5)
+
+
+@case
+def replays_weight_that_is_added_to_a_view_of_another():
+    def replays_weight_that_is_added_to_a_view_of_another(x, a, b, c, d):
+        return work(x + (a + b.view(4, 8).flatten())) * ((c + x) + d.view(4, 8).flatten()).cos()
+
+    clips_gradients(no_region(lambda *given: replays_weight_that_is_added_to_a_view_of_another(*given).sum()), 4)
+
+
+@case
+def replays_inputs_that_get_one_gradient():
+    def replays_inputs_that_get_one_gradient(x, a, b, c):
+        return work(x + a + b), work(x) + c
+
+    @no_region
+    def loss_of(x, a, b, c, d):
+        one, two = replays_inputs_that_get_one_gradient(x[None], a[None], b[None], c[None])
+        return (one + two + d[None]).square().sum()
+
+    clips_gradients(loss_of, 4)
+
+
 if __name__ == "__main__":
     main()

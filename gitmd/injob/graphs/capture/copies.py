@@ -61,12 +61,13 @@ class Mover:
 class Results:
     """Makes fresh copies of a graph's results, with their strides, offsets and sharing of storage."""
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
+    def __init__(self, tensors: Sequence[Tensor], slots: Sequence[int]) -> None:
+        """Results with the same slot are one tensor."""
         self._sources: list[Tensor] = []
         self._places: list[int] = []  # of each result, among the sources and then the views
         views: dict[tuple[Any, ...], int] = {}
         storages = [(each.untyped_storage().data_ptr() or id(each), each.dtype) for each in tensors]
-        geometries = [(each.shape, each.stride(), each.storage_offset()) for each in tensors]
+        geometries = [(slot, each.shape, each.stride(), each.storage_offset()) for slot, each in zip(slots, tensors)]
         is_alone = collections.Counter(storage for storage, _ in set(zip(storages, geometries)))
         numbers = {storage: number for number, storage in enumerate(dict.fromkeys(storages))}
         for each, storage, geometry in zip(tensors, storages, geometries):
@@ -83,11 +84,10 @@ class Results:
         return list(map(torch.empty_like, self._sources))
 
     def fill(self, fresh: list[Tensor]) -> list[Tensor]:
-        """Equal results are one tensor, so that autograd does not adopt their memory twice."""
         self._mover.copy(fresh, self._sources)
         if self._is_plain:
             return fresh
-        fresh += [fresh[number].as_strided(*geometry) for number, *geometry in self._views]
+        fresh += [fresh[number].as_strided(*geometry) for number, _, *geometry in self._views]
         return [fresh[place] for place in self._places]
 
 

@@ -124,7 +124,7 @@ class GraphedTape:
             self._backups = [(part, copy) for (_, part), copy in zip(backups, captured.results[0][1:])]
             first = len(results) - len(self._resident) - len(self._outputs)
             self.examples = results[first : first + len(self._outputs)]
-            self._results = copies.Results(self.examples)
+            self._results = copies.Results(self.examples, self._outputs)
             self.resident = [
                 tensor_compare.raw(each.untyped_storage()) for each in results[first + len(self._outputs) :]
             ]

@@ -86,11 +86,11 @@ def _node_maker(name: str) -> Callable[..., tuple[Tensor, ...]]:
     return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
 
 
-def _will_run(node: Any) -> bool:
+def _will_run(node: Any) -> int:
     try:
         return bool(_C._will_engine_execute_node(node))
-    except RuntimeError:  # its answer for a leaf whose gradient `autograd.grad` returns
-        return True
+    except RuntimeError:
+        return stages.RETURNED
 
 
 def _in_a_whole_pass(action: Callable[[], list[Tensor]]) -> list[Tensor]:
@@ -234,10 +234,11 @@ class Backward:
         self._slow_passes += key is None or key in graphs.tried
         if self._slow_passes > MAX_SLOW_PASSES + self._passes // 4:
             self.obstacle = self.obstacle or "keeps getting backward passes that no graph fits"
-        if key is not None:  # the tape tells tensors apart, and autograd may hand one to several outputs
-            seeds = [None if seed is None else seed.detach() for seed in seeds]
-            arrived = {edge: seed for edge, seed in zip(stage.entries, seeds) if edge in arrived}
-        run = functools.partial(self._run_nodes, values, stage, arrived, wanted)
+
+        def run(given: Sequence[Tensor], note: Any = None) -> tuple[list[Tensor], int]:
+            entering = {edge: seed for edge, seed in zip(stage.entries, given) if edge in arrived}
+            return self._run_nodes(values, stage, entering, wanted, note)
+
         found, used, obstacle = graphs.learn(key, run, values, stage, seeds)
         self.obstacle = self.obstacle or obstacle
         return found, used

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,7 +17,7 @@ from .. import variants
 from ..capture import spread
 from ..capture.graphed_tape import GraphedTape, Lost
 from ..context import Context
-from ..tape import sparse_tensors
+from ..tape import op_tape, sparse_tensors
 from ..tape.op_tape import Slot
 from ..tape.recorder import Recorder
 from .saved_values import GIVEN, INTERNAL, Values
@@ -25,13 +25,36 @@ from .stages import Stage
 
 MAX_PATTERNS = 16
 MAX_SNAPSHOTS = 4
-RunNodes = Callable[..., tuple[list[Tensor], int]]
+RunNodes = Callable[..., tuple[list[Tensor], int]]  # takes the seeds
+
+
+class _PassedOn(NamedTuple):
+    """A gradient that is a seed, or a view of one. It keeps the seed's memory, which a leaf outside may adopt too."""
+
+    places: list[int]
+    seed: int
+    geometry: tuple[Any, ...] | None
+
+
+def _passed_on(recorder: Recorder, found: Sequence[Tensor], seeds: Sequence[Tensor]) -> list[_PassedOn]:
+    roots = {recorder.slot(seed): index for index, seed in enumerate(seeds) if seed is not None}
+    passed: dict[Slot, _PassedOn] = {}
+    for place, each in enumerate(found):
+        if each is None or not process_state.is_ordinary(each):
+            continue
+        index = roots.get(recorder.placements[slot := recorder.slot(each)].root)
+        if index is not None and each.dtype is seeds[index].dtype:
+            geometry = each.shape, each.stride(), each.storage_offset() - seeds[index].storage_offset()
+            passed.setdefault(slot, _PassedOn([], index, None if slot in roots else geometry)).places.append(place)
+    return list(passed.values())
 
 
 class BackwardGraph:
     def __init__(self, context: Context, run: RunNodes, values: Values, seeds: Sequence[Tensor], used: int) -> None:
         """Runs the nodes once more, recorded. `used` has the bits of the saved values that they need."""
         layout, card, self.used = values.layout, context.card, used
+        # The tape tells tensors apart, and autograd may have handed one to several outputs.
+        seeds = [None if seed is None else seed.detach() for seed in seeds]
         self._given = [place for place in range(len(values.given)) if layout.masks[GIVEN, place] & used]
         internal = [place for place in range(len(layout.internal)) if layout.masks[INTERNAL, place] & used]
         self._is_packed = bool(internal) and values.packed is not None
@@ -48,8 +71,10 @@ class BackwardGraph:
             return moved
 
         with recorder.recording():
-            found, _ = run(to_host)
-        self._places = [place for place, each in enumerate(found) if each is not None]
+            found, _ = run(seeds, to_host)
+        self._passed_on = _passed_on(recorder, found, seeds)
+        passed = {place for each in self._passed_on for place in each.places}
+        self._places = [place for place, each in enumerate(found) if each is not None and place not in passed]
         self._count, outputs = len(found), list[Slot]()
         self._sparse: list[tuple[int, Callable[[Tensor, Tensor], Tensor]]] = []  # places, and what makes them
         for index, gradient in enumerate(found[place] for place in self._places):
@@ -100,6 +125,10 @@ class BackwardGraph:
         found = [None] * self._count
         for place, each in zip(self._places, results):
             found[place] = each
+        for places, seed, geometry in self._passed_on:
+            gradient = op_tape.relative_view(seeds[seed], *geometry).detach() if geometry else seeds[seed]
+            for place in places:
+                found[place] = gradient
         return found
 
 
@@ -127,14 +156,14 @@ class BackwardGraphs:
         is_stale = known is not None and (known.is_lost or bool(self._snapshot and not self._snapshot.holds()))
         is_wanted = key is not None and (is_new or is_stale) and values.is_unchanged()
         if not is_wanted or (values.is_resident and values.graph.pool.is_lost) or not context.has_room():
-            return *run(), ""
+            return *run(seeds), ""
         if stage.python_classes and not call_tracer.Reads.can_follow():
-            return *run(), ""
+            return *run(seeds), ""
         position, seen = context.card.random_position(), call_tracer.Reads()
         with process_state.undisturbed(), context.one_off():
             was_held = self._snapshot is not None and self._snapshot.holds()
             with stage.watched_by(seen.following):
-                found, used = run()
+                found, used = run(seeds)
             try:
                 with process_state.unheard():
                     if not stage.python_classes or self._is_pure(stage, seen, was_held):
@@ -184,7 +213,7 @@ class BackwardGraphs:
             if graph.is_lost:
                 return self.tried.discard(key)
             if (moved := spread.deviation(ours, theirs)) is not None:
-                is_own = spread.explains(moved, theirs, lambda: gradients(lambda: run()[0]))
+                is_own = spread.explains(moved, theirs, lambda: gradients(lambda: run(seeds)[0]))
                 if not (is_own or spread.explains(moved, ours, lambda: gradients(lambda: graph.run(values, seeds)))):
                     raise Unfit("gets other gradients from a graph")
                 self._context.gate.kernels_vary()

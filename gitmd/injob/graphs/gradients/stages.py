@@ -19,10 +19,12 @@ import torch
 from ...purity.arguments import ATOMS
 from ...torchutil.process_state import Unfit
 from ...torchutil.tensor_compare import Tensor
+from . import adoption
 
 Node = Any
 Edge = tuple[Node, int]  # where a gradient goes: a node, and which of its forward results it belongs to
 MAX_STAGES = 40
+RETURNED = 2  # in place of True, for a leaf whose gradient `autograd.grad` returns
 
 
 def edge_of(tensor: Tensor) -> Edge:
@@ -75,6 +77,7 @@ class _Link(NamedTuple):
     use: int | None  # its number, if it leaves the stage
     shape: Any
     dtype: Any
+    leaf_strides: adoption.Strides | None
 
 
 class Progress:
@@ -107,7 +110,7 @@ class Stage:
                 links.append(None)
                 continue
             expected, use = edge[0]._input_metadata[edge[1]], None if edge[0] in self.nodes else len(self.uses)
-            links.append(_Link(edge, use, tuple(expected.shape), expected.dtype))
+            links.append(_Link(edge, use, tuple(expected.shape), expected.dtype, adoption.leaf_strides(edge[0])))
             self.uses += [] if use is None else [edge]
         return links
 
@@ -149,7 +152,7 @@ class Stage:
         )
         return [None if edge[0] is None else next(needed) for edge in node.next_functions]
 
-    def _needed(self, wanted: Sequence[bool] | None) -> set[Node]:
+    def _needed(self, wanted: Sequence[int] | None) -> set[Node]:
         found: set[Node] = set()
         for node, _, links in reversed(self._steps):
             for link in filter(None, links):
@@ -170,14 +173,14 @@ class Stage:
         return found
 
     def run(
-        self, arrived: dict[Edge, Tensor], wanted: Sequence[bool] | None = None, progress: Progress | None = None
+        self, arrived: dict[Edge, Tensor], wanted: Sequence[int] | None = None, progress: Progress | None = None
     ) -> list[Tensor]:
         """Does what the engine would. Returns a gradient, or None, for each use that is `wanted`."""
         found, needed = [None] * len(self.uses), self._needed(wanted)
         reached, sums = {node for node, _ in arrived}, dict(arrived)
         progress = progress or Progress()
         looks_for_nan = torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled()
-        progress.found = found
+        progress.found, held_outside = found, set[int]()
         for index, (node, count, links) in enumerate(self._steps[: progress.limit]):
             progress.nodes_done = index
             if node not in reached or node not in needed:
@@ -186,15 +189,23 @@ class Stage:
             gradients = self._call(node, [sums.pop((node, i), None) for i in range(count)])
             if looks_for_nan:
                 _raise_on_nan(node, gradients)
+            leaves = []
             for link, gradient in zip(links, gradients):
                 if link is None or gradient is None:
                     continue
                 if gradient.shape != link.shape:
                     gradient = gradient.sum_to_size(link.shape)
-                if link.use is not None:
-                    found[link.use] = gradient if wanted is None or wanted[link.use] else None
-                else:
+                if link.use is None:
                     sums[link.edge] = add(sums.get(link.edge), gradient.to(link.dtype))
+                elif want := wanted is None or wanted[link.use]:
+                    found[link.use] = gradient
+                    if link.leaf_strides is None or want == RETURNED or torch.is_grad_enabled():
+                        held_outside |= adoption.held_by([gradient])
+                    else:
+                        leaves.append((link.use, link.leaf_strides))
+            for place, (use, strides) in enumerate(leaves, 1):
+                waiting = adoption.held_by([*sums.values(), *(found[later] for later, _ in leaves[place:])])
+                found[use] = adoption.for_leaf(found[use], strides, waiting, held_outside)
         return found
 
 
