@@ -395,6 +395,31 @@ def sets_a_checkpoint_up_in_a_batched_backward_pass():
             see(*torch.autograd.grad(y, layer[0].weight, torch.stack([y, -y]).detach(), is_grads_batched=True))
 
 
+@case
+def replays_parts_of_weights_in_inference_mode():
+    def replays_parts_of_weights_in_inference_mode(x, memory):
+        return attention(x, memory, memory.narrow(0, 0, 4).sin())[0] + sum(x.chunk(2)).sum()
+
+    attention = nn.MultiheadAttention(8, 2).to(DEVICE).eval()
+    for _ in range(STEPS):
+        x, memory = fresh_batch(), fresh_batch()
+        with torch.inference_mode():
+            see(replays_parts_of_weights_in_inference_mode(x, memory))
+
+
+@case
+def graph_that_was_wrong_matches_on_zeros():
+    """On a CPU, a recording takes autocast from the products in `bilinear`."""
+
+    def multiplies(x):
+        return nn.functional.bilinear(x, x, weight).exp().tanh().sigmoid()
+
+    weight = torch.randn(3, 8, 8, device=DEVICE)
+    for scale in [1.0] * 5 + [0.0] * STEPS + [1.0] * 3:
+        with torch.autocast(DEVICE, torch.bfloat16):
+            see(multiplies(fresh_batch() * scale).float())
+
+
 @no_region
 def clips_gradients(loss_of, count):
     """Clipping scales a buffer once for each weight whose gradient lies in it."""

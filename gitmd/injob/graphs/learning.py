@@ -162,9 +162,11 @@ def checked(
                 raise Lost
             with process_state.unheard():
                 deviation, is_own = check.deviation(result)
+            tape = plan.signature, *(each.shape for each in arguments.tensors)
             if is_own:
                 context.gate.kernels_vary()
-            elif deviation is not None and is_new and context.gate.tolerance is None:
+            elif (deviation is not None or tape in region.disproved) and is_new and context.gate.tolerance is None:
+                region.disproved.add(tape)
                 raise Unfit("gives other bytes as a graph")
             deviation = None if is_own else tensor_compare.worst(deviation, moved)
             if context.gate.checked((id(region), plan.names), deviation):

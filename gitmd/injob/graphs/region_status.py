@@ -24,6 +24,7 @@ class RegionStatus:
         self.rest = 0  # calls to let pass before trying again
         self.replays = self.setbacks = self._wasted = 0
         self.idle_variants: set[str] = set()  # variants that change nothing here
+        self.disproved: set[object] = set()  # tapes that gave other bytes, and so may match by chance, as on zeros
         self._replays_before = 0  # of all regions, at the last refusal
 
     def refuse(self, reason: str, is_final: bool = True) -> None:
