@@ -21,7 +21,7 @@ _WITH_EFFECTS = ("print", "open", "exec", "eval", "id", "hash")
 # Methods of tensors that read or change what no operator shows.
 UNSEEN_METHODS = {"tolist", "numpy", "data_ptr", "storage_offset", "untyped_storage", "_is_view", "_use_count"}
 UNSEEN_METHODS |= {"register_hook", "retain_grad", "record_stream", "detach_", "apply_", "map_", "frombuffer"}
-UNSEEN_METHODS |= {"from_file", "is_pinned", "pin_memory", "is_shared", "_get_sequence_nr"}
+UNSEEN_METHODS |= {"from_file", "is_pinned", "pin_memory", "is_shared", "_get_sequence_nr", "as_strided_copy"}
 _ALSO_FLAGS = {"is_shared", "is_pinned", "pin_memory", "retain_grad", "from_file"}  # in programs' own objects
 ADDRESS_METHODS = {name: f"{name}()" for name in ("__hash__", "__repr__")}  # those of `object` show no call
 UNFOLLOWABLE = frozenset(
