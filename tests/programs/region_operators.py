@@ -408,6 +408,21 @@ def replays_parts_of_weights_in_inference_mode():
 
 
 @case
+def replays_new_tensors_with_attributes():
+    def replays_new_tensors_with_attributes(x):
+        result = work(x @ weight)
+        result.kind, result.parts, result.itself = "hidden", [x, result.sum()], result
+        return result, {"again": result}
+
+    weight = torch.randn(8, 8, device=DEVICE, requires_grad=True)
+    for _ in range(STEPS):
+        result, more = replays_new_tensors_with_attributes(x := fresh_batch())
+        result.parts[1].backward()
+        see(result, list(vars(result)), result.kind, *result.parts, weight.grad)
+        see(result.itself is result is more["again"], result.parts[0] is x)
+
+
+@case
 def graph_that_was_wrong_matches_on_zeros():
     """On a CPU, a recording takes autocast from the products in `bilinear`."""
 

@@ -17,7 +17,7 @@ from ..torchutil.value_kinds import is_bare, kind_of
 from .arguments import ATOMS, MAX_OBJECTS, Arguments, items_of
 from .watched import MISSING, are_same
 
-_SAME, _ARGUMENT, _PINNED, _TENSOR, _MADE, _TUPLE, _LIST, _OBJECT, _SLICE, _ADD = range(10)
+_SAME, _ARGUMENT, _PINNED, _TENSOR, _TAGGED, _MADE, _TUPLE, _LIST, _OBJECT, _SLICE, _ADD = range(11)
 _CALL = operator.methodcaller("__call__")
 Recipe = tuple[Any, ...]  # its kind, and what that needs
 _Store = tuple[Callable[[], Any], Any, Callable[[], Any]]  # what reads a place, what that must give, and what writes it
@@ -178,22 +178,26 @@ class Effects:
             raise Unfit("makes too large a structure")
         self._known[id(value)] = None
         if isinstance(value, torch.Tensor):
-            if cls is not torch.Tensor or not process_state.is_ordinary(value) or value.__dict__:
+            if cls is not torch.Tensor or not process_state.is_ordinary(value):
                 raise Unfit("makes a tensor that is not plain")
             self.tensors.append(value)
             self._known[id(value)] = recipe = _TENSOR, len(self.tensors) - 1
-            return recipe
+            return (_TAGGED, recipe, list(map(self._recipe, self._attributes(value)))) if value.__dict__ else recipe
         made = self._new(value, cls)
         self._known[id(value)], self._made = (_MADE, self._made), self._made + 1
         return made
 
+    def _attributes(self, value: Any) -> list[Any]:
+        """Of a new object: its names and their values, in turn."""
+        if (table := _table(value)) is None:
+            return []
+        if any(id(table) in each for each in (self._known, self._older, self._places, self._tables)):
+            raise Unfit("shares an object's table of attributes")
+        self._tables.add(id(table))
+        return _content(table)
+
     def _new(self, value: Any, cls: type) -> Recipe:
-        attributes = []
-        if (table := _table(value)) is not None:
-            if any(id(table) in each for each in (self._known, self._older, self._places, self._tables)):
-                raise Unfit("shares an object's table of attributes")
-            self._tables.add(id(table))
-            attributes = _content(table)
+        attributes = self._attributes(value)
         if isinstance(value, tuple) and not attributes:
             return _TUPLE, cls, list(map(self._recipe, value))
         if cls is list or cls is slice:
@@ -252,6 +256,9 @@ class _Builder:
             return self._lists[recipe[0]][recipe[1]]
         if recipe[0] == _SAME:
             return recipe[1].value
+        if recipe[0] == _TAGGED:
+            (tensor := self.build(recipe[1])).__dict__.update(_pairs(list(map(self.build, recipe[2]))))
+            return tensor
         self._made.append(value := _make(recipe, self.build))
         return value
 
@@ -266,8 +273,7 @@ def _make(recipe: Recipe, build: Callable[[Recipe], Any]) -> Any:
     if items:
         _refill(value, items)
     if recipe[3]:
-        attributes = list(map(build, recipe[3]))
-        object.__getattribute__(value, "__dict__").update(zip(attributes[::2], attributes[1::2]))
+        _table(value).update(_pairs(list(map(build, recipe[3]))))
     return value
 
 
