@@ -1017,6 +1017,18 @@ def makes_a_constant_whose_memory_could_be_reused():
 
 
 @case
+def replays_objects_that_have_data_of_their_own():
+    def replays_objects_that_have_data_of_their_own(x):
+        table = collections.UserDict(hidden=work(x))
+        table["more"] = collections.UserList([table["hidden"].sin()])
+        return table
+
+    for _ in range(STEPS):
+        table = replays_objects_that_have_data_of_their_own(fresh_batch())
+        see(type(table), list(table), table["hidden"], *table["more"])
+
+
+@case
 def is_exported_scripted_and_compiled():
     """Comes last, since the lever ends once a program has compiled."""
 

@@ -58,9 +58,9 @@ _UNRECORDABLE = (
 # These read lengths or places from a tensor on the host, with no operator to show it. RNNs do for packed sequences.
 HOST_READERS = frozenset({"_pack_padded_sequence", "_pad_packed_sequence", "tensor_split"})
 RNNS = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
-OF_TENSORS = {"grad", "grad_fn", "is_leaf", "_version", "_base", "retains_grad"}
+OF_TENSORS = {"grad", "grad_fn", "is_leaf", "_version", "_base", "retains_grad", "data ="}
 _UNSEEN_NAMES = frozenset(
-    {"__cuda_array_interface__", "data ="}
+    {"__cuda_array_interface__"}
     | {"set_materialize_grads", "output_nr", "__subclasses__", "exc_info", "import_module", "__import__"}
     | {"FileIO", "mmap"}  # classes in C whose instances read outside state without a call
     | spelling.UNFOLLOWABLE

@@ -158,8 +158,9 @@ def lines(code: types.CodeType) -> dict[int | None, Line]:
             continue
         (line.imports if kind == "IMPORT_NAME" else line.names).add(name)
         line.names.update(formatted := fields(name) if "{" in name else ())
+        line.names.update(stores := ["data ="] if kind == "STORE_ATTR" and name == "data" else [])
         if not (kind.endswith("_ATTR") and _is_own_object(code, instructions[index - 1], instruction)):
-            line.on_others.update([name, *formatted])
+            line.on_others.update([name, *formatted, *stores])
         if kind == "LOAD_GLOBAL" and name in _WITH_EFFECTS and not _is_called(instructions[index:]):
             line.names.add(f"{name} as a value")
         if name in UNSEEN_METHODS and _is_a_method_as_a_value(instructions[index - 1], instruction):
@@ -169,8 +170,6 @@ def lines(code: types.CodeType) -> dict[int | None, Line]:
             line.names.add("modules[]")
         if kind in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR") and name in ADDRESS_METHODS:
             line.names.update([ADDRESS_METHODS[name]] * (name != "__hash__" or code.co_name != name))
-        if kind == "STORE_ATTR" and name == "data":
-            line.names.add("data =")
         if kind.endswith(("_GLOBAL", "_NAME", "_GLOBALS")):
             line.globals.add(name)
         if opened := _opened(code, instructions[max(0, index - 3) : index + 1]):
