@@ -21,7 +21,7 @@ def hire_workers_at_once():
     """The programs are too short to repay the loader's workers, or to wait for them. Returns the loader's levers."""
     if lever := sys.modules.get("_gitm.loader.lever"):
         sys.modules["_gitm.loader.feed"].MAX_LOSS_S, lever.REPAYING_S = 1e9, 0
-        sys.modules["_gitm.loader.resource_limits"]._cpus = lambda: 3
+        sys.modules["_gitm.shared.resource_limits"]._cpus = lambda: 3
         sys.modules["_gitm.loader.worker_pool"].STARTING_MS = 10_000
         sys.modules["_gitm.loader.hidden_fork"]._handlers()  # which cannot be found once they are frozen
     return [each for each in gc.get_referrers(lever.Lever) if type(each) is lever.Lever] if lever else []

@@ -75,7 +75,7 @@ def looks(value):
 def main(cpus=3):
     served, report, gates, boards, pools, unpacked = [], {}, set(), [], [], []
     if live := sys.modules.get("_gitm.gate.live_gate"):
-        sys.modules["_gitm.loader.resource_limits"]._cpus = lambda: cpus
+        sys.modules["_gitm.shared.resource_limits"]._cpus = lambda: cpus
         applied = live.LiveGate.applied
         live.LiveGate.applied = lambda self: served.append(self) or applied(self)
         live.LiveGate.can_afford = property(lambda self: gates.add(self) or True)

@@ -17,7 +17,7 @@ warnings.simplefilter("always")
 torch.zeros(1, device=sys.argv[1])
 served = []
 if live := sys.modules.get("_gitm.gate.live_gate"):
-    sys.modules["_gitm.loader.resource_limits"]._cpus = lambda: 3
+    sys.modules["_gitm.shared.resource_limits"]._cpus = lambda: 3
     sys.modules["_gitm.loader.worker_pool"].PATIENCE_S = 1.0
     live.LiveGate.applied = lambda self: served.append(self)
     live.LiveGate.can_afford = True

@@ -25,7 +25,8 @@ from .gradients import second_order, tensor_hooks
 from .gradients.backward import Backward, Call
 from .gradients.call_autograd import Autograd
 from .gradients.recomputation import HAS_EFFECTS, Recomputation
-from .gradients.saved_values import Layout, Values
+from .gradients.saved_layout import Layout
+from .gradients.saved_values import Values
 from .gradients.weight_backups import WeightBackups
 from .recording import Recording
 from .tape import assumed_reads, op_tape

@@ -23,7 +23,7 @@ from . import call_warnings, known_path, variants
 from .capture import unseen_casts
 from .capture.capture_pool import Card
 from .gradients.recorded_checkpoints import RecordedCheckpoints
-from .gradients.saved_values import Saver
+from .gradients.saver import Saver
 from .tape import unseen_reads
 from .tape.recorder import Recorder
 

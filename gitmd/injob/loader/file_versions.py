@@ -16,8 +16,8 @@ import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ..shared.resource_limits import read
 from ..torchutil.process_state import Unfit
-from .resource_limits import read
 
 MAX_COMPARED_BYTES = 4 << 20
 

@@ -10,9 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 from ..purity.watched import are_same
+from ..shared import resource_limits
 from ..torchutil.memory_spans import Span
 from ..torchutil.process_state import Unfit
-from . import batch_codec, resource_limits
+from . import batch_codec
 
 MAX_COPIED_BYTES = 128 << 20
 SPARE_COPIES = 8  # memory must be free for this many, before one is made

@@ -18,9 +18,10 @@ import threading
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NoReturn
 
+from ..shared import resource_limits
 from ..torchutil import process_state
 from ..torchutil.process_state import Unfit
-from . import openmp, resource_limits
+from . import openmp
 
 Job = tuple[Callable[[], object], int]  # with the one descriptor that it needs
 

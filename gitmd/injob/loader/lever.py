@@ -14,12 +14,12 @@ import torch
 from ..gate.lever import LeverProtocol
 from ..gate.live_gate import LiveGate
 from ..gate.patch import Patch
+from ..shared.resource_limits import MAX_LOADERS
 from ..torchutil import process_state
 from ..torchutil.process_state import PASS
 from . import index_prediction
 from .feed import Feed
 from .own_workers.program_side import OwnWorkers
-from .resource_limits import MAX_LOADERS
 
 PATIENCE = 100  # batches in which to learn, and for the workers to start
 TIMED_BATCHES = 5

@@ -19,18 +19,11 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from ..purity import program_lines
+from ..shared import resource_limits
 from ..torchutil import process_state
 from ..torchutil.memory_spans import overlap, span
 from ..torchutil.process_state import Unfit
-from . import (
-    fetch_purity,
-    fetch_warnings,
-    file_versions,
-    libraries,
-    random_streams,
-    resource_limits,
-    row_tracking,
-)
+from . import fetch_purity, fetch_warnings, file_versions, libraries, random_streams, row_tracking
 from .batch_codec import Packed
 from .fence import Fence
 from .fetch_purity import Reads, Snapshot

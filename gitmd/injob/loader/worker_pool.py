@@ -14,8 +14,9 @@ import socket
 import time
 from typing import Any, NamedTuple
 
+from ..shared import resource_limits
 from ..torchutil.process_state import Unfit
-from . import batch_codec, file_versions, hidden_fork, index_prediction, resource_limits, row_tracking
+from . import batch_codec, file_versions, hidden_fork, index_prediction, row_tracking
 from .fetch_purity import Snapshot
 from .fetch_warnings import Raised
 from .random_streams import SHARED, UNEVEN, UNSCOUTED, Draws, States

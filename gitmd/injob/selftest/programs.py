@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from ..loader import resource_limits
+from ..shared import resource_limits
 from ..torchutil.tensor_compare import Tensor
 
 STEPS, WIDTH = 6, 8

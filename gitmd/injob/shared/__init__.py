@@ -1,4 +1,4 @@
-"""What gitmd and the code inside jobs both use: the lever registry, the spool's messages and the statistics.
+"""What gitmd and the code inside jobs share: the lever registry, the spool's messages, statistics and resource limits.
 
 Invariants:
 

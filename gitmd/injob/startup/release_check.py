@@ -12,8 +12,7 @@ import sys
 
 import torch
 
-from ..loader import resource_limits
-from ..shared import release_key
+from ..shared import release_key, resource_limits
 from ..shared.spool_names import UNTESTED
 from ..torchutil import process_state
 

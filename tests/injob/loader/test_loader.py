@@ -7,8 +7,8 @@ import signal
 import pytest
 
 from demo.cluster import wait_for
-from gitmd.injob.loader import openmp, resource_limits
-from gitmd.injob.shared import spool_names
+from gitmd.injob.loader import openmp
+from gitmd.injob.shared import resource_limits, spool_names
 from tests.injob.loading import check_served, compare
 from tests.injob.runtime import DEVICES, on_the_cpu
 
@@ -38,7 +38,7 @@ STANDS_BACK = {
 }
 GATED = """
 import os, sys, time, torch
-sys.modules["_gitm.loader.resource_limits"]._cpus = lambda: 2
+sys.modules["_gitm.shared.resource_limits"]._cpus = lambda: 2
 sys.modules["_gitm.gate.scheduler"].Turns.can_afford = lambda *_: True
 while True:
     for step, batch in enumerate(torch.utils.data.DataLoader(range(40_000), batch_size=8)):
@@ -95,7 +95,7 @@ for _ in torch.utils.data.DataLoader(range(10**8), collate_fn=collate):
 TWO_LOADERS = """
 import sys, torch
 lever = sys.modules["_gitm.loader.lever"]
-sys.modules["_gitm.loader.resource_limits"]._cpus = lambda: 2
+sys.modules["_gitm.shared.resource_limits"]._cpus = lambda: 2
 sys.modules["_gitm.gate.scheduler"].Turns.can_afford = lambda *_: True
 feed = sys.modules["_gitm.loader.feed"]
 lever.REPAYING_S, pool, pools = 20, feed.start_pool, []

@@ -4,17 +4,16 @@ import json
 
 import pytest
 
-from gitmd.injob.loader import resource_limits
 from gitmd.injob.loader.own_workers import idle_pools, program_side
 from gitmd.injob.loader.own_workers.board import Report
-from gitmd.injob.shared import spool_names
+from gitmd.injob.shared import resource_limits, spool_names
 from tests.injob.loading import check_served, compare, side_by_side
 from tests.injob.runtime import DEVICES, on_the_cpu
 from tests.injob.simulated import Job
 
 GATED = """
 import os, sys, torch
-sys.modules["_gitm.loader.resource_limits"]._cpus = lambda: 3
+sys.modules["_gitm.shared.resource_limits"]._cpus = lambda: 3
 sys.modules["_gitm.gate.scheduler"].Turns.can_afford = lambda *_: True
 sys.modules["_gitm.gate.live_gate"].WARMING_S = 60  # workers run at a low priority, and other tests beside them
 collate = lambda rows: torch.tensor(rows) + sum(range(200_000)) * 0

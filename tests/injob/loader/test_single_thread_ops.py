@@ -11,7 +11,7 @@ from tests.injob.runtime import on_the_cpu
 X = torch.ones(3)
 COUNTING = """
 import os, pathlib, sys, torch
-sys.modules["_gitm.loader.resource_limits"]._cpus = lambda: 2
+sys.modules["_gitm.shared.resource_limits"]._cpus = lambda: 2
 sys.modules["_gitm.loader.worker_pool"].STARTING_MS = 10_000
 sys.modules["_gitm.gate.live_gate"].LiveGate.can_afford = True
 torch.set_num_threads(2)

@@ -20,7 +20,8 @@ from ..context import Context
 from . import stages, tensor_hooks
 from .backward_graphs import BackwardGraphs
 from .failed_pass import FailingPass
-from .saved_values import Saved, Saver, Values
+from .saved_values import Values
+from .saver import Saved, Saver
 from .stages import Edge, Progress, Stage
 
 MAX_SLOW_PASSES = 8  # that no graph fits, and one more for each four passes

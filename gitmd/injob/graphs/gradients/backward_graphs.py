@@ -20,7 +20,8 @@ from ..context import Context
 from ..tape import op_tape, sparse_tensors
 from ..tape.op_tape import Slot
 from ..tape.recorder import Recorder
-from .saved_values import GIVEN, INTERNAL, Values
+from .saved_layout import GIVEN, INTERNAL
+from .saved_values import Values
 from .stages import Stage
 
 MAX_PATTERNS = 16

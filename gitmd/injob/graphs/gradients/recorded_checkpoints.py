@@ -18,7 +18,7 @@ from ..tape.value_numbers import Numbering, Span, position
 from . import checkpoint_hooks
 from .checkpoint_hooks import Checkpoint, TensorInfo
 from .recomputation import CheckpointFacts
-from .saved_values import Saved, Saver
+from .saver import Saved, Saver
 
 
 class RecordedCheckpoints:

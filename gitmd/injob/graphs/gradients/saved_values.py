@@ -1,4 +1,4 @@
-"""What a call saves for its backward pass: where each value lies on the tape, and where it lies after a replay."""
+"""The values that one replay has saved for its backward pass, and how they are kept from later replays and writes."""
 
 from __future__ import annotations
 
@@ -7,256 +7,25 @@ import contextlib
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NoReturn
+from collections.abc import Collection, Iterator, Sequence
 
 import torch
 
 from ...purity import call_tracer
-from ...torchutil import hidden_writes, process_state, released_memory, releases
-from ...torchutil.process_state import Unfit
-from ...torchutil.shared_storages import key
+from ...torchutil import hidden_writes, process_state
 from ...torchutil.tensor_compare import Tensor
 from ..capture.graphed_tape import GraphedTape
 from ..tape import op_tape
-from ..tape.op_tape import Slot
 from ..tape.recorder import Recorder
-from .recomputation import CheckpointFacts, Recomputation
-from .weight_backups import WeightBackups
+from .recomputation import Recomputation
+from .saved_layout import CONSTANT, GIVEN, HELD, INTERNAL, Layout, key_or_id
+from .saver import Saved, raise_changed, raise_freed
 
-INTERNAL, GIVEN, HELD, CONSTANT = range(4)
-"""A value lies in the graph's memory, in an input or output of the call, in a weight or buffer, or on the host."""
 _C, _version = torch._C, operator.attrgetter("_version")
 VALUES_ARE_GONE = (
     "gitm: PyTorch has taken back the memory of a forward pass's saved values, and they cannot be computed again "
     "because a large weight has since been changed in place; run this job with --gitm=off"
 )
-
-
-class Saved:
-    """Stands for one tensor that a recorded node has saved, and says where a replay has that tensor."""
-
-    kind: int
-    place: int  # among those of its kind
-    bit: int  # its own, in the sets of saved values that are kept as integers
-    geometry: tuple[Any, ...] | None = None  # None: it is that tensor itself, even if its `.data` has been swapped
-    is_versioned = was_on_host = False
-    dropped: tuple[int, int] | None = None  # the checkpoint that would not keep it, and its number there
-    reseeds = False  # that checkpoint's recomputation would set the card's generator
-    recompute: Callable[[], Tensor] | None = None  # by that checkpoint, in the recorded call itself
-    checked_by: list[int] | None = None  # for a checkpoint's input: the checkpoints that test its version
-    origin = ""  # as PyTorch's errors name it
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self.dtype = tensor, tensor.dtype
-        self.is_conj, self.is_neg = tensor.is_conj(), tensor.is_neg()
-        self.version = 0 if tensor.is_inference() else tensor._version
-        # A node keeps a copy of its own result, and any other tensor itself. It is the newest node as it does so.
-        is_own_result = tensor.grad_fn and tensor.grad_fn._sequence_nr() + 1 == _C._autograd._get_sequence_nr()
-        self.itself = None if is_own_result else tensor._cdata
-
-    def detached(self) -> Tensor:
-        self.origin = self.origin or _origin(self.tensor)
-        return self.tensor.detach()
-
-
-def _origin(tensor: Tensor) -> str:
-    return "" if tensor.grad_fn is None else f", which is output {tensor.output_nr} of {tensor.grad_fn.name()},"
-
-
-def _hint() -> str:
-    """From an error of PyTorch's own, since releases word it differently."""
-    try:
-        with torch.enable_grad():
-            (result := torch.ones((), device="cpu", requires_grad=True).exp()).detach().add_(1)
-        result.grad_fn._saved_result  # noqa: B018
-    except RuntimeError as error:
-        return str(error).partition("Hint:")[2]
-    return ""
-
-
-def raise_changed(saved: Saved, tensor: Tensor, now: int, expected: int) -> NoReturn:
-    """As PyTorch words it."""
-    origin = _origin(tensor) or saved.origin
-    kind = f"{tensor.device.type.upper()}BFloat16Type" if tensor.dtype is torch.bfloat16 else tensor.type()
-    raise RuntimeError(
-        "one of the variables needed for gradient computation has been modified by an inplace operation: "
-        f"[{kind} {list(tensor.shape)}]{origin} is at version {now}; expected version {expected} instead. "
-        f"Hint:{_hint()}"
-    )
-
-
-def raise_freed() -> NoReturn:
-    """PyTorch's own error, from a graph that has been freed."""
-    with torch.enable_grad():
-        square = torch.ones((), device="cpu", requires_grad=True).square()
-    square.backward()
-    square.grad_fn(square)
-    raise AssertionError
-
-
-class Saver:
-    """The saved-tensor hooks of a recorded call. Its nodes get the tensors that they saved, or, while `source` is
-    set, those of a replay."""
-
-    def __init__(self, reachable: Sequence[Tensor]) -> None:
-        self.reachable = reachable
-        self.source: Callable[[Saved], Tensor] | None = None
-        self._saved: list[weakref.ref[Saved]] = []
-        self.first_node = torch._C._autograd._get_sequence_nr()
-        self.checkpoints: CheckpointFacts | None = None
-        self.checkpoint_inputs: list[Saved | None] = []
-
-    def pack(self, tensor: Tensor) -> Saved:
-        self._saved.append(weakref.ref(saved := Saved(tensor)))
-        return saved
-
-    def unpack(self, saved: Saved) -> Tensor:
-        if self.source:
-            return self.source(saved)
-        if saved.recompute:
-            return saved.recompute()
-        if not saved.tensor.is_inference() and saved.tensor._version != saved.version:
-            raise_changed(saved, saved.tensor, saved.tensor._version, saved.version)
-        return saved.tensor
-
-    def alive(self) -> list[Saved]:
-        return [saved for each in self._saved if (saved := each()) is not None]
-
-    def check_versions(self) -> None:
-        if any(saved.tensor._version != saved.version for saved in self.alive()):
-            raise Unfit("changes a tensor that its backward pass needs")
-
-    def let_stand(self) -> None:
-        """The recorded call counts as the program's own after all, so its checkpoints drop their values as usual."""
-        self.checkpoint_inputs = []
-        for saved in self.alive():
-            saved.tensor = None if saved.recompute else saved.tensor
-        self.break_cycles()
-
-    def break_cycles(self) -> None:
-        """A node that saves its own result would otherwise never be freed. An older tensor stays itself."""
-        for saved in self.alive():
-            node = None if saved.tensor is None else saved.tensor.grad_fn
-            if node is not None and node._sequence_nr() >= self.first_node:
-                saved.tensor = saved.detached()
-
-
-def _storage(tensor: Tensor) -> int:
-    """A tensor that has none stands for itself."""
-    return key(tensor) if _C._has_storage(tensor) else id(tensor)
-
-
-class Layout:
-    """Sorts the saved values of a recorded call by where they lie."""
-
-    def __init__(
-        self,
-        recorder: Recorder,
-        saver: Saver,
-        visible: dict[Slot, Tensor],
-        outputs: Sequence[Slot],
-        returned: Sequence[Tensor],
-    ) -> None:
-        """`visible` are the roots that the program can reach after each call: inputs, casts, and then `outputs`.
-        `returned` are the tensors that it gets, which lie in those."""
-        self._returned = {each._cdata: place - len(returned) for place, each in enumerate(returned)}
-        self.swappable: list[int] = []  # among the given: returned tensors that a node has saved as they are
-        self.internal: list[Slot] = []
-        self.sizes: list[int] = []  # of their storages
-        self.given: list[tuple[int, bool]] = []  # a place among the visible, and whether it is that tensor itself
-        self.held: list[Tensor] = []
-        self.masks: dict[tuple[int, int], int] = {}  # the bits of the values that lie in each
-        self.uses_host = False
-        self.checkpoints, self.checkpoint_inputs = saver.checkpoints, saver.checkpoint_inputs
-        self.outside_checkpoints: set[int] = (
-            set()
-        )  # the internal places that are needed even if the checkpoints recompute
-        self.dropped_bits = self.reseeding_bits = 0
-        self.backups: WeightBackups | None = None  # if the internal values stay in the graph's memory
-        self.has_seen_changes = False  # to the weights that have no backup, between the two passes
-        self._places: dict[object, int] = {}
-        self._visible, self._outputs = {slot: place for place, slot in enumerate(visible)}, set(outputs)
-        everything = saver.alive()
-        self._note_versions(everything, [*visible.values(), *recorder.tape.externals.values()])
-        found = [(weakref.ref(saved), *self._take(recorder, saved)) for saved in everything]
-        del everything
-        for number, (reference, slot, tensor) in enumerate(each for each in found if each[0]() is not None):
-            self._place(recorder, reference(), slot, tensor, 1 << number)  # type: ignore[arg-type]
-        self.offsets = released_memory.packed_offsets(self.sizes)
-        self.all_bits = functools.reduce(operator.or_, self.masks.values(), 0)
-        internal = (bits for (kind, _), bits in self.masks.items() if kind == INTERNAL)
-        self.internal_bits = functools.reduce(operator.or_, internal, 0)
-        self._note_weights(recorder, saver.reachable)
-
-    def _note_weights(self, recorder: Recorder, reachable: Sequence[Tensor]) -> None:
-        """`storages` are of all that the call may read and does not change, and `unsaved` is what it does not save."""
-        written = {_storage(part) for part, _ in recorder.written.values()}
-        read = {_storage(each) for each in reachable if not each.is_inference()} - written
-        self.held_storages = set(map(_storage, self.held))
-        unsaved = read - self.held_storages
-        self.storages, self.unsaved = frozenset(read), [each for each in reachable if _storage(each) in unsaved]
-
-    def _note_versions(self, everything: list[Saved], owners: list[Tensor]) -> None:
-        """Finds the saved values whose version moves with their owner's. One taken through `.data` has its own."""
-        owners = [each for each in owners if not each.is_inference()]
-        versions = tuple(map(_version, owners))
-        before = [saved.tensor._version for saved in everything]
-        torch._C._increment_version(owners)
-        for saved, was in zip(everything, before):
-            saved.is_versioned = saved.tensor._version != was and saved.checked_by != []
-        releases.set_versions(tuple(owners), versions)
-
-    def _take(self, recorder: Recorder, saved: Saved) -> tuple[Slot, Tensor]:
-        slot, tensor, saved.tensor = recorder.slot(saved.tensor), saved.detached(), None
-        saved.recompute = None
-        return slot, tensor
-
-    def _place(self, recorder: Recorder, saved: Saved, slot: Slot, tensor: Tensor, bit: int) -> None:
-        root, start = recorder.placements[slot].root, 0
-        is_itself = root == slot and root not in self._outputs
-        self.dropped_bits |= bit if saved.dropped else 0
-        self.reseeding_bits |= bit if saved.reseeds else 0
-        if saved.checked_by is not None:  # these come last, and are needed for as long as any dropped value is
-            bit = self.dropped_bits
-        if slot in recorder.tape.on_host:
-            saved.kind, saved.tensor, saved.bit, self.uses_host = CONSTANT, tensor.clone(), bit, True
-            saved.place = 0
-        elif root in self._visible or root in recorder.tape.externals:
-            if recorder.placements[root].dtype is not tensor.dtype:
-                raise Unfit("saves a tensor as another type")
-            start = recorder.placements[root].offset
-            if root in self._outputs and saved.itself in self._returned:
-                saved.kind, is_itself = GIVEN, True
-                saved.place = self._number(
-                    ("returned", saved.itself), self.given, (self._returned[saved.itself], False)
-                )
-                self.swappable.append(saved.place)
-            elif root in self._visible:
-                saved.kind = GIVEN
-                saved.place = self._number((root, is_itself), self.given, (self._visible[root], is_itself))
-            else:
-                owner = recorder.tape.externals[root]
-                saved.kind, saved.place = (
-                    HELD,
-                    self._number((root, is_itself), self.held, owner if is_itself else owner.detach()),
-                )
-        elif root in recorder.outside:
-            raise Unfit("saves a tensor from a place that cannot be watched")
-        else:
-            saved.kind, saved.place, is_itself = INTERNAL, self._number(root, self.internal, root), False
-            self.sizes += [tensor.untyped_storage().nbytes()] * (len(self.internal) - len(self.sizes))
-            self.outside_checkpoints.update([] if saved.dropped else [saved.place])
-            saved.was_on_host = tensor.is_cpu and recorder.device.type != "cpu"  # as the seeds of attention kernels
-        saved.bit = bit
-        saved.geometry = None if is_itself else (tensor.shape, tensor.stride(), tensor.storage_offset() - start)
-        self.masks[saved.kind, saved.place] = self.masks.get((saved.kind, saved.place), 0) | bit
-
-    def _number(self, key: object, kind: list[Any], value: Any) -> int:
-        if key not in self._places:
-            self._places[key] = len(kind)
-            kind.append(value)
-        return self._places[key]
 
 
 def _is_in_order() -> bool:
@@ -337,7 +106,7 @@ class Values:
     def before_write(self, storages: Collection[int] | None) -> None:
         is_read = storages is None or not self.layout.storages.isdisjoint(storages)
         if recomputation := self._recomputation:
-            own = (*recomputation.storages(), *(_storage(each) for each in self.given if each is not None))
+            own = (*recomputation.storages(), *(key_or_id(each) for each in self.given if each is not None))
             self._is_stale |= is_read or any(each in storages for each in own)  # type: ignore[operator]
         if not (is_read and self.is_resident and (backups := self.layout.backups)):
             return

@@ -20,7 +20,7 @@ from ...graphs import recording
 from ...graphs.gradients import stages
 from ...graphs.tape.op_tape import Slot
 from ...graphs.tape.recorder import Recorder
-from ...loader import resource_limits
+from ...shared import resource_limits
 from ...torchutil import process_state, releases, shared_storages
 from ...torchutil.process_state import Unfit
 from ...torchutil.random_state import RandomState

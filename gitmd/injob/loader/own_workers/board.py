@@ -10,7 +10,7 @@ import ctypes
 import mmap
 from typing import Any
 
-from ..resource_limits import MAX_WORKERS
+from ...shared.resource_limits import MAX_WORKERS
 from ..worker_pool import DEPTH
 from .small_batches import Slots
 

@@ -18,7 +18,7 @@ import threading
 import weakref
 from collections.abc import Callable
 
-from ..resource_limits import MAX_LOADERS, MAX_WORKERS
+from ...shared.resource_limits import MAX_LOADERS, MAX_WORKERS
 
 MAX_DESCRIPTOR_SHARE = 1 / 8  # of the program's limit, for all idle pools
 

@@ -18,9 +18,10 @@ import torch
 
 from ...gate.live_gate import LiveGate
 from ...gate.patch import Patch
+from ...shared import resource_limits
 from ...torchutil import process_state
 from ...torchutil.process_state import PASS
-from .. import index_prediction, resource_limits
+from .. import index_prediction
 from ..feed import MAX_MISSES
 from ..worker_pool import DEPTH
 from . import idle_pools, worker_side
