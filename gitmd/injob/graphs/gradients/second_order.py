@@ -38,16 +38,29 @@ class _Findings(NamedTuple):
 def is_foreseen() -> bool:
     """Whether a function on the stack spells a way to second derivatives, or the program uses a function or a class
     that takes them. That may be its own or installed, and imported already or named by an import statement."""
-    frames = (frame for frame, _ in traceback.walk_stack(None) if not is_gitm(frame.f_globals))
-    running = {frame.f_code: frame.f_globals for frame in frames if not is_library(frame.f_globals.get("__name__"))}
+    running = _running()
     if any(map(_mentions_it, running)):
         return True
-    own = [(code, table) for code, table in running.items() if not is_installed(code.co_filename)]
-    takers, is_used, classes = _search(
-        len(sys.modules), tuple(_body(c, str(t.get("__package__") or "")) for c, t in own)
-    )
+    takers, is_used, classes = _search(len(sys.modules), _own_bodies(running))
     is_named = bool(takers) and any(not takers.isdisjoint(each.co_names) for each in with_inner(running))
     return is_used or is_named or _has_instances(classes)
+
+
+def is_in_own_code(name: str) -> bool:
+    """Whether the program spells this name anywhere but in installed packages."""
+    running = _own_bodies(_running())
+    return any(name in each.names for each in (*running, *_own_modules(len(sys.modules), running)))
+
+
+def _running() -> dict[types.CodeType, dict[str, Any]]:
+    """The code on the stack that is neither gitm's, PyTorch's nor Python's, with its globals."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if not is_gitm(frame.f_globals))
+    return {frame.f_code: frame.f_globals for frame in frames if not is_library(frame.f_globals.get("__name__"))}
+
+
+def _own_bodies(running: dict[types.CodeType, dict[str, Any]]) -> tuple[_Code, ...]:
+    own = ((code, table) for code, table in running.items() if not is_installed(code.co_filename))
+    return tuple(_body(code, str(table.get("__package__") or "")) for code, table in own)
 
 
 def _spelt(code: types.CodeType) -> set[str]:
@@ -157,14 +170,18 @@ def _body(code: types.CodeType, package: str) -> _Code:
 
 
 @functools.lru_cache(8)
-def _search(_module_count: int, running: tuple[_Code, ...]) -> _Findings:
+def _own_modules(_module_count: int, running: tuple[_Code, ...]) -> list[_Code]:
     """`running` is the program's own code on the stack."""
-    modules = list(_loaded_modules())
-    own = [each for each in modules if not each.is_installed]
-    own += _not_yet_imported([*running, *own])
+    own = [each for each in _loaded_modules() if not each.is_installed]
+    return own + _not_yet_imported([*running, *own])
+
+
+@functools.lru_cache(8)
+def _search(module_count: int, running: tuple[_Code, ...]) -> _Findings:
+    own = _own_modules(module_count, running)
     takers = {function.code.co_name for each in own for function in each.takers}
     used = {name for name in takers if name == "forward" or name.startswith("__")}  # which are called unnamed
-    installed = _installed_takers([each for each in modules if each.is_installed])
+    installed = _installed_takers([each for each in _loaded_modules() if each.is_installed])
     takers.update(str(name) for _, name in installed)
     used.update(*(takers & each.names for each in own if takers))
     return _Findings(takers, bool(used), [each.owner for each in installed.values() if each.owner])

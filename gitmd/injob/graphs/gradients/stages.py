@@ -19,7 +19,7 @@ import torch
 from ...purity.arguments import ATOMS
 from ...torchutil.process_state import Unfit
 from ...torchutil.tensor_compare import Tensor
-from . import adoption
+from . import adoption, second_order
 
 Node = Any
 Edge = tuple[Node, int]  # where a gradient goes: a node, and which of its forward results it belongs to
@@ -222,7 +222,12 @@ def add(total: Tensor, gradient: Tensor) -> Tensor:
 
 def _groups(nodes: Sequence[Node], tips: Sequence[Edge], distinct: Collection[Edge]) -> dict[Node, int]:
     """For each node, which groups of outputs lead to it, as bits. Outputs are in one group if they lead to the same
-    outputs and `distinct` sources. A scalar is often printed, which shows the name of its node, so that counts too."""
+    outputs and `distinct` sources. A scalar is often printed, which shows the name of its node, so that counts too.
+
+    PyTorch crashes if a node's second output retains its gradient and is then changed in place. Where that may come,
+    no outputs share a node that did not.
+    """
+    may_retain = len(tips) > 1 and second_order.is_in_own_code("retain_grad")
     bits = {edge: 1 << index for index, edge in enumerate({*tips, *distinct})}
     below: dict[Node, int] = {}
     for node in reversed(nodes):
@@ -233,7 +238,7 @@ def _groups(nodes: Sequence[Node], tips: Sequence[Edge], distinct: Collection[Ed
     above: dict[Node, int] = collections.defaultdict(int)
     for node, number in tips:
         name = None if node._input_metadata[number].shape else type(node).__name__
-        above[node] |= groups.setdefault((below[node], name), 1 << len(groups))
+        above[node] |= groups.setdefault(node if may_retain else (below[node], name), 1 << len(groups))
     for node in nodes:
         for following, _ in node.next_functions:
             above[following] |= above[node]
