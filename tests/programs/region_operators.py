@@ -423,6 +423,17 @@ def replays_new_tensors_with_attributes():
 
 
 @case
+def replays_write_through_an_expanded_view():
+    def replays_write_through_an_expanded_view(x):
+        table.add_(x)
+        table[:1].expand(4, 8).fill_(2)
+        return work(table)
+
+    table = fresh_batch()
+    see(*(replays_write_through_an_expanded_view(fresh_batch()) for _ in range(STEPS)))
+
+
+@case
 def graph_that_was_wrong_matches_on_zeros():
     """On a CPU, a recording takes autocast from the products in `bilinear`."""
 

@@ -46,6 +46,12 @@ def is_dense(tensor: Tensor) -> bool:
     return True
 
 
+def without_repeats(tensor: Tensor) -> Tensor:
+    """Without the repeats that `expand` makes, which cannot be written to."""
+    shape = [size if step else min(size, 1) for size, step in zip(tensor.shape, tensor.stride())]
+    return tensor.as_strided(shape, tensor.stride())
+
+
 def owns_its_storage(tensor: Tensor) -> bool:
     return is_dense(tensor) and bool(tensor.nbytes == tensor.untyped_storage().nbytes())
 

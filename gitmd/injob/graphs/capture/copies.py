@@ -11,7 +11,7 @@ import torch
 from ...torchutil import tensor_compare
 from ...torchutil.process_state import Unfit
 from ...torchutil.released_memory import packed_offsets
-from ...torchutil.tensor_compare import Tensor
+from ...torchutil.tensor_compare import Tensor, without_repeats
 
 MAX_GAPS = 1 << 16
 
@@ -29,18 +29,14 @@ def static_like(source: Tensor, device: Any) -> Tensor:
     return flat.as_strided(source.shape, source.stride(), offset)
 
 
-def _once(tensor: Tensor) -> Tensor:
-    """Without the repeats that `expand` makes, which cannot be written to."""
-    shape = [size if step else min(size, 1) for size, step in zip(tensor.shape, tensor.stride())]
-    return tensor.as_strided(shape, tensor.stride())
-
-
 class Mover:
     """Copies between lists of tensors with these layouts, with one launch for each type. Autograd must be off."""
 
     def __init__(self, like: Sequence[Tensor]) -> None:
         groups: dict[object, list[int]] = {}
-        self._repeating = [i for i, each in enumerate(like) if 0 in each.stride() and _once(each).shape != each.shape]
+        self._repeating = [
+            i for i, each in enumerate(like) if 0 in each.stride() and without_repeats(each).shape != each.shape
+        ]
         for index, each in enumerate(like):
             is_alone = not tensor_compare.is_dense(each) or each.nbytes > 1 << 22
             groups.setdefault(index if is_alone else each.dtype, []).append(index)
@@ -51,7 +47,7 @@ class Mover:
         if self._repeating:
             targets, sources = list(targets), list(sources)
             for index in self._repeating:
-                targets[index], sources[index] = _once(targets[index]), _once(sources[index])
+                targets[index], sources[index] = without_repeats(targets[index]), without_repeats(sources[index])
         for index in self._single:
             targets[index].copy_(sources[index])
         for group in self._groups:

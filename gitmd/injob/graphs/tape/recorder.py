@@ -244,7 +244,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if not owner.is_inference():
             self.versions.setdefault(root, owner._version)
         if slot not in self.written:
-            self.written[slot] = tensor.detach(), tensor.clone()
+            part = tensor_compare.without_repeats(tensor.detach()) if 0 in tensor.stride() else tensor.detach()
+            self.written[slot] = part, part.clone()
         if root in self.tape.on_host or not owner.untyped_storage().resizable():
             self.refuse("changes an array on the host")
         return (slot, self.written[slot][0]) if root in self.tape.externals else None
