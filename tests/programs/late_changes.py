@@ -10,6 +10,7 @@ import hashlib
 import os
 import sys
 import threading
+from collections import deque
 
 import silent_writes
 import torch
@@ -156,6 +157,29 @@ for name, change in (ANNOUNCED | OTHERS).items():
 for name, change in (ANNOUNCED | {name: OTHERS[name] for name in ("weight", "bias")}).items():
     for forward in (checkpointed, unchecked):
         CASES[f"replays_lost_{forward.__name__}_{name}"] = functools.partial(changes, forward, change, 64, True)
+
+
+@no_region
+def adds_a_hook(model, *_):
+    model[0].first.register_forward_hook(lambda module, inputs, output: see("hook", output))
+
+
+@no_region
+def fills(container, add):
+    """The program then takes another path, which only its next call may see."""
+
+    def forward(self, x):
+        return checkpointed(self, checkpoint(self[1], x) if len(container) > size else x)
+
+    size = len(container)
+    changes(forward, lambda *_: add(container, 1), 64, False)
+
+
+CASES["replays_checkpoints_hook"] = functools.partial(changes, checkpointed, adds_a_hook, 64, False)
+for kind, add in {list: list.append, set: set.add, deque: deque.append, dict: dict.setdefault}.items():
+    for size in (0, 1):
+        container = kind(dict.fromkeys(range(size)))
+        CASES[f"replays_checkpoints_longer_{kind.__name__}_{size}"] = functools.partial(fills, container, add)
 
 
 @no_region

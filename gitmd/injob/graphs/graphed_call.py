@@ -241,6 +241,8 @@ class Plan:
             return self._finish(arguments, computed[0])
         self._refuse_hooks(inputs)
         if len(sys.modules) != self._module_count:
+            if self.autograd.may_share_nodes and second_order.may_retain_gradients():
+                raise LastingUnfit("is part of a program that has imported code which uses `retain_grad`")
             self._refuse_second_derivatives()
         if backward.obstacle or self._context.differentiates_twice:
             raise LastingUnfit(backward.obstacle or "is differentiated twice")

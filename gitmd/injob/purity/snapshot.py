@@ -78,6 +78,14 @@ def _put(table: dict[Any, Any], key: Any, value: Any) -> None:
     table.pop(key, None) if value is MISSING else table.__setitem__(key, value)
 
 
+def _fill(container: Any, items: Any) -> None:
+    if type(container) is set:  # whose other items keep their places
+        container ^= container ^ set(items)
+    else:
+        container.clear()
+        container.update(items) if isinstance(container, dict) else container.extend(items)
+
+
 class Snapshot:
     """Follows the named attributes and all elements of `root` and `others`, and the globals that the lines name.
 
@@ -174,16 +182,19 @@ class Snapshot:
 
     @contextlib.contextmanager
     def as_it_was(self) -> Iterator[None]:
-        """Meanwhile, the attributes, globals, dictionaries and lists that have changed have their earlier values."""
+        """Meanwhile, the attributes, globals and containers that have changed have their earlier values."""
         with contextlib.ExitStack() as undo:
             for each in self._tables:
                 for key in each.changed_keys() if id(each.table) not in self._classes else ():
                     undo.callback(_put, each.table, key, each.table.get(key, MISSING))
                     _put(each.table, key, each.entries.get(key, MISSING))
-            for view, end, size in zip(self._views, itertools.accumulate(self._sizes), self._sizes):
-                if type(view) is list:
-                    undo.callback(view.__setitem__, slice(None), list(view))
-                    view[:] = self._values[end - size : end]
+            spans = zip(self._views, itertools.accumulate(self._sizes), self._sizes)
+            earlier = [(view, self._values[end - size : end]) for view, end, size in spans if type(view) in CONTAINERS]
+            earlier += [(each, []) for each in self._empty if id(each) not in self._classes]
+            for container, items in earlier:
+                if not are_same(list(container), items):
+                    undo.callback(_fill, container, container.copy())
+                    _fill(container, items)
             yield
 
     def are_tensors_in_place(self) -> bool:

@@ -43,7 +43,7 @@ def _stages_repeat_backward_passes() -> None:
     tip, sources, seed = stages.edge_of(result), list(map(stages.edge_of, weights)), torch.randn_like(result)
     nodes = stages.in_order([tip], sources.__contains__)
     with torch.no_grad():
-        ours = stages.totals(stages.cut(nodes, [tip], sources, sources, ()), {tip: seed})
+        ours = stages.totals(stages.cut(nodes, [tip], sources, sources, (), apart=False), {tip: seed})
     theirs = torch.autograd.grad(result, weights, seed)
     _expect(
         tensor_compare.are_all_identical([ours[each] for each in sources], theirs), "autograd sums in another order"

@@ -4,21 +4,8 @@ import re
 
 import pytest
 
-from tests.injob.runtime import DEVICES, PROGRAMS
+from tests.injob.runtime import DEVICES, PROGRAMS, both
 from tests.support import ROOT
-
-
-def both(user, device, program, *args):
-    """What the program prints, and what `under.py` reports."""
-    command = PROGRAMS / program, device, *args
-    env = {"OMP_NUM_THREADS": "1", "UNDER_VERBOSE": "1"} | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
-    plain = user.start("python", *command, env=env)
-    under = user.start("python", ROOT / "tests/under.py", *command, env=env)
-    (out, err), (expected, plain_err) = under.communicate(), plain.communicate()
-    assert under.returncode == plain.returncode == 0, err + plain_err
-    assert out.splitlines() == expected.splitlines()
-    assert "\nended " not in err
-    return out, err
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -9,7 +9,7 @@ import torch
 
 from ...torchutil.process_state import Unfit
 from ...torchutil.tensor_compare import Tensor
-from . import stages
+from . import second_order, stages
 from .backward import Backward, Call
 from .stages import Edge, Node
 
@@ -56,7 +56,10 @@ class Autograd:
             edge for edge, each in self.sources.items() if each.grad_fn is not None and id(each) not in cast_ids
         ]
         distinct = list(self.sources) if _is_distributed() else distinct
-        self.stages = stages.cut(self.nodes, list(self.tips), self.sources, distinct, set(late.values()))
+        # PyTorch crashes if a node's second output retains its gradient and is then changed in place.
+        apart = len(self.tips) > 1 and second_order.may_retain_gradients()
+        self.may_share_nodes = len(self.tips) > 1 and not apart
+        self.stages = stages.cut(self.nodes, list(self.tips), self.sources, distinct, set(late.values()), apart)
         owners = [stages.owner_of(outputs[place]) for place in self.tips.values()]
         for stage in self.stages:
             stage.owners = owners

@@ -46,10 +46,9 @@ def is_foreseen() -> bool:
     return is_used or is_named or _has_instances(classes)
 
 
-def is_in_own_code(name: str) -> bool:
-    """Whether the program spells this name anywhere but in installed packages."""
-    running = _own_bodies(_running())
-    return any(name in each.names for each in (*running, *_own_modules(len(sys.modules), running)))
+def may_retain_gradients() -> bool:
+    """Whether the program spells `retain_grad` in its own code, or in a package that it has imported."""
+    return _may_retain(len(sys.modules), _own_bodies(_running()))
 
 
 def _running() -> dict[types.CodeType, dict[str, Any]]:
@@ -108,7 +107,9 @@ class _Code:
         self._functions, self._package, self.table = functions, package, table
         self.is_installed = is_installed(table.get("__file__", ""))
         self.top = loaded_code.package_of(table.get("__name__"))
-        self.takers = [each for each in functions() if _takes_them(each, table if self.is_installed else None)]
+        found = functions()
+        self.takers = [each for each in found if _takes_them(each, table if self.is_installed else None)]
+        self.retains_gradients = any("retain_grad" in code.co_names for code in with_inner(f.code for f in found))
 
     @functools.cached_property
     def spellings(self) -> list[tuple[Function, set[str]]]:
@@ -174,6 +175,11 @@ def _own_modules(_module_count: int, running: tuple[_Code, ...]) -> list[_Code]:
     """`running` is the program's own code on the stack."""
     own = [each for each in _loaded_modules() if not each.is_installed]
     return own + _not_yet_imported([*running, *own])
+
+
+@functools.lru_cache(8)
+def _may_retain(module_count: int, running: tuple[_Code, ...]) -> bool:
+    return any(each.retains_gradients for each in (*running, *_loaded_modules(), *_own_modules(module_count, running)))
 
 
 @functools.lru_cache(8)

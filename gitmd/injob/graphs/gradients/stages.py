@@ -19,7 +19,7 @@ import torch
 from ...purity.arguments import ATOMS
 from ...torchutil.process_state import Unfit
 from ...torchutil.tensor_compare import Tensor
-from . import adoption, second_order
+from . import adoption
 
 Node = Any
 Edge = tuple[Node, int]  # where a gradient goes: a node, and which of its forward results it belongs to
@@ -220,14 +220,10 @@ def add(total: Tensor, gradient: Tensor) -> Tensor:
     return gradient if total is None else total if gradient is None else total + gradient
 
 
-def _groups(nodes: Sequence[Node], tips: Sequence[Edge], distinct: Collection[Edge]) -> dict[Node, int]:
+def _groups(nodes: Sequence[Node], tips: Sequence[Edge], distinct: Collection[Edge], apart: bool) -> dict[Node, int]:
     """For each node, which groups of outputs lead to it, as bits. Outputs are in one group if they lead to the same
     outputs and `distinct` sources. A scalar is often printed, which shows the name of its node, so that counts too.
-
-    PyTorch crashes if a node's second output retains its gradient and is then changed in place. Where that may come,
-    no outputs share a node that did not.
-    """
-    may_retain = len(tips) > 1 and second_order.is_in_own_code("retain_grad")
+    With `apart`, only the outputs of one recorded node are in one group."""
     bits = {edge: 1 << index for index, edge in enumerate({*tips, *distinct})}
     below: dict[Node, int] = {}
     for node in reversed(nodes):
@@ -238,7 +234,7 @@ def _groups(nodes: Sequence[Node], tips: Sequence[Edge], distinct: Collection[Ed
     above: dict[Node, int] = collections.defaultdict(int)
     for node, number in tips:
         name = None if node._input_metadata[number].shape else type(node).__name__
-        above[node] |= groups.setdefault(node if may_retain else (below[node], name), 1 << len(groups))
+        above[node] |= groups.setdefault(node if apart else (below[node], name), 1 << len(groups))
     for node in nodes:
         for following, _ in node.next_functions:
             above[following] |= above[node]
@@ -251,9 +247,10 @@ def cut(
     sources: Collection[Edge],
     distinct: Collection[Edge],
     last: Collection[Node],
+    apart: bool,
 ) -> list[Stage]:
     """In the order in which they run. No node that runs after one of `last` joins its stage, or an earlier one."""
-    groups, members = _groups(nodes, tips, distinct), list[list[Node]]()
+    groups, members = _groups(nodes, tips, distinct, apart), list[list[Node]]()
     newest: dict[int, int] = {}  # the stage of each group
     touched: dict[Node | Edge, int] = {}  # the last stage that has sent a gradient there
     for node in nodes:
