@@ -4,6 +4,7 @@ Each case prints a digest of all that it can observe. One whose name begins with
 """
 
 import contextlib
+import contextvars
 import functools
 import gc
 import hashlib
@@ -12,6 +13,7 @@ import sys
 import threading
 from collections import deque
 
+import numpy
 import silent_writes
 import torch
 import torch.utils.checkpoint
@@ -164,22 +166,69 @@ def adds_a_hook(model, *_):
     model[0].first.register_forward_hook(lambda module, inputs, output: see("hook", output))
 
 
+def in_a_container(kind, add, size):
+    container = kind(dict.fromkeys(range(size)))
+    return lambda: len(container) - size, lambda: add(container, 1)
+
+
+def in_an_attribute(owner):
+    owner.count = 0
+    return lambda: owner.count, functools.partial(setattr, owner, "count", 1)
+
+
+def in_a_cell(count=0):
+    def write():
+        nonlocal count
+        count = 1
+
+    return lambda: count, write
+
+
+def in_a_default():
+    def read(count=0):
+        return count
+
+    return read, functools.partial(setattr, read, "__defaults__", (1,))
+
+
+def in_an_array():
+    array = numpy.zeros(2)
+    return lambda: float(array[1]), functools.partial(array.fill, 1)
+
+
+def in_a_context():
+    variable = contextvars.ContextVar("count", default=0)
+    return lambda: variable.get(), functools.partial(variable.set, 1)
+
+
+PLACES = {
+    f"{kind.__name__}_of_{size}": functools.partial(in_a_container, kind, add, size)
+    for kind, add in {list: list.append, set: set.add, deque: deque.append, dict: dict.setdefault}.items()
+    for size in (0, 1)
+} | {
+    "class": lambda: in_an_attribute(type("Settings", (), {})),
+    "slot": lambda: in_an_attribute(type("Settings", (), {"__slots__": ["count"]})()),
+    "cell": in_a_cell,
+    "default": in_a_default,
+    "array": in_an_array,
+    "context": in_a_context,
+}
+
+
 @no_region
-def fills(container, add):
-    """The program then takes another path, which only its next call may see."""
+def counts_up(place):
+    """The recomputation sees the new count, and the code around it has seen the old one."""
+    read, write = place()
 
     def forward(self, x):
-        return checkpointed(self, checkpoint(self[1], x) if len(container) > size else x)
+        x = checkpoint(self[1], x) if read() else x
+        return checkpoint(lambda x, shift: self[0](x, shift + read()), x, read()) + 1, x
 
-    size = len(container)
-    changes(forward, lambda *_: add(container, 1), 64, False)
+    changes(forward, lambda *_: write(), 64, False)
 
 
 CASES["replays_checkpoints_hook"] = functools.partial(changes, checkpointed, adds_a_hook, 64, False)
-for kind, add in {list: list.append, set: set.add, deque: deque.append, dict: dict.setdefault}.items():
-    for size in (0, 1):
-        container = kind(dict.fromkeys(range(size)))
-        CASES[f"replays_checkpoints_longer_{kind.__name__}_{size}"] = functools.partial(fills, container, add)
+CASES |= {f"replays_checkpoints_{name}": functools.partial(counts_up, place) for name, place in PLACES.items()}
 
 
 @no_region

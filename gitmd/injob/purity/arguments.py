@@ -14,7 +14,7 @@ import torch
 
 from ..torchutil.process_state import State, Unfit
 from ..torchutil.value_kinds import code_of, has_hidden_parts, is_library, kind_of
-from . import call_tracer, snapshot
+from . import call_tracer, rewind, snapshot
 from .variables import Variables
 from .watched import MISSING
 
@@ -219,7 +219,7 @@ def items_of(mapping: Any) -> Any:
 def _hidden_parts(value: Any) -> list[Any]:
     own = type(value), getattr(value, "__dict__", None) if type(value) is not types.MethodType else None
     parts = [part for part in gc.get_referents(value) if part is not own[0] and (part is None or part is not own[1])]
-    return [*parts, *(snapshot.slot_value(slot, value) is MISSING for slot in snapshot.slots_of(own[0]))]
+    return [*parts, *(rewind.field_value(slot, value) is MISSING for slot in snapshot.slots_of(own[0]))]
 
 
 def _can_wrap(array: Any) -> bool:

@@ -31,7 +31,8 @@ from ..torchutil.value_kinds import (
     kind_of,
     original_code,
 )
-from . import call_tracer, global_streams, probes, spelling
+from . import call_tracer, global_streams, probes, rewind, spelling
+from .rewind import field_value
 from .variables import Change, Variables
 from .watched import MISSING, Table, Tables, are_same, have_same_pointers
 
@@ -42,6 +43,8 @@ _FUNCTIONS = (types.FunctionType, property, classmethod, staticmethod)
 _OWN_NAMES = "__name__", "__qualname__"
 _BOOKKEEPING = {name for name in vars(torch.nn.Module()) if "hook" in name or "persistent" in name}
 _CODE, _DEFAULTS, _KEYWORDS = map(operator.attrgetter, ("__code__", "__defaults__", "__kwdefaults__"))
+_FUNCTION_FIELDS = [vars(types.FunctionType)[name] for name in ("__defaults__", "__kwdefaults__")]
+_CELL_FIELDS = [vars(types.CellType)["cell_contents"]]
 _OPERATORS = {name for name in dir(torch.Tensor) if name.startswith("__")}
 [_TENSOR_METHODS] = gc.get_referents(vars(torch.Tensor))
 _CHANGING: tuple[type, ...] = types.GeneratorType, type({}.keys())  # opaque, yet their methods count as pure
@@ -58,32 +61,13 @@ def slots_of(cls: type) -> list[Any]:
     return [each for base in own for each in vars(base).values() if type(each) is types.MemberDescriptorType]
 
 
-def slot_value(slot: Any, owner: Any) -> Any:
-    try:
-        return slot.__get__(owner)
-    except AttributeError:
-        return MISSING
-
-
-def contents(array: Any) -> object:
+def contents(array: Any) -> tuple[Any, ...]:
     """Of a sparse tensor, only where they lie: the tape compares them."""
     if isinstance(array, torch.Tensor) and array.is_sparse:
         return tensor_compare.whereabouts([array]), array._version, array.requires_grad
     if isinstance(array, torch.Tensor):
         array = array.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8).numpy()
     return array.dtype, array.shape, array.strides, array.tobytes()
-
-
-def _put(table: dict[Any, Any], key: Any, value: Any) -> None:
-    table.pop(key, None) if value is MISSING else table.__setitem__(key, value)
-
-
-def _fill(container: Any, items: Any) -> None:
-    if type(container) is set:  # whose other items keep their places
-        container ^= container ^ set(items)
-    else:
-        container.clear()
-        container.update(items) if isinstance(container, dict) else container.extend(items)
 
 
 class Snapshot:
@@ -102,7 +86,8 @@ class Snapshot:
         self._visited: dict[int, Any] = dict(self._variables.lists)
         self._followed: set[tuple[int, object]] = set()
         self._watched: dict[int, tuple[dict[Any, Any], set[str] | None]] = {}
-        self._classes: set[int] = set()  # their tables must not be written directly
+        self._classes: dict[int, type | None] = {}  # by address, tables that must not be written directly
+        self._fields: list[tuple[Any, Any, Any]] = []  # descriptors, with their owners and values
         self._views: list[Any] = []
         self._pending: list[Any] = list(others)
         self._empty: list[Any] = []
@@ -123,7 +108,7 @@ class Snapshot:
         if "Decimal" in self._names:
             self._probes.append(probes.decimal_context)
         self._pending += filter(self._was_run, self._watch(_TENSOR_METHODS, self._names | _OPERATORS))
-        self._classes.add(id(_TENSOR_METHODS))
+        self._classes[id(_TENSOR_METHODS)] = None
         for table, names in seen.globals():
             self._follow(table, names)
         while self._pending:
@@ -177,24 +162,34 @@ class Snapshot:
         return True
 
     def are_entries_same(self) -> bool:
-        """Of attributes, globals, dictionaries and lists."""
-        return self._tables.hold() and not any(self._empty) and have_same_pointers(self._current(), self._values)
+        """Of all that Python itself holds, which leaves out the tensors and the thread."""
+        return (
+            self._tables.hold()
+            and not any(self._empty)
+            and list(map(len, self._views)) == self._sizes
+            and have_same_pointers(self._current(), self._values)
+            and self._codes_hold()
+            and (not self._arrays or list(map(contents, self._arrays)) == self._bytes)
+        )
 
     @contextlib.contextmanager
     def as_it_was(self) -> Iterator[None]:
-        """Meanwhile, the attributes, globals and containers that have changed have their earlier values."""
+        """Meanwhile, attributes, globals, closures, defaults, containers and arrays have their earlier values."""
         with contextlib.ExitStack() as undo:
             for each in self._tables:
-                for key in each.changed_keys() if id(each.table) not in self._classes else ():
-                    undo.callback(_put, each.table, key, each.table.get(key, MISSING))
-                    _put(each.table, key, each.entries.get(key, MISSING))
-            spans = zip(self._views, itertools.accumulate(self._sizes), self._sizes)
-            earlier = [(view, self._values[end - size : end]) for view, end, size in spans if type(view) in CONTAINERS]
-            earlier += [(each, []) for each in self._empty if id(each) not in self._classes]
-            for container, items in earlier:
-                if not are_same(list(container), items):
-                    undo.callback(_fill, container, container.copy())
-                    _fill(container, items)
+                if (cls := self._classes.get(id(each.table))) is not None or id(each.table) not in self._classes:
+                    rewind.entries(undo, each, cls)
+            for field in self._fields:
+                rewind.field(undo, *field)
+            for view, end, size in zip(self._views, itertools.accumulate(self._sizes), self._sizes):
+                if type(view) in CONTAINERS:
+                    rewind.items(undo, view, self._values[end - size : end])
+            for container in self._empty:
+                if id(container) not in self._classes:
+                    rewind.items(undo, container, [])
+            for array, earlier in zip(self._arrays, self._bytes):
+                if not isinstance(array, torch.Tensor):
+                    rewind.elements(undo, array, earlier[-1])
             yield
 
     def are_tensors_in_place(self) -> bool:
@@ -213,15 +208,10 @@ class Snapshot:
     def holds(self) -> bool:
         try:
             return (
-                self._tables.hold()
-                and (self._thread is None or self._thread is process_state.thread_token())
-                and not any(self._empty)
-                and list(map(len, self._views)) == self._sizes
-                and have_same_pointers(self._current(), self._values)
-                and self._codes_hold()
+                (self._thread is None or self._thread is process_state.thread_token())
+                and self.are_entries_same()
                 and self.are_tensors_in_place()
                 and self._guards.check(*self.tensors)
-                and (not self._arrays or list(map(contents, self._arrays)) == self._bytes)
             )
         except RuntimeError:  # another thread has changed a container meanwhile
             return False
@@ -292,6 +282,9 @@ class Snapshot:
             unused.add(id(table.get("gen")))
         return [value for value in self._watch(table, None) if id(value) not in unused]
 
+    def _note_fields(self, owner: Any, fields: list[Any]) -> None:
+        self._fields += [(each, owner, field_value(each, owner)) for each in fields]
+
     def _root(self, model: Any) -> None:
         reference = weakref.ref(model)
         cls: type = type(model)
@@ -333,7 +326,7 @@ class Snapshot:
             [table] = gc.get_referents(vars(cls))
             is_open = self._seen.is_open_class(cls) and not is_library(cls.__module__)
             self._watch(table, None)
-            self._classes.add(id(table))
+            self._classes[id(table)] = cls
             for name, value in table.items():
                 if name in self._names or self._was_run(value) or (is_open and _is_data(name, value)):
                     self._pending.append(value)
@@ -366,7 +359,7 @@ class Snapshot:
         """A hit runs no line, and gives an object that the program may have changed. A library's own entries come and
         go with other calls, so only its mutable results are watched."""
         held = gc.get_referents(cached)
-        self._classes.update(id(each) for each in held if type(each) is dict)
+        self._classes.update((id(each), None) for each in held if type(each) is dict)
         if is_library(cached.__module__):
             held = [each for table in held if type(table) is dict for each in table.values()] + held
             held = [each for each in held if type(each) in (list, set) or not is_library(type(each).__module__)]
@@ -388,6 +381,7 @@ class Snapshot:
             self._pending.append(getattr(function, "__wrapped__", None))
         elif code_of(function) in self._seen.codes or function.__globals__.get("__name__") == "contextlib":
             self._functions.append(function)
+            self._note_fields(function, _FUNCTION_FIELDS)
             self._pending += [function.__closure__, function.__defaults__, function.__kwdefaults__]
             self._pending += self._attributes(function)
         elif function.__globals__.get("__name__") in self._seen.trusted:
@@ -479,10 +473,10 @@ class Snapshot:
             self._pending += [cls, *self._attributes(value)]
             if has_hidden_parts(cls):
                 self._pending += gc.get_referents(value)
-                slots = [
-                    each for each in slots_of(cls) if isinstance(value, dict) or slot_value(each, value) is MISSING
-                ]
-                self._probes += [functools.partial(slot_value, each, value) for each in slots]
+                slots = slots_of(cls)
+                self._note_fields(value, _CELL_FIELDS if cls is types.CellType else slots)
+                unseen = (each for each in slots if isinstance(value, dict) or field_value(each, value) is MISSING)
+                self._probes += [functools.partial(field_value, each, value) for each in unseen]
             if isinstance(value, dict):
                 self._probes.append(functools.partial(type, value))
             if cls is not tuple and not isinstance(value, (dict, _thread._local)):

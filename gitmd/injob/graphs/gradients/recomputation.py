@@ -123,7 +123,7 @@ class Recomputation:
             raise Unfit("has a checkpoint whose state keeps changing between the two passes")
         history.replays += 1
         self._card, self._snapshot, self._before, self._run = card, snapshot, Before(arguments), run
-        self._streams = RandomState(card.device)
+        self._streams, self._forward_context = RandomState(card.device), contextvars.copy_context()
         device = card.device.type
         self._autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
         self._inputs = list(arguments.tensors)
@@ -191,7 +191,7 @@ class Recomputation:
                 checkpoint_hooks.in_front(_NOWHERE[0], inside, recorder.refuse),
                 recorder.recording(),
             ):
-                self._run()
+                self._forward_context.run(self._run)
             tensors = checkpoint_hooks.tensors_of(found, facts.seen)
         for tensor, value in zip(tensors, inputs):
             slot = recorder.known_slot(tensor)
