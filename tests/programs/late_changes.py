@@ -308,6 +308,20 @@ CASES["replays_checkpoints_until_a_kept_address_is_used"] = functools.partial(
 )
 
 
+@no_region
+def frozen_alias(tensor):
+    alias = tensor.data
+    gc.freeze()
+    return lambda: alias.add_(1)
+
+
+@case
+def checkpoint_has_an_alias_that_the_collector_does_not_list():
+    writes_silently(frozen_alias)
+    gc.unfreeze()
+    gc.collect()
+
+
 @case
 def replays_a_write_from_a_call_that_is_being_recorded():
     for earlier_calls in range(1, 5):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -14,12 +14,18 @@ from . import releases
 
 key: Callable[[Any], int] = torch._C._storage_address
 storage_of: Callable[[Any], Any] = torch._C.TensorBase.untyped_storage
+_FROZEN_BY_PYTHON = 10_000  # objects at most; importing PyTorch makes many more
 
 
 def _all_tensors() -> list[Any]:
     """Each object refers to its class. A list of all objects would keep another thread from finishing a tuple."""
     classes = torch.Tensor, torch.nn.Parameter
     return [releases.claimed(each) for each in gc.get_referrers(*classes) if id(type(each)) in map(id, classes)]
+
+
+def may_overlook(tensors: Collection[Any]) -> bool:
+    """Whether `gc.freeze` has hidden one of these from `find`, and so perhaps an alias of it too."""
+    return gc.get_freeze_count() > _FROZEN_BY_PYTHON and not {*map(id, tensors)} <= {*map(id, _all_tensors())}
 
 
 def _share_a_version(tensors: list[Any]) -> bool:

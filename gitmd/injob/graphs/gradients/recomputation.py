@@ -57,7 +57,8 @@ class _History:
         self._storages = frozenset(map(key, snapshot.tensors))
         self._anchors = [StorageWeakRef(each.untyped_storage()) for each in snapshot.tensors]  # keys are addresses
         self._aliased: dict[int, bool] = {}  # by how many tensors use each storage
-        self._is_shared = any(map(hidden_writes.is_shared, snapshot.tensors))
+        self._tensors = tensors = snapshot.tensors
+        self._is_shared = any(map(hidden_writes.is_shared, tensors)) or shared_storages.may_overlook(tensors)
         self.sampler = Sampler(snapshot.tensors)
         self._weights = [(each, each.detach(), storage_of(each).nbytes()) for each in snapshot.tensors]
         self.replays = self.reruns = 0
@@ -71,7 +72,8 @@ class _History:
             return False
         uses = hash(tuple(map(torch._C._storage_Use_Count, sorted(suspects))))
         if uses not in self._aliased and len(self._aliased) < MAX_SEARCHES:
-            self._aliased[uses] = not suspects.isdisjoint(shared_storages.find()[0])
+            is_found = not suspects.isdisjoint(shared_storages.find()[0])
+            self._aliased[uses] = is_found or shared_storages.may_overlook(self._tensors)
         return self._aliased.get(uses, True)
 
     @contextlib.contextmanager

@@ -15,7 +15,7 @@ from ...purity.snapshot import Snapshot
 from ...torchutil import hidden_writes
 from ...torchutil.content_checks import Sampler
 from ...torchutil.process_state import Unfit
-from ...torchutil.shared_storages import key, storage_of
+from ...torchutil.shared_storages import key, may_overlook, storage_of
 from . import rehearsal
 from .call import Call
 
@@ -57,6 +57,8 @@ class Path:
         hidden_writes.find_older_aliases()  # now, while the gate is not timing
         if any(map(hidden_writes.is_shared, self.tensors)):
             raise Unfit("holds a tensor that has no version, or shares its memory with another library")
+        if may_overlook(self.tensors):
+            raise Unfit("holds a tensor whose aliases `gc.freeze` may have hidden")
         self.sampler = Sampler(self.tensors)
         self.statistics: list[Any] = []  # batch norm's, which it reads
 
