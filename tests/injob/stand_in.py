@@ -241,4 +241,5 @@ def install():
     for lever in found:
         lever._survey.start()
     counts.next_program = lambda: [forget(lever) for lever in found]
+    gc.freeze()  # or each search and collection walks all of PyTorch
     return counts

@@ -97,12 +97,13 @@ def test_a_baseline_that_proves_nothing_says_why(user, flag, more, cause):
     assert result["kept"] is None and cause in result["notes"][0]
 
 
+@pytest.mark.heavy
 @pytest.mark.timeout(1900)
 @pytest.mark.parametrize(
     ("knob", "verdicts"),
     [
         ("{arg: --dtype, values: [no-such-type]}", {"failed"}),
-        pytest.param("{env: IDLE, values: [1]}", {"not-faster", "inconclusive"}, marks=pytest.mark.heavy),
+        ("{env: IDLE, values: [1]}", {"not-faster", "inconclusive"}),
     ],
     ids=["refused", "timed"],
 )
