@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.differential import source
 from tests.differential.pair import UNDER, Pair
 
-PROGRAMS_PER_PAIR = 500
+PROGRAMS_PER_PAIR = 100  # the stand-in keeps every region, so each collection takes longer than the last
 WHOLE_REGION = re.compile(r"\bNet\b|[Rr]egion(\.__call__)?$")  # as `source` names it, in each of its forms
 REST_OF_THE_STEP = re.compile(r"optim|\.step$|zero_grad|clip_|GradScaler")
 
