@@ -1,5 +1,6 @@
 """As `regions.py`, for operators that a tape must treat specially: sparse ones, masks and views."""
 
+import functools
 import sys
 
 import torch
@@ -378,6 +379,22 @@ def looks_at_what_a_mask_selects():
     for function in (counts, passes_it_on, drops_it, uses_two_masks):
         for _ in range(STEPS):
             see(function(fresh_batch()))
+
+
+@case
+def batched_backward_pass_through_a_freed_graph():
+    def once(x, layer):
+        return work(layer(x))
+
+    layer = nn.Linear(8, 8).to(DEVICE)
+    for step in range(STEPS):
+        (y := once(fresh_batch(), layer)).sum().backward()
+        back = functools.partial(torch.autograd.grad, y, layer.weight)
+        for way in (functools.partial(back, is_grads_batched=True), torch.vmap(back)) if step >= LATE else ():
+            try:
+                way(torch.stack([y, -y]).detach())
+            except RuntimeError as error:
+                see(str(error))
 
 
 @case

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from ...torchutil import process_state
 from ...torchutil.process_state import Unfit
 from ...torchutil.tensor_compare import Tensor
 from .recomputation import CheckpointFacts
@@ -70,9 +71,9 @@ def raise_changed(saved: Saved, tensor: Tensor, now: int, expected: int) -> NoRe
 
 def raise_freed() -> NoReturn:
     """PyTorch's own error, from a graph that has been freed."""
-    with torch.enable_grad():
-        square = torch.ones((), device="cpu", requires_grad=True).square()
-    square.backward()
+    with torch.enable_grad(), process_state.more_batching(-process_state.batching_levels()):
+        square = (leaf := torch.ones((), device="cpu", requires_grad=True)).square()
+        torch.autograd.grad(square, leaf)
     square.grad_fn(square)
     raise AssertionError
 
