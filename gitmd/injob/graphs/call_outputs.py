@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..torchutil import releases, shared_storages, tensor_compare
+from ..torchutil import shared_storages, tensor_compare
 from ..torchutil.process_state import Unfit
 from ..torchutil.tensor_compare import Tensor
 from .tape import op_tape
@@ -21,15 +21,6 @@ def _is_a_part(tensor: Tensor) -> bool:
     nodes. It says the same of the views that an autograd function gives."""
     made_by = tensor._is_view() and torch._C._autograd._get_creation_meta(tensor)
     return bool(made_by == torch._C._autograd.CreationMeta.MULTI_OUTPUT_NODE)
-
-
-def _share_versions(tensors: Sequence[Tensor]) -> bool:
-    """A tensor that `.data` gives has a version of its own."""
-    before = tuple(each._version for each in tensors)
-    torch._C._increment_version(tensors[:1])
-    do_share = all(each._version != was for each, was in zip(tensors, before))
-    releases.set_versions(tuple(tensors[:1]), before[:1])
-    return do_share
 
 
 def _base_of(tensor: Tensor) -> int:
@@ -99,7 +90,7 @@ class Outputs:
             visible = [*older, *(tensors[place] for place in places)]
             if len(visible) < 2 or any(each.is_inference() for each in visible):
                 continue
-            if not _share_versions(visible):
+            if not shared_storages.share_a_version(visible):
                 raise Unfit("returns a tensor's `.data` beside it")
             for base in {_base_of(each) for each in visible if each._is_view() and not each.requires_grad}:
                 members = [place for place in places if _base_of(tensors[place]) == base]

@@ -28,7 +28,8 @@ def may_overlook(tensors: Collection[Any]) -> bool:
     return gc.get_freeze_count() > _FROZEN_BY_PYTHON and not {*map(id, tensors)} <= {*map(id, _all_tensors())}
 
 
-def _share_a_version(tensors: list[Any]) -> bool:
+def share_a_version(tensors: list[Any]) -> bool:
+    """A tensor that `.data` gives has a version of its own."""
     before = [each._version for each in tensors]
     torch._C._increment_version(tensors[:1])
     moved = [each._version != was for each, was in zip(tensors, before)]
@@ -46,6 +47,6 @@ def find() -> tuple[dict[int, Any], list[Any]]:
                 if each.numel() and each._version >= 0:
                     tensors[key(each)].append(each)
                     storages[each.data_ptr() - each.storage_offset() * each.element_size()].add(key(each))
-        aliased = {each: group[0] for each, group in tensors.items() if len(group) > 1 and not _share_a_version(group)}
+        aliased = {each: group[0] for each, group in tensors.items() if len(group) > 1 and not share_a_version(group)}
     twins = [each for address, group in storages.items() if address > 0 and len(group) > 1 for each in group]
     return aliased, [tensors[each][0] for each in twins]
