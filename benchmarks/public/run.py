@@ -22,6 +22,7 @@ from benchmarks.public.catalogue import Program
 from benchmarks.public.folder import Folder
 from demo.cluster import Cluster, gpu_files
 
+_FOLDERS = re.compile(r'(?<=File ")/[^"]*/')  # in a traceback; they are those of one machine
 Arm = Literal["plain", "gitm", "compile"]
 Sample = dict[str, Any]
 HOOK = Path(__file__).with_name("hook")
@@ -190,6 +191,6 @@ class Run:
                 "files": self._folder.saved(),
             }
         if state in ("crashed", "timed out"):
-            sample["stderr"] = [line[-200:] for line in errors if line.strip()][-12:]
+            sample["stderr"] = [_FOLDERS.sub("", line)[-200:] for line in errors if line.strip()][-12:]
         said = [line for line in errors if line.startswith("gitm: ")]
         return {"state": state, "held_s": round(self._held_s, 2), "progress_lines": len(marks), "said": said} | sample
